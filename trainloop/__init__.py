@@ -1,0 +1,72 @@
+"""Batches, the one training loop, metrics, checkpoints and devices."""
+
+from trainloop.batches import Batch, Batches, Unpack, tensors_in
+from trainloop.devices import pick_device, seeded
+from trainloop.errors import InputError
+from trainloop.files import atomic, read_json, read_tensors, write_json, write_tensors, write_text
+from trainloop.loop import EpochBatches, EpochObserver, Objective, Step, fit
+from trainloop.metrics import (
+    DISTILLATION_TEMPERATURE,
+    Quality,
+    class_logits,
+    distillation_loss,
+    float_outputs,
+    label_loss,
+    measure_quality,
+)
+from trainloop.modules import (
+    clone,
+    device_of,
+    dtype_of,
+    in_mode,
+    match_state,
+    named_tensors,
+    prefer_channels_last,
+    working_copy,
+)
+from trainloop.progress import show_progress, track
+from trainloop.sampling import RandomBatches, draw_sample, first_samples, split
+from trainloop.schedule import Schedule
+
+__all__ = [
+    "DISTILLATION_TEMPERATURE",
+    "Batch",
+    "Batches",
+    "EpochBatches",
+    "EpochObserver",
+    "InputError",
+    "Objective",
+    "Quality",
+    "RandomBatches",
+    "Schedule",
+    "Step",
+    "Unpack",
+    "atomic",
+    "class_logits",
+    "clone",
+    "device_of",
+    "distillation_loss",
+    "draw_sample",
+    "dtype_of",
+    "first_samples",
+    "fit",
+    "float_outputs",
+    "in_mode",
+    "label_loss",
+    "match_state",
+    "measure_quality",
+    "named_tensors",
+    "pick_device",
+    "prefer_channels_last",
+    "read_json",
+    "read_tensors",
+    "seeded",
+    "show_progress",
+    "split",
+    "tensors_in",
+    "track",
+    "working_copy",
+    "write_json",
+    "write_tensors",
+    "write_text",
+]

@@ -1,0 +1,112 @@
+"""One form for the many ways in which users spell a batch."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from trainloop.errors import InputError
+
+Unpack = Callable[[Any], Any]
+"""Turns a user's batch into `inputs` or `(inputs, target)`."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A network's arguments, and the target if there is one. Samples lie along axis 0."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    target: Any = None
+
+    def __len__(self) -> int:
+        return len(self.inputs[0])
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    def feed(self, network: Callable[..., Any]) -> Any:
+        return network(*self.args, **self.kwargs)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(*tree_map_only(Tensor, change, (self.args, self.kwargs, self.target)))
+
+    def to(self, device: torch.device) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device))
+
+    def cast(self, dtype: torch.dtype) -> "Batch":
+        """Convert the floating-point tensors. Labels, token ids and masks stay as they are."""
+        return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+    def take(self, rows: Tensor | slice) -> "Batch":
+        return self.map(lambda tensor: tensor[rows] if self.is_per_sample(tensor) else tensor)
+
+    def resized(self, size: int) -> "Batch":
+        """The first `size` samples, repeated if there are too few."""
+        return self.take(torch.arange(size) % len(self))
+
+    def is_per_sample(self, tensor: Tensor) -> bool:
+        return tensor.ndim > 0 and len(tensor) == len(self)
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    """Every tensor in nested tuples, lists and dicts, in a fixed order."""
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """Join batches whose samples have the same shapes."""
+
+    def join(first: Any, *others: Any) -> Any:
+        stacks = isinstance(first, Tensor) and batches[0].is_per_sample(first)
+        return torch.cat([first, *others]) if stacks else first
+
+    return Batch(*tree_map(join, *[(b.args, b.kwargs, b.target) for b in batches]))
+
+
+def as_batch(raw: Any, unpack: Unpack | None = None) -> Batch:
+    """Read `inputs` or `(inputs, target)`. A two-item tuple or list is always the latter."""
+    if isinstance(raw, Batch):
+        return raw
+    if unpack:
+        raw = unpack(raw)
+    inputs, target = raw if isinstance(raw, tuple | list) and len(raw) == 2 else (raw, None)
+    if isinstance(inputs, Mapping):
+        kwargs = dict(inputs)
+        labels = kwargs.pop("labels", None)
+        batch = Batch((), kwargs, labels if target is None else target)
+    else:
+        batch = Batch(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, target)
+    if not batch.inputs or batch.inputs[0].ndim == 0:
+        raise InputError(
+            f"A batch's inputs are a {type(inputs).__name__} with no tensor of samples. A batch is "
+            "`inputs` or `(inputs, target)`; pass `unpack=` for any other form."
+        )
+    return batch
+
+
+class Batches:
+    """A user's iterable, read as fp32 batches each time it is iterated."""
+
+    def __init__(self, data: Iterable[Any], unpack: Unpack | None = None) -> None:
+        if isinstance(data, Tensor | Mapping | str) or not isinstance(data, Iterable):
+            raise InputError(
+                f"`data` is a {type(data).__name__}, and must be an iterable of batches, such as "
+                "a DataLoader or a list. For a single batch, pass `[batch]`."
+            )
+        self.data = data
+        self.unpack = unpack
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (as_batch(raw, self.unpack).cast(torch.float32) for raw in self.data)
+
+    def __len__(self) -> int:
+        """The number of batches. An iterable with no length of its own is read through once."""
+        try:
+            return len(self.data)  # type: ignore[arg-type]
+        except TypeError:
+            return sum(1 for _ in self.data)

@@ -1,0 +1,107 @@
+"""The one training loop: originals, scorers and pruned networks all go through it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from trainloop.batches import Batch
+from trainloop.checkpoints import History, load_checkpoint, save_checkpoint
+from trainloop.devices import has_fast_bfloat16, seeded
+from trainloop.errors import InputError
+from trainloop.modules import device_of, in_mode
+from trainloop.progress import progress_bar
+from trainloop.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where training stands: the epoch, from 0, and the fraction of all steps done."""
+
+    epoch: int
+    progress: float
+
+
+class EpochBatches(Protocol):
+    """Batches that can be read again for each epoch."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Batch]: ...
+
+
+Objective = Callable[[Batch, Step], Mapping[str, Tensor]]
+"""Returns scalars by name. `loss` is minimised, and all are averaged over each epoch."""
+
+EpochObserver = Callable[[int, Mapping[str, float]], None]
+
+
+def fit(
+    module: nn.Module,
+    objective: Objective,
+    batches: EpochBatches,
+    schedule: Schedule,
+    *,
+    seed: int = 0,
+    checkpoint: Path | None = None,
+    on_epoch: EpochObserver | None = None,
+    label: str = "training",
+) -> History:
+    """Train `module` in place, one pass over `batches` an epoch, and return each epoch's means.
+
+    An existing `checkpoint` is continued, and `on_epoch` first hears of the epochs it holds. Every
+    epoch has its own seed, so a resumed run ends with the same weights as an unbroken one.
+    """
+    device = device_of(module)
+    optimizer = schedule.build_optimizer(p for p in module.parameters() if p.requires_grad)
+    history: History = []
+    if checkpoint and checkpoint.exists():
+        history = load_checkpoint(checkpoint, module, optimizer)
+    if on_epoch:
+        for epoch, means in enumerate(history):
+            on_epoch(epoch, means)
+
+    steps = len(batches)
+    total = steps * schedule.epochs
+    bfloat16 = schedule.mixed_precision and has_fast_bfloat16(device)
+
+    def take_step(batch: Batch, step: Step) -> dict[str, float]:
+        for group in optimizer.param_groups:
+            group["lr"] = schedule.rate(step.epoch, step.progress)
+        with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
+            terms = objective(batch.to(device), step)
+        if not terms["loss"].isfinite():
+            raise InputError(
+                f"The loss became {terms['loss'].item()} in epoch {step.epoch + 1} of {label}. "
+                "Lower the learning rate, or look for NaN in the data."
+            )
+        terms["loss"].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return {name: value.item() for name, value in terms.items()}
+
+    with (
+        progress_bar(label, total, steps * len(history)) as bar,
+        in_mode(module, training=True),
+        torch.enable_grad(),
+    ):
+        for epoch in range(len(history), schedule.epochs):
+            seen = defaultdict(list)
+            with seeded(seed * 100_003 + epoch):
+                for index, batch in enumerate(batches):
+                    step = Step(epoch, min((epoch * steps + index + 0.5) / total, 1.0))
+                    for name, value in take_step(batch, step).items():
+                        seen[name].append(value)
+                    bar.update()
+            if not seen:
+                raise InputError(f"The data gave no batches in epoch {epoch + 1} of {label}.")
+            history.append({name: sum(values) / len(values) for name, values in seen.items()})
+            if checkpoint:
+                save_checkpoint(checkpoint, module, optimizer, history)
+            if on_epoch:
+                on_epoch(epoch, history[-1])
+    return history

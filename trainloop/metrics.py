@@ -1,0 +1,78 @@
+"""Losses and accuracy."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trainloop.batches import Batch, tensors_in
+from trainloop.errors import InputError
+from trainloop.modules import device_of, in_mode
+from trainloop.progress import track
+
+DISTILLATION_TEMPERATURE = 4.0
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Accuracy in percent, and mean cross-entropy."""
+
+    accuracy: float
+    loss: float
+
+
+def float_outputs(output: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+
+
+def class_logits(output: Any, target: Any) -> Tensor | None:
+    """The output as logits (N, classes), if integer targets (N,) show that it is that."""
+    outputs = float_outputs(output)
+    labelled = isinstance(target, Tensor) and target.ndim == 1 and not target.is_floating_point()
+    if labelled and len(outputs) == 1 and outputs[0].ndim == 2 and outputs[0].shape[1] > 1:
+        return outputs[0]
+    return None
+
+
+def distillation_loss(output: Any, reference: Any, target: Any) -> Tensor:
+    """How far `output` is from the original's `reference`.
+
+    For a classifier, T^2 KL(softmax(reference / T) || softmax(output / T)). For any other
+    network, each output's mean squared error over the reference's mean square, summed.
+    """
+    logits = class_logits(output, target)
+    references = float_outputs(reference)
+    if logits is None:
+        pairs = zip(float_outputs(output), references, strict=True)
+        errors = [F.mse_loss(new, old) / old.square().mean().clamp_min(1e-12) for new, old in pairs]
+        return torch.stack(errors).sum()
+    new, old = (F.log_softmax(x / DISTILLATION_TEMPERATURE, 1) for x in (logits, references[0]))
+    return DISTILLATION_TEMPERATURE**2 * F.kl_div(new, old, reduction="batchmean", log_target=True)
+
+
+def label_loss(output: Any, target: Any) -> Tensor:
+    """Cross-entropy against class labels."""
+    logits = class_logits(output, target)
+    if logits is None:
+        raise InputError("This needs one output of logits (N, classes) and integer labels (N,).")
+    if target.max() >= logits.shape[1]:
+        raise InputError(
+            f"The data has label {int(target.max())}, and the network {logits.shape[1]} classes."
+        )
+    return F.cross_entropy(logits, target.to(logits.device, torch.long))
+
+
+@torch.no_grad()
+def measure_quality(model: nn.Module, batches: Iterable[Batch], label: str = "testing") -> Quality:
+    samples, correct, loss = 0, 0, 0.0
+    with in_mode(model, training=False):
+        for batch in track(batches, label):
+            batch = batch.to(device_of(model))
+            output = batch.feed(model)
+            loss += label_loss(output, batch.target).item() * len(batch)
+            correct += int((float_outputs(output)[0].argmax(1) == batch.target).sum())
+            samples += len(batch)
+    return Quality(100 * correct / samples, loss / samples)

@@ -1,0 +1,101 @@
+"""The bounded calibration sample that scoring, refit and quantization work from."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+
+from trainloop.batches import Batch, Batches, Unpack, concatenate, tensors_in
+from trainloop.devices import seeded
+from trainloop.errors import InputError
+
+BATCH_SIZE = 32
+
+
+def draw_sample(
+    data: Iterable[Any], size: int, *, seed: int = 0, unpack: Unpack | None = None
+) -> list[Batch]:
+    """At most `size` samples, shuffled into small CPU batches. `data` is iterated once."""
+    if size < 1:
+        raise InputError(f"The calibration sample needs at least 1 sample, not {size}.")
+    by_shape: dict[Any, list[Batch]] = defaultdict(list)
+    missing = size
+    with seeded(seed):
+        for batch in Batches(_in_random_order(data), unpack):
+            # A loader may reuse its buffers, so the batch is copied.
+            batch = batch.take(slice(missing)).map(lambda tensor: tensor.detach().cpu().clone())
+            if any(tensor.isnan().any() for tensor in batch.inputs):
+                raise InputError("The data holds NaN in an input.")
+            if len(batch):
+                by_shape[_sample_shapes(batch)].append(batch)
+            missing -= len(batch)
+            if not missing:
+                break
+        if not by_shape:
+            raise InputError("The data gave no batches. A generator can be read only once.")
+        joined = [concatenate(batches) for batches in by_shape.values()]
+        return split([batch.take(torch.randperm(len(batch))) for batch in joined], BATCH_SIZE)
+
+
+def split(batches: Iterable[Batch], size: int) -> list[Batch]:
+    """The same samples in batches of at most `size`."""
+    return [
+        batch.take(slice(start, start + size))
+        for batch in batches
+        for start in range(0, len(batch), size)
+    ]
+
+
+def first_samples(batches: Iterable[Batch], count: int) -> list[Batch]:
+    taken = []
+    for batch in batches:
+        if count <= 0:
+            break
+        taken.append(batch.take(slice(count)))
+        count -= len(batch)
+    return taken
+
+
+class RandomBatches:
+    """An epoch of `steps` batches from a sample, picked with torch's seed."""
+
+    def __init__(self, sample: Sequence[Batch], steps: int) -> None:
+        self.sample = sample
+        self.steps = steps
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self.sample[index] for index in RandomSampler(self.sample, num_samples=self.steps))
+
+
+def _in_random_order(data: Iterable[Any]) -> Iterable[Any]:
+    """Data is often sorted by class, so a source with random access is not read from its start."""
+    if isinstance(data, list | tuple):
+        return [data[index] for index in torch.randperm(len(data)).tolist()]
+    if (
+        type(data) is DataLoader
+        and not isinstance(data.dataset, IterableDataset)
+        and data.batch_size is not None
+    ):
+        indices = list(data.sampler)
+        shuffled = [indices[position] for position in torch.randperm(len(indices)).tolist()]
+        return DataLoader(
+            data.dataset,
+            batch_sampler=BatchSampler(shuffled, data.batch_size, data.drop_last),
+            collate_fn=data.collate_fn,
+            num_workers=data.num_workers,
+            worker_init_fn=data.worker_init_fn,
+        )
+    return data
+
+
+def _sample_shapes(batch: Batch) -> tuple[Any, ...]:
+    """A key that is equal for batches that can be joined."""
+    return tuple(
+        tensor.shape[1:] if batch.is_per_sample(tensor) else id(tensor)
+        for tensor in [*batch.inputs, *tensors_in(batch.target)]
+    )

@@ -1,0 +1,53 @@
+"""Optimizers and learning rates."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import nn, optim
+
+from trainloop.errors import InputError
+
+_STEP_POINTS = (0.3, 0.6, 0.8)
+_STEP_FACTOR = 0.2
+_WARM_UP = 0.15
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long and how fast to train.
+
+    `steps` multiplies the rate by 0.2 at 30%, 60% and 80% of the epochs. `one-cycle` rises to `lr`
+    over the first 15% of the steps, then falls to zero along a cosine.
+    """
+
+    epochs: int
+    lr: float
+    optimizer: Literal["adam", "sgd"] = "sgd"
+    decay: Literal["constant", "steps", "one-cycle"] = "one-cycle"
+    mixed_precision: bool = False
+
+    def __post_init__(self) -> None:
+        if self.epochs < 1:
+            raise InputError(f"Training needs at least 1 epoch, not {self.epochs}.")
+        if not 0 < self.lr < math.inf:
+            raise InputError(f"The learning rate must be above 0, not {self.lr}.")
+        if self.optimizer not in ("adam", "sgd"):
+            raise InputError(f"The optimizer is adam or sgd, not '{self.optimizer}'.")
+
+    def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
+        if self.optimizer == "adam":
+            return optim.Adam(parameters, self.lr)
+        return optim.SGD(parameters, self.lr, momentum=0.9, weight_decay=5e-4, nesterov=True)
+
+    def rate(self, epoch: int, progress: float) -> float:
+        """The learning rate in this epoch, when a fraction `progress` of all steps is done."""
+        if self.decay == "constant":
+            return self.lr
+        if self.decay == "steps":
+            drops = sum(epoch / self.epochs >= point for point in _STEP_POINTS)
+            return self.lr * _STEP_FACTOR**drops
+        if progress < _WARM_UP:
+            return self.lr * progress / _WARM_UP
+        return self.lr * (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
