@@ -1,0 +1,21 @@
+"""Families of operators, by their ATen names."""
+
+CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
+TRANSPOSED_CONVOLUTIONS = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "prelu", "elu", "celu", "selu", "gelu", "silu", "mish"),
+    *("sigmoid", "log_sigmoid", "tanh", "softplus", "hardtanh", "hardsigmoid", "hardswish"),
+}
+NORMS = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
+POOLS = {
+    f"{adaptive}{reduction}_pool{rank}d"
+    for adaptive in ("", "adaptive_")
+    for reduction in ("max", "avg")
+    for rank in (1, 2, 3)
+}
+RESHAPES = {"reshape", "squeeze", "unsqueeze"}
+COPIES = {"clone", "alias", "detach", "_to_copy", "lift_fresh_copy"}
+REARRANGEMENTS = {
+    *("permute", "transpose", "t", "expand", "slice", "select", "cat", "pad", "constant_pad_nd"),
+    *("split", "split_with_sizes", "unbind", "getitem"),
+}
