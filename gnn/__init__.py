@@ -1,0 +1,16 @@
+"""The graph neural network that scores channels, its loss and its training."""
+
+from gnn.loss import LossRecipe, ScorerLoss, temper, temperature_at
+from gnn.network import GNNPrunningNet
+from gnn.scorer import GNNScorer
+from gnn.training import train_scorer
+
+__all__ = [
+    "GNNPrunningNet",
+    "GNNScorer",
+    "LossRecipe",
+    "ScorerLoss",
+    "temper",
+    "temperature_at",
+    "train_scorer",
+]

@@ -1,0 +1,113 @@
+"""The scorer's loss: gamma1 * data term + gamma2 * sparsity term."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from graphs import Program, run
+from pruning import Analysis, cut_to_limit, gate_hook
+from trainloop import Batch, Step, distillation_loss, label_loss
+
+CLASSIC_GAMMA1 = 10.0
+CLASSIC_GAMMA2 = 0.1
+# Each step keeps a fraction of the MACs drawn from this range, so one scorer serves all budgets.
+_KEPT_RANGE = (0.15, 0.75)
+_NOISE = 0.3
+
+
+@dataclass(frozen=True)
+class LossRecipe:
+    """How scores become a loss. `docs/method.md` explains each choice."""
+
+    gates: Literal["hard", "soft"]
+    sparsity: Literal["balanced", "classic"]
+    data_term: Literal["distillation", "labels"]
+    gamma1: float
+    gamma2: float
+    use_temp: bool
+    use_steps: bool
+
+
+def temper(scores: Tensor, temperature: float) -> Tensor:
+    """e^(Ts) / (e^(Ts) + e^(T(1-s))), as the equal sigmoid, which cannot overflow."""
+    return torch.sigmoid(temperature * (2 * scores - 1))
+
+
+def temperature_at(epoch: int, epochs: int) -> float:
+    """1, then 2, then 4: it doubles after each third of the epochs."""
+    return 2.0 ** (3 * epoch // epochs)
+
+
+class ScorerLoss:
+    """The loss of one network's keep-scores."""
+
+    def __init__(self, analysis: Analysis, recipe: LossRecipe, epochs: int) -> None:
+        self.analysis, self.recipe, self.epochs = analysis, recipe, epochs
+        self.cost = analysis.cost("macs")
+        self.gated_program = _with_batch_statistics(analysis.program)
+
+    def __call__(self, logits: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+        """The terms `data` and `sparsity`, and the `loss` to minimise, for logits (S,)."""
+        scores, gates = self.scores_and_gates(logits, step)
+        data, data_gradient = self._data_term(gates, batch)
+        # The gated network is differentiated once, and its gradient passed on into the GNN.
+        data = data + (data_gradient * (gates - gates.detach())).sum()
+        if self.recipe.sparsity == "classic":
+            sparsity = scores.sum().log2()
+            gamma1, gamma2 = self.recipe.gamma1, self.recipe.gamma2
+        else:
+            sparsity = (scores @ self.cost.per_set.to(scores) / self.cost.per_set.sum()).log2()
+            gamma1 = self.recipe.gamma1 / CLASSIC_GAMMA1
+            gamma2 = self.recipe.gamma2 / CLASSIC_GAMMA2 * _balance(data, sparsity, logits)
+
+        loss = gamma1 * data + gamma2 * sparsity
+        if self.recipe.use_steps:
+            loss = gamma2 * sparsity if step.epoch % 3 == 0 else gamma1 * data
+        return {"loss": loss, "data": data, "sparsity": sparsity}
+
+    def scores_and_gates(self, logits: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        """Soft gates are the scores. Hard ones are a real cut, with the scores' gradient."""
+        kept = None
+        if self.recipe.gates == "hard":
+            noise = torch.rand_like(logits).logit(1e-6) * _NOISE * (1 - step.progress)
+            logits = logits + noise
+            limit = float(torch.empty(()).uniform_(*_KEPT_RANGE)) * self.cost.total
+            kept = cut_to_limit(logits, self.analysis.coupling, self.cost, limit).to(logits.device)
+            # A score of one half lies at the cut, where a change matters most.
+            logits = logits - logits.detach().kthvalue(max(1, int((~kept).sum()))).values
+        scores = logits.sigmoid()
+        if self.recipe.use_temp:
+            scores = temper(scores, temperature_at(step.epoch, self.epochs))
+        return scores, scores if kept is None else kept + (scores - scores.detach())
+
+    def _data_term(self, gates: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The gated network's loss, and its gradient (S,) with respect to the gates."""
+        gates = gates.detach().requires_grad_()
+        program = self.gated_program if len(batch) > 1 else self.analysis.program
+        output = run(program, batch, gate_hook(self.analysis.coupling, gates))
+        if self.recipe.data_term == "labels":
+            loss = label_loss(output, batch.target)
+        else:
+            loss = distillation_loss(output, run(self.analysis.program, batch), batch.target)
+        return loss.detach(), torch.autograd.grad(loss, gates)[0]
+
+
+def _balance(data: Tensor, sparsity: Tensor, logits: Tensor) -> float:
+    """The sparsity weight at which the two terms pull equally hard on the logits as a whole."""
+    data_pull, sparsity_pull = (
+        torch.autograd.grad(term, logits, retain_graph=True)[0].sum() for term in (data, sparsity)
+    )
+    return float(data_pull.abs() / sparsity_pull.clamp_min(1e-12))
+
+
+def _with_batch_statistics(program: Program) -> Program:
+    """Batch norms that use each batch's statistics stand in for the recovery after a cut."""
+    ops = []
+    for op in program.ops:
+        if op.kind == "batch_norm":
+            for index, value in ((3, None), (4, None), (5, True)):
+                op = op.with_argument(index, value)
+        ops.append(op)
+    return program.with_ops(ops)

@@ -1,0 +1,86 @@
+"""A `GNNPrunningNet` as a scorer, and its file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gnn.network import GNNPrunningNet
+from graphs import (
+    BASIC_FEATURES,
+    FEATURES,
+    Data,
+    basic_features,
+    build_graph,
+    fisher_per_cost,
+    full_features,
+    standardise,
+)
+from pruning import Analysis
+from trainloop import InputError, device_of, read_tensors, write_tensors
+
+FeatureSet = Literal["basic", "full"]
+_NAMES: dict[FeatureSet, tuple[str, ...]] = {"basic": BASIC_FEATURES, "full": FEATURES}
+
+
+@dataclass(frozen=True)
+class GNNScorer:
+    """With the full features, the network predicts a correction to the Fisher ranking."""
+
+    network: GNNPrunningNet
+    features: FeatureSet
+
+    @classmethod
+    def untrained(cls, features: FeatureSet = "full") -> "GNNScorer":
+        network = GNNPrunningNet(len(_NAMES[features]))
+        if features == "full":
+            # Training then starts from the Fisher ranking itself.
+            nn.init.zeros_(network.head.weight)
+        return cls(network, features)
+
+    def graph(self, analysis: Analysis, price: Tensor) -> Data:
+        """The PyG graph that the network reads. `prior` holds each node's starting logit."""
+        program, coupling = analysis.program, analysis.coupling
+        if self.features == "basic":
+            graph = build_graph(program, coupling, standardise(basic_features(program, coupling)))
+            prior = torch.zeros(coupling.count)
+        else:
+            statistics = analysis.statistics
+            features = full_features(program, coupling, statistics, price)
+            graph = build_graph(program, coupling, features, statistics.neighbours)
+            prior = fisher_per_cost(statistics, price)
+        graph.prior = F.pad(prior, (0, graph.num_nodes - coupling.count))
+        return graph.to(device_of(self.network))
+
+    def logits(self, graph: Data) -> Tensor:
+        """(S,): the logit of each channel set's keep-score."""
+        return self.network.logits(graph.x, graph.edge_index, graph.prior)[graph.is_channel]
+
+    @torch.no_grad()
+    def __call__(self, analysis: Analysis, price: Tensor) -> Tensor:
+        return self.logits(self.graph(analysis, price)).cpu()
+
+    def save(self, path: str | Path) -> None:
+        write_tensors(
+            Path(path),
+            "scorer",
+            self.network.state_dict(),
+            features=_NAMES[self.features],
+            width=self.network.out_channels,
+            layers=len(self.network.convolutions),
+        )
+
+    @classmethod
+    def load(cls, path: str | Path) -> "GNNScorer":
+        tensors, details = read_tensors(Path(path), "scorer")
+        names = tuple(details["features"])
+        features = next((name for name, known in _NAMES.items() if known == names), None)
+        if features is None:
+            raise InputError(f"{path} needs features that this release lacks. Upgrade gnnprune.")
+        with torch.device("meta"):
+            network = GNNPrunningNet(len(names), details["width"], details["layers"])
+        network.load_state_dict(tensors, assign=True)
+        return cls(network, features)

@@ -1,0 +1,31 @@
+"""Budgets, choosing channels from scores, gates, surgery, refit and retraining."""
+
+from pruning.analysis import Analysis, analyse
+from pruning.budget import Budget, Cost, UnreachableBudget
+from pruning.choice import check_reachable, choose, cut_to_limit
+from pruning.gates import gate_hook
+from pruning.pipeline import Cut, LayerCut, prune_to
+from pruning.retraining import retrain, seconds_per_epoch
+from pruning.scorers import BASELINE_SCORERS, Scorer
+from pruning.surgery import cut, replace_tensors
+
+__all__ = [
+    "BASELINE_SCORERS",
+    "Analysis",
+    "Budget",
+    "Cost",
+    "Cut",
+    "LayerCut",
+    "Scorer",
+    "UnreachableBudget",
+    "analyse",
+    "check_reachable",
+    "choose",
+    "cut",
+    "cut_to_limit",
+    "gate_hook",
+    "prune_to",
+    "replace_tensors",
+    "retrain",
+    "seconds_per_epoch",
+]

@@ -1,0 +1,159 @@
+"""Refit: a least-squares correction of each reader towards the original network."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graphs import (
+    Coupling,
+    Execution,
+    Op,
+    PreHook,
+    Program,
+    Ref,
+    Site,
+    WeightLayout,
+    batch_norm_scale,
+    cacheable,
+    spread,
+    weight_layout,
+)
+from pruning.gates import gate_hook
+from pruning.patches import input_rows, random_places
+from pruning.ridge import fit_ridge
+from trainloop import Batch, track
+
+_MAX_ROWS = 32_768
+_MAX_MATRIX_ELEMENTS = 2**26
+_HELD_OUT_EVERY = 8
+
+
+@dataclass(frozen=True)
+class _Aim:
+    """The value whose error a reader should cancel: `scale * output + others`, per channel.
+
+    It lies beyond any batch norm and residual addition, so that errors which arrive through the
+    shortcut are cancelled too. A constant is added to the output through `sign * tensors[offset]`.
+    """
+
+    op: Op
+    scale: Tensor
+    offset: str | None
+    sign: int
+
+
+@torch.no_grad()
+def refit(
+    program: Program, coupling: Coupling, kept: Tensor, sample: Sequence[Batch]
+) -> tuple[Program, set[str]]:
+    """The program with corrected weights for the gates `kept`, and the names of the changed ops.
+
+    Layers are visited in order, and both networks resume from cached activations, so the time is
+    linear in depth. The correction is penalised, which shrinks towards the surviving weights.
+    """
+    gates = gate_hook(coupling, kept)
+    sample = cacheable(program, sample)
+    originals = pruned = [Execution.start(program, batch) for batch in sample]
+    fitted, changed = program, set()
+    for site in track(coupling.readers, "refitting"):
+        layout = weight_layout(site.op, program)
+        if layout is None or layout.transposed or not program.owns(site.op, site.op.args[1]):
+            continue
+        position = program.position[site.op.name]
+        originals = [execution.advance(program, position) for execution in originals]
+        pruned = [execution.advance(fitted, position, gates) for execution in pruned]
+        problem = _Problem(site, layout, _find_aim(site, program), coupling, kept, program)
+        for original, execution in zip(originals, pruned, strict=True):
+            problem.observe(original, execution, fitted, gates, len(sample))
+        if correction := problem.solve(fitted):
+            fitted = fitted.with_tensors(correction)
+            changed.add(site.op.name)
+    return fitted, changed
+
+
+def _find_aim(site: Site, program: Program) -> _Aim:
+    op, bias = site.op, site.op.args[2]
+    weight = program.tensors[op.args[1].name]
+    aim = _Aim(op, weight.new_ones(len(weight)), bias.name if program.owns(op, bias) else None, 1)
+    norm = program.only_user(op.name)
+    if norm and site.axis == 1 and (scale := batch_norm_scale(norm, program)) is not None:
+        mean = norm.argument("running_mean")
+        through_mean = aim.offset is None and program.owns(norm, mean)
+        aim = _Aim(norm, scale, *((mean.name, -1) if through_mean else (aim.offset, 1)))
+    add = program.only_user(aim.op.name)
+    if add and add.kind == "add" and add.kwargs.get("alpha", 1) == 1:
+        same_shape = program.examples[add.name].shape == program.examples[op.name].shape
+        if same_shape and all(isinstance(operand, Ref) for operand in add.args):
+            aim = _Aim(add, aim.scale, aim.offset, aim.sign)
+    return aim
+
+
+class _Problem:
+    """One reader's regression: its kept inputs against the error at its aim."""
+
+    def __init__(
+        self,
+        site: Site,
+        layout: WeightLayout,
+        aim: _Aim,
+        coupling: Coupling,
+        kept: Tensor,
+        original: Program,
+    ) -> None:
+        self.site, self.groups, self.aim, self.original = site, layout.groups, aim, original
+        self.weight_name = site.op.args[1].name
+        weight = original.tensors[self.weight_name]
+        self.kernel = weight.shape[2:]
+        filters = coupling.axes[self.weight_name].get(0)
+        all_filters = torch.ones(len(weight), dtype=torch.bool)
+        self.outputs = all_filters if filters is None else spread(kept, filters, True)
+        self.inputs = spread(kept, site.sets, True)
+        columns = int(self.inputs.sum()) * math.prod(self.kernel)
+        self.rows = min(_MAX_ROWS, _MAX_MATRIX_ELEMENTS // columns)
+        self.samples_seen = 0
+        self.observed: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def observe(
+        self, original: Execution, pruned: Execution, fitted: Program, gates: PreHook, batches: int
+    ) -> None:
+        op, axis, name = self.site.op, self.site.axis, self.aim.op.name
+        stop = fitted.position[name] + 1
+        wanted = original.advance(self.original, stop).values[name]
+        error = (wanted - pruned.advance(fitted, stop, gates).values[name]).movedim(axis, -1)
+        x = pruned.resolve(fitted, op.args[0])
+        if error.ndim == 1:
+            return
+        places = random_places(error.shape[:-1], max(1, self.rows // batches))
+        rows = input_rows(op, x, self.kernel, places)[:, self.inputs]
+        held_out = (self.samples_seen + places[0]) % _HELD_OUT_EVERY == 1
+        self.samples_seen += len(error)
+        self.observed.append((rows.flatten(1), error[places][:, self.outputs], held_out))
+
+    def solve(self, fitted: Program) -> dict[str, Tensor]:
+        """The corrected tensors by name, or nothing if a correction does not help."""
+        if not self.observed:
+            return {}
+        x, error, held_out = (torch.cat(parts) for parts in zip(*self.observed, strict=True))
+        scale = self.aim.scale[self.outputs]
+        # A channel that its batch norm all but silences must not get huge weights.
+        target = error * scale / (scale.square() + 1e-4 * scale.square().mean() + 1e-30)
+        groups = zip(*(part.chunk(self.groups, -1) for part in (x, target, scale)), strict=True)
+        with_bias = self.aim.offset is not None
+        fits = [fit_ridge(a, b, held_out, weight, with_bias=with_bias) for a, b, weight in groups]
+        helpful = [fit for fit in fits if fit]
+        if len(helpful) < len(fits):
+            return {}
+
+        weight = fitted.tensors[self.weight_name].clone()
+        rows = self.outputs.nonzero()
+        columns = self.inputs[: weight.shape[1]].nonzero().flatten()
+        change = torch.cat([fit.weights.T for fit in helpful])
+        weight[rows, columns] += change.reshape(len(rows), len(columns), *self.kernel)
+        if self.aim.offset is None:
+            return {self.weight_name: weight}
+        offset = fitted.tensors[self.aim.offset].clone()
+        offset[self.outputs] += self.aim.sign * torch.cat([fit.bias for fit in helpful])
+        return {self.weight_name: weight, self.aim.offset: offset}

@@ -1,0 +1,30 @@
+"""The baseline ways to rank channel sets."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from graphs import fisher_per_cost, relative_norms
+from pruning.analysis import Analysis
+
+Scorer = Callable[[Analysis, Tensor], Tensor]
+"""Given each set's price (S,), returns its score (S,). The lowest scores go first."""
+
+
+def fisher(analysis: Analysis, price: Tensor) -> Tensor:
+    """The loss that a set prevents, per unit of what it costs."""
+    return fisher_per_cost(analysis.statistics, price)
+
+
+def l2(analysis: Analysis, price: Tensor) -> Tensor:
+    """The norms of the weights that write and read a set, each relative to its layer."""
+    written, read = relative_norms(analysis.program, analysis.coupling)
+    return torch.hypot(written, read)
+
+
+def random(analysis: Analysis, price: Tensor) -> Tensor:
+    return torch.rand(len(price), generator=torch.Generator().manual_seed(analysis.seed))
+
+
+BASELINE_SCORERS: dict[str, Scorer] = {"fisher": fisher, "l2": l2, "random": random}
