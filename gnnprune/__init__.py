@@ -1,0 +1,45 @@
+"""Make a trained PyTorch network smaller, faster and cheaper to run."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gnnprune.shadowing import check_not_shadowed
+
+if TYPE_CHECKING:
+    from gnnprune.api import (
+        InputError,
+        Profile,
+        Pruned,
+        Quantized,
+        load,
+        profile,
+        prune,
+        quantize,
+        retrain,
+        train_scorer,
+    )
+
+__all__ = [
+    "InputError",
+    "Profile",
+    "Pruned",
+    "Quantized",
+    "load",
+    "profile",
+    "prune",
+    "quantize",
+    "retrain",
+    "train_scorer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import torch only when the API is first used."""
+    if name not in __all__:
+        raise AttributeError(f"module 'gnnprune' has no attribute '{name}'")
+    check_not_shadowed()
+    return getattr(import_module("gnnprune.api"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

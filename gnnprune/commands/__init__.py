@@ -1,0 +1,1 @@
+"""`train` and `evaluate`, and what they share."""

@@ -1,0 +1,95 @@
+"""`evaluate.py`: check the input, sweep the budgets, and report."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gnnprune.commands.inheritance import with_training_run
+from gnnprune.commands.runs import SCORER_FILE, canonical, check_unused, run_to_resume, start_run
+from gnnprune.commands.subject import open_subject
+from gnnprune.commands.sweep import Sweep
+from gnnprune.commands.terminal import say
+from gnnprune.reports.curves import write_sweep
+from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
+from gnnprune.reports.table import closing_table
+from gnnprune.scoring import find_scorer
+from gnnprune.settings import EvaluateSettings
+from pruning import Analysis, Budget, UnreachableBudget, check_reachable
+from trainloop import InputError
+
+_DEMO_NOTE = """
+This was the demo, on a Fashion-MNIST sample. For CIFAR-10:
+  python train.py --net WRN_40_2 --data cifar10
+  python evaluate.py --data cifar10 --prune 0.5"""
+
+
+def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
+    given = canonical(given)
+    earlier = run_to_resume("evaluate", given, out) if resume else None
+    if earlier and earlier.finished:
+        say(f"{earlier.folder} has finished already.\n")
+        say(closing_table(Record.read(earlier.folder)))
+        return
+    if not earlier:
+        check_unused(out)
+    settings = EvaluateSettings(**(earlier.settings if earlier else with_training_run(given)))
+    scorer_name = _scorer_name(settings)
+    scorer = find_scorer(scorer_name)
+    subject = open_subject(settings)
+    if subject.weights is None:
+        raise InputError(
+            f"There are no weights for {settings.net} on {settings.data}. Give --weights, or train "
+            f"them: python train.py --net {settings.net} --data {settings.data}"
+        )
+    analysis = subject.analyse()
+    budgets = [Budget(*budget) for budget in settings.budgets]
+    refusals = _refusals(analysis, budgets)
+
+    this = earlier or start_run("evaluate", settings, out)
+    say(f"{settings.net} on {subject.describe_data()}")
+    if settings.run:
+        say(f"Using the training run {settings.run}")
+    say("\n".join([f"Writing to {this.folder}", *refusals.values()]))
+    sweep = Sweep(subject, analysis, scorer, settings, this)
+    sweep.announce_retraining(len(budgets) - len(refusals))
+    started = (this.folder / RESULTS_FILE).exists()
+    record = Record.read(this.folder) if started else sweep.start_record(scorer_name)
+    for budget in budgets[len(record.runs) :]:
+        record.write(this.folder)
+        result = (
+            BudgetRun(budget, None, error=refusals[budget])
+            if budget in refusals
+            else sweep.run_budget(budget)
+        )
+        record = replace(record, runs=(*record.runs, result))
+    record.write(this.folder)
+
+    record = sweep.with_cpu_times(record)
+    record.write(this.folder)
+    write_sweep(this.folder, record)
+    if not any(run.stages for run in record.runs):
+        raise InputError(str(record.runs[0].error))
+    this.finish()
+    say(f"\n{closing_table(record)}\nFiles:   {this.folder}")
+    if settings.data == "demo":
+        say(_DEMO_NOTE)
+
+
+def _scorer_name(settings: EvaluateSettings) -> str:
+    if settings.scorer.lower() != "gnn":
+        return settings.scorer
+    return str(Path(settings.run) / SCORER_FILE) if settings.run else "bundled"
+
+
+def _refusals(analysis: Analysis, budgets: list[Budget]) -> dict[Budget, str]:
+    """Why each budget that cannot be met cannot. If that is all of them, it is an error."""
+    refusals = {}
+    for budget in budgets:
+        try:
+            check_reachable(analysis.coupling, analysis.cost(budget.kind), budget)
+        except UnreachableBudget as error:
+            refusals[budget] = str(error)
+    if len(refusals) == len(budgets):
+        raise InputError(refusals[budgets[0]])
+    return refusals

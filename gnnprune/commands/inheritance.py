@@ -1,0 +1,54 @@
+"""What `evaluate.py` takes over from a run of `train.py`."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from gnnprune.commands.runs import ORIGINAL_FILE, Run, check_named_again, runs_of
+from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, Source
+from trainloop import InputError
+
+_IDENTITY = ("net", "weights", "data")
+
+
+def with_training_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, completed from `--run` or from the newest finished run that fits them."""
+    run = _named_run(given) if "run" in given else _newest_fitting(given)
+    if run is None:
+        return {"net": DEFAULT_NET, "data": DEFAULT_DATA, **given}
+    check_named_again(run, given)
+    return {**_supplied_by(run), "run": str(run.folder.resolve()), **given}
+
+
+def _supplied_by(run: Run) -> dict[str, Any]:
+    supplied = {item.name: run.settings[item.name] for item in fields(Source)}
+    if (run.folder / ORIGINAL_FILE).exists():
+        supplied["weights"] = str((run.folder / ORIGINAL_FILE).resolve())
+    return {**supplied, "keep": run.settings["keep"]}
+
+
+def _named_run(given: Mapping[str, Any]) -> Run:
+    run = Run.read(Path(given["run"]))
+    if run.command != "train":
+        raise InputError(f"--run {run.folder} was written by {run.command}, and not by train.")
+    if not run.finished:
+        raise InputError(
+            f"--run {run.folder} has not finished. Continue it with train.py --resume."
+        )
+    if given.get("net", run.settings["net"]) != run.settings["net"]:
+        raise InputError(
+            f"--run {run.folder} is for {run.settings['net']}, not {given['net']}. To use only its "
+            "scorer, give the file as --scorer."
+        )
+    return run
+
+
+def _newest_fitting(given: Mapping[str, Any]) -> Run | None:
+    for run in runs_of("train"):
+        supplied = _supplied_by(run)
+        if run.finished and all(
+            given.get(name, supplied[name]) == supplied[name] for name in _IDENTITY
+        ):
+            return run
+    return None

@@ -1,0 +1,136 @@
+"""Run folders: making one, finding an earlier one, and resuming it."""
+
+import itertools
+import json
+import re
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gnnprune.data import canonical_name
+from gnnprune.settings import Common, flag
+from gnnprune.zoo import find_architecture, is_user_code
+from trainloop import InputError, read_json, write_json
+
+RUNS = Path("runs")
+# Other programs write to ./runs too, so the name is one that they will not use.
+RUN_FILE = "gnnprune-run.json"
+SCORER_FILE = "scorer.safetensors"
+ORIGINAL_FILE = "original.safetensors"
+_OWN_ENTRIES = (RUN_FILE, SCORER_FILE, ORIGINAL_FILE, "results.json", "tensorboard", "checkpoints")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A folder, and what its run file says. `finished` is a time, or None."""
+
+    folder: Path
+    command: str
+    settings: dict[str, Any]
+    started: float
+    finished: float | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        if not (folder / RUN_FILE).is_file():
+            raise InputError(f"{folder} is not a run's folder: it has no {RUN_FILE}.")
+        content = read_json(folder / RUN_FILE)
+        return cls(
+            folder, *(content[key] for key in ("command", "settings", "started", "finished"))
+        )
+
+    def write(self) -> None:
+        content = asdict(self)
+        del content["folder"]
+        write_json(self.folder / RUN_FILE, content)
+
+    def finish(self) -> None:
+        replace(self, finished=time.time()).write()
+
+    def checkpoint(self, name: str) -> Path:
+        return self.folder / "checkpoints" / f"{name}.safetensors"
+
+    def differences(self, given: Mapping[str, Any]) -> list[str]:
+        return [
+            f"{flag(name)} is {self.settings.get(name)} there and {value} here"
+            for name, value in json.loads(json.dumps(given)).items()
+            if value != self.settings.get(name)
+        ]
+
+
+def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with one spelling for names, and paths that hold from any working directory."""
+
+    def absolute(path: str) -> str:
+        return str(Path(path).expanduser().resolve())
+
+    rules: dict[str, Callable[[str], str]] = {
+        "net": lambda name: find_architecture(name).name,
+        "data": canonical_name,
+        "scorer": lambda name: absolute(name) if Path(name).is_file() else name,
+        **dict.fromkeys(("weights", "data_dir", "run"), absolute),
+    }
+    return {name: rules[name](value) if name in rules else value for name, value in given.items()}
+
+
+def check_unused(out: str | None) -> None:
+    if out is None:
+        return
+    if Path(out).is_file():
+        raise InputError(f"--out {out} is a file, and must be a folder.")
+    if taken := [name for name in _OWN_ENTRIES if (Path(out) / name).exists()]:
+        raise InputError(f"{out} already holds {taken[0]}. Add --resume, or choose another --out.")
+
+
+def start_run(command: str, settings: Common, out: str | None) -> Run:
+    folder = Path(out) if out else _new_folder(command, str(settings.net))
+    run = Run(folder, command, asdict(settings), time.time())
+    run.write()
+    return run
+
+
+def _new_folder(command: str, net: str) -> Path:
+    label = re.sub(r"[^\w.-]", "_", net.rpartition(":")[2])
+    stem = f"{command}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        folder = RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError
+
+
+def runs_of(command: str) -> list[Run]:
+    """The runs under `./runs`, newest first."""
+    runs = [Run.read(path.parent) for path in RUNS.glob(f"*/{RUN_FILE}")]
+    ours = [run for run in runs if run.command == command]
+    return sorted(ours, key=lambda run: run.finished or run.started, reverse=True)
+
+
+def run_to_resume(command: str, given: Mapping[str, Any], out: str | None) -> Run:
+    """Options that are given again must be the run's own."""
+    if out:
+        run = Run.read(Path(out))
+    else:
+        unfinished = [run for run in runs_of(command) if not run.finished]
+        if not unfinished:
+            raise InputError(f"--resume found no unfinished {command} run under {RUNS}/.")
+        run = next((run for run in unfinished if not run.differences(given)), unfinished[0])
+    if run.command != command:
+        raise InputError(f"{run.folder} is a run of {run.command}, not of {command}.")
+    if differences := run.differences(given):
+        raise InputError(
+            f"{run.folder} cannot resume with other settings: {'; '.join(differences)}."
+        )
+    check_named_again(run, given)
+    return run
+
+
+def check_named_again(run: Run, given: Mapping[str, Any]) -> None:
+    """Code is run only if the command line names it, never because a file does."""
+    if is_user_code(run.settings["net"]) and "net" not in given:
+        raise InputError(f"{run.folder} used your own code. Add --net {run.settings['net']}")

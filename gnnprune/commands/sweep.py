@@ -1,0 +1,159 @@
+"""Taking one network through each budget's stages, and measuring every stage."""
+
+import math
+import tempfile
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from energy import BitAwareModel, onnx_stopwatch, time_interleaved
+from gnnprune.commands.runs import Run
+from gnnprune.commands.subject import Subject
+from gnnprune.commands.terminal import say
+from gnnprune.profiling import Profile, count_costs, gpu_time
+from gnnprune.reports.machine import describe_machine
+from gnnprune.reports.record import BudgetRun, Record, Stage
+from gnnprune.results import Pruned, Result
+from gnnprune.saved import ONNX_FILE
+from gnnprune.settings import EvaluateSettings, check_quantization
+from gnnprune.stages import prune_stage, quantize_stage
+from graphs import export_onnx
+from pruning import Analysis, Budget, Scorer, UnreachableBudget, retrain, seconds_per_epoch
+from quant import QuantizedNetwork
+from trainloop import Batch, Schedule, clone, device_of, measure_quality, prefer_channels_last
+
+_HARDWARE = BitAwareModel()
+_TIMING = "median per sample at batch 1; CPU: ONNX Runtime on one thread; GPU: PyTorch"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    subject: Subject
+    analysis: Analysis
+    scorer: Scorer
+    settings: EvaluateSettings
+    run: Run
+
+    @cached_property
+    def _scores(self) -> Tensor:
+        """One ranking serves all the budgets, which are of one kind."""
+        return self.scorer(self.analysis, self.analysis.price(self.settings.budgets[0][0]))
+
+    @cached_property
+    def _one_sample(self) -> Batch:
+        return self.analysis.sample[0].resized(1)
+
+    def announce_retraining(self, budgets: int) -> None:
+        if epochs := self.settings.retrain_epochs:
+            batches = self.subject.train.for_training(self.settings.batch_size)
+            minutes = seconds_per_epoch(self.analysis.model, batches) * epochs * budgets / 60
+            say(
+                f"Retraining will take up to about {math.ceil(minutes)} min in all: "
+                f"{epochs} epoch(s) for each of {budgets} budget(s). --retrain-epochs 0 skips it."
+            )
+
+    def start_record(self, scorer_name: str) -> Record:
+        model = self.analysis.model
+        costs = self._costs(model)
+        original = self._measure("original", model, costs, self.analysis.coupling.count)
+        if original.accuracy < 1.5 * 100 / len(self.subject.origin.classes or ()):
+            say("Warning: that is near chance. Check --weights, --mean, --std and the class order.")
+        return Record(
+            network=str(self.settings.net),
+            weights=str(self.subject.weights),
+            data=self.subject.describe_data(),
+            scorer=scorer_name,
+            machine=describe_machine(device_of(model)),
+            timing=_TIMING,
+            energy_model=costs.hardware,
+            uncounted=costs.uncounted,
+            original=original,
+        )
+
+    def run_budget(self, budget: Budget) -> BudgetRun:
+        settings, name = self.settings, f"{budget.kind}-{budget.value}"
+        try:
+            pruned = prune_stage(self.analysis, self._scores, budget, self.subject.origin)
+        except UnreachableBudget as error:
+            say(str(error))
+            return BudgetRun(budget, None, error=str(error))
+        channels, costs = pruned.cut.channels[1], self._costs(pruned.model)
+        stages = {"pruned": self._measure(f"{name} pruned", pruned.model, costs, channels)}
+        if settings.retrain_epochs:
+            pruned = self._retrained(pruned, name)
+            stages["retrained"] = self._measure(f"{name} retrained", pruned.model, costs, channels)
+        _write(pruned, self.run.folder / name / "pruned")
+        if settings.precisions:
+            compression = check_quantization(settings.precisions, settings.compression)
+            tiny = quantize_stage(pruned, self.analysis.sample, settings.precisions, compression)
+            costs = self._costs(tiny.model)
+            stages["quantized"] = self._measure(f"{name} quantized", tiny.model, costs, channels)
+            _write(tiny, self.run.folder / name / "quantized")
+        return BudgetRun(budget, name, stages)
+
+    def with_cpu_times(self, record: Record) -> Record:
+        """Time all the exported files in turns, so that they are compared under the same load."""
+        say("Timing the ONNX files.")
+
+        def file_of(run: BudgetRun, stage: str) -> Path:
+            # Retraining changes no shape, so one file stands for the stages before and after it.
+            kind = "quantized" if stage == "quantized" else "pruned"
+            return self.run.folder / str(run.folder) / kind / ONNX_FILE
+
+        with tempfile.TemporaryDirectory() as folder:
+            original = Path(folder) / ONNX_FILE
+            export_onnx(self.analysis.model, self.analysis.program.signature, original)
+            files = [original, *dict.fromkeys(file_of(r, s) for r in record.runs for s in r.stages)]
+            stopwatches = [onnx_stopwatch(file, self._one_sample) for file in files]
+            times = dict(zip(files, time_interleaved(stopwatches), strict=True))
+        runs = tuple(
+            replace(
+                run,
+                stages={
+                    n: replace(s, cpu_ms=times[file_of(run, n)]) for n, s in run.stages.items()
+                },
+            )
+            for run in record.runs
+        )
+        return replace(record, original=replace(record.original, cpu_ms=times[original]), runs=runs)
+
+    def _retrained(self, pruned: Pruned, name: str) -> Pruned:
+        settings = self.settings
+        model = retrain(
+            pruned.model,
+            pruned.original,
+            self.subject.train.for_training(settings.batch_size),
+            pruned.signature.example,
+            Schedule(settings.retrain_epochs, settings.retrain_lr, decay=settings.retrain_decay),
+            seed=settings.seed,
+            checkpoint=self.run.checkpoint(name),
+        )
+        return replace(pruned, model=model)
+
+    def _costs(self, model: nn.Module) -> Profile:
+        costs = count_costs(model, self.analysis.sample, _HARDWARE)
+        return replace(costs, gpu_ms=gpu_time(model, self._one_sample))
+
+    def _measure(self, label: str, model: nn.Module, costs: Profile, channels: int) -> Stage:
+        if not isinstance(model, QuantizedNetwork):
+            model = clone(model)
+            prefer_channels_last(model, self.analysis.program.signature.example)
+        quality = measure_quality(model, self.subject.test, f"testing {label}")
+        say(f"{label}: {quality.accuracy:.2f}%")
+        return Stage(
+            accuracy=quality.accuracy,
+            loss=quality.loss if math.isfinite(quality.loss) else None,
+            channels=channels,
+            params=costs.params,
+            macs=costs.macs,
+            bytes=costs.bytes,
+            energy_pj=costs.energy_pj,
+            gpu_ms=costs.gpu_ms,
+        )
+
+
+def _write(result: Result, folder: Path) -> None:
+    result.save(folder)
+    result.export_onnx(folder / ONNX_FILE)

@@ -1,0 +1,90 @@
+"""`train.py`: train the scorer, and before it the original if there are no weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gnnprune.commands.runs import (
+    ORIGINAL_FILE,
+    SCORER_FILE,
+    Run,
+    canonical,
+    check_unused,
+    run_to_resume,
+    start_run,
+)
+from gnnprune.commands.subject import Subject, open_subject
+from gnnprune.commands.terminal import say
+from gnnprune.original import train_original
+from gnnprune.reports.curves import Curves, open_curves
+from gnnprune.scoring import fit_scorer
+from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, DEFAULT_ORIGINAL_EPOCHS, TrainSettings
+from gnnprune.zoo import is_user_code
+from pruning import Analysis
+from trainloop import write_tensors
+
+
+def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
+    given = canonical(given)
+    earlier = run_to_resume("train", given, out) if resume else None
+    if earlier and earlier.finished:
+        say(f"{earlier.folder} has finished already.")
+        return
+    if not earlier:
+        check_unused(out)
+    defaults = earlier.settings if earlier else {"net": DEFAULT_NET, "data": DEFAULT_DATA}
+    settings = TrainSettings(**{**defaults, **given})
+    subject = open_subject(settings, random_weights=bool(settings.train_original))
+    # With random weights too, so that a network that cannot be pruned is refused before training.
+    analysis = subject.analyse()
+
+    this = earlier or start_run("train", settings, out)
+    say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
+    with open_curves(this.folder) as curves:
+        if subject.weights is None:
+            _train_original(subject, settings, this, curves)
+            analysis = subject.analyse()
+        _train_scorer(analysis, settings, this, curves)
+    this.finish()
+    net = f" --net {settings.net}" if is_user_code(str(settings.net)) else ""
+    say(f"Done. Next: python evaluate.py --run {this.folder}{net} --prune 0.5")
+
+
+def _train_original(subject: Subject, settings: TrainSettings, this: Run, curves: Curves) -> None:
+    epochs = settings.train_original or DEFAULT_ORIGINAL_EPOCHS
+    why = "" if settings.train_original else "There are no weights for this network and data. "
+    say(f"{why}Training the original first, for {epochs} epochs (--train-original).")
+
+    def report(epoch: int, means: Mapping[str, float]) -> None:
+        curves.add("Original training loss", epoch, {"original": means["loss"]})
+        curves.add("Original training accuracy", epoch, {"original": means["accuracy"]})
+        say(
+            f"original epoch {epoch + 1}/{epochs}: loss {means['loss']:.4f}, "
+            f"training accuracy {means['accuracy']:.2f}%"
+        )
+
+    train_original(
+        subject.model,
+        subject.train,
+        epochs,
+        seed=settings.seed,
+        checkpoint=this.checkpoint("original"),
+        on_epoch=report,
+    )
+    write_tensors(this.folder / ORIGINAL_FILE, "weights", subject.model.state_dict())
+
+
+def _train_scorer(analysis: Analysis, settings: TrainSettings, this: Run, curves: Curves) -> None:
+    say(f"Training the scorer on {analysis.coupling.count:,} prunable channels.")
+
+    def report(epoch: int, means: Mapping[str, float]) -> None:
+        lines = {
+            "loss data term": means["data"],
+            "loss sparsity term": means["sparsity"],
+            "training loss": means["loss"],
+        }
+        curves.add("Learning curve", epoch, lines)
+        figures = ", ".join(f"{name} {value:.4f}" for name, value in lines.items())
+        say(f"epoch {epoch + 1}/{settings.epochs}: {figures}")
+
+    scorer = fit_scorer(analysis, settings, this.checkpoint("scorer"), report)
+    scorer.save(this.folder / SCORER_FILE)

@@ -1,0 +1,82 @@
+"""Labelled images, and normalised batches of them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from trainloop import Batch
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize the shorter side, crop the centre, scale to [0, 1], then normalise each channel."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resize: int | None = None
+    crop: int | None = None
+    interpolation: str = "bilinear"
+
+
+# For networks that bring none of their own: Fashion-MNIST's statistics, and ImageNet's.
+GREY = Preprocessing(mean=(0.286,), std=(0.353,))
+COLOUR = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+class Pixels(Protocol):
+    """A uint8 tensor (N, C, H, W), or something that reads such rows on demand."""
+
+    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class ImageBatches:
+    """Re-iterable batches of the images `rows`. Shuffling and augmentation use torch's seed."""
+
+    pixels: Pixels
+    labels: Tensor
+    rows: Tensor
+    preprocessing: Preprocessing
+    mirror: bool = False
+    batch_size: int = 64
+    training: bool = False
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.rows) / self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        rows = self.rows[torch.randperm(len(self.rows))] if self.training else self.rows
+        mean = torch.tensor(self.preprocessing.mean).view(-1, 1, 1)
+        std = torch.tensor(self.preprocessing.std).view(-1, 1, 1)
+        # Even sizes, because batch norm cannot train on a last batch of one.
+        for chosen in rows.tensor_split(len(self)):
+            images = self.pixels[chosen]
+            if self.training:
+                images = augment(images, self.mirror)
+            yield Batch(((images / 255 - mean) / std,), target=self.labels[chosen])
+
+    def for_training(self, batch_size: int) -> "ImageBatches":
+        return replace(self, batch_size=batch_size, training=True)
+
+    def sample(self, size: int, seed: int) -> "ImageBatches":
+        """At most `size` of the images, drawn at random, since files are often sorted by class."""
+        order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(seed))
+        return replace(self, rows=self.rows[order[:size]])
+
+
+def augment(images: Tensor, mirror: bool) -> Tensor:
+    """Shift each image (N, C, H, W) by up to a tenth of its side, and mirror half of them."""
+    height, width = images.shape[2:]
+    reach = min(height, width) // 10
+    padded = F.pad(images, (reach,) * 4)
+    corners = torch.randint(2 * reach + 1, (len(images), 2)).tolist()
+    crops = [padded[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)]
+    shifted = torch.stack(crops)
+    if not mirror:
+        return shifted
+    return torch.where(torch.rand(len(images), 1, 1, 1) < 0.5, shifted.flip(3), shifted)

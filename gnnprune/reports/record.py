@@ -1,0 +1,69 @@
+"""`results.json`."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pruning import Budget
+from trainloop import read_json, write_json
+
+RESULTS_FILE = "results.json"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Accuracy is in percent, and costs are per sample. None means not measured."""
+
+    accuracy: float
+    loss: float | None
+    channels: int
+    params: int
+    macs: int
+    bytes: int
+    energy_pj: float
+    cpu_ms: float | None = None
+    gpu_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class BudgetRun:
+    """The stages `pruned`, `retrained` and `quantized`, or the `error` that prevented them."""
+
+    budget: Budget
+    folder: str | None
+    stages: dict[str, Stage] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    """The strings say what was measured, and on what."""
+
+    network: str
+    weights: str
+    data: str
+    scorer: str
+    machine: str
+    timing: str
+    energy_model: str
+    uncounted: tuple[str, ...]
+    original: Stage
+    runs: tuple[BudgetRun, ...] = ()
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RESULTS_FILE, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record":
+        content: dict[str, Any] = read_json(folder / RESULTS_FILE)
+        del content["format"]
+        runs = tuple(
+            BudgetRun(
+                Budget(**run["budget"]),
+                run["folder"],
+                {name: Stage(**stage) for name, stage in run["stages"].items()},
+                run["error"],
+            )
+            for run in content["runs"]
+        )
+        return cls(**{**content, "original": Stage(**content["original"]), "runs": runs})

@@ -1,0 +1,39 @@
+"""The closing table of `evaluate.py`."""
+
+from collections.abc import Callable
+
+from gnnprune.reports.record import Record, Stage
+from gnnprune.reports.text import align
+
+_COLUMNS: dict[str, Callable[[Stage], str]] = {
+    "accuracy": lambda stage: f"{stage.accuracy:.2f}%",
+    "channels": lambda stage: f"{stage.channels:,}",
+    "parameters": lambda stage: f"{stage.params:,}",
+    "MACs": lambda stage: f"{stage.macs:,}",
+    "kB": lambda stage: f"{stage.bytes / 1e3:,.0f}",
+    "CPU ms": lambda stage: "" if stage.cpu_ms is None else f"{stage.cpu_ms:.3f}",
+    "GPU ms": lambda stage: "" if stage.gpu_ms is None else f"{stage.gpu_ms:.3f}",
+    "energy uJ": lambda stage: f"{stage.energy_pj / 1e6:,.2f}",
+}
+
+
+def closing_table(record: Record) -> str:
+    columns = {name: show for name, show in _COLUMNS.items() if show(record.original)}
+    stages = {"original": record.original}
+    for run in record.runs:
+        stages |= {f"{run.folder} {name}": stage for name, stage in run.stages.items()}
+    rows = [[name, *(show(stage) for show in columns.values())] for name, stage in stages.items()]
+    left_out = f", without {', '.join(record.uncounted)}" if record.uncounted else ""
+    lines = [
+        align([["", *columns], *rows]),
+        *(run.error for run in record.runs if run.error),
+        "",
+        f"Network: {record.network}",
+        f"Weights: {record.weights}",
+        f"Data:    {record.data}",
+        f"Scorer:  {record.scorer}",
+        f"Machine: {record.machine}",
+        f"Time:    {record.timing}",
+        f"Energy:  an estimate per sample, by the {record.energy_model} model{left_out}",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,109 @@
+"""What `prune`, `retrain` and `quantize` return."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from gnnprune.reports.text import align
+from gnnprune.saved import Origin, float_shapes, save_model
+from graphs import Signature, export_onnx
+from pruning import Cut
+from quant import Quantization
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """A network that can be saved and exported. Both read `model`'s current weights."""
+
+    model: nn.Module
+    signature: Signature
+    origin: Origin
+
+    def save(self, folder: str | Path) -> None:
+        """Write `model.safetensors` and `recipe.json`, which `gnnprune.load` reads."""
+        recipe = {**asdict(self.origin), "inputs": self.signature.to_json(), **self._details()}
+        save_model(Path(folder), self.model, recipe)
+
+    def export_onnx(self, path: str | Path) -> None:
+        """Write one ONNX file with a free batch size."""
+        known = asdict(self.origin)
+        metadata = {
+            key: json.dumps(known[key]) for key in ("classes", "preprocessing") if known[key]
+        }
+        export_onnx(self.model, self.signature, Path(path), metadata)
+
+    def _details(self) -> dict[str, Any]:
+        return {"shapes": float_shapes(self.model)}
+
+
+@dataclass(frozen=True, repr=False)
+class Pruned(Result):
+    """`model` is the user's own class with smaller tensors. `original` teaches it in `retrain`."""
+
+    cut: Cut
+    original: nn.Module
+
+    def _details(self) -> dict[str, Any]:
+        return {**super()._details(), "pruning": _describe(self.cut)}
+
+    def __repr__(self) -> str:
+        cut = self.cut
+        totals = [
+            [name, f"{before:,}", f"{after:,}", f"{after / max(before, 1):.1%}"]
+            for name, (before, after) in (
+                ("channels", cut.channels),
+                ("MACs", cut.macs),
+                ("parameters", cut.params),
+            )
+        ]
+        layers = [
+            [
+                layer.layer,
+                str(layer.before),
+                str(len(layer.kept)),
+                "yes" if layer.refitted else "no",
+            ]
+            for layer in cut.layers
+        ]
+        return "\n\n".join(
+            [
+                f"{type(self.model).__name__}, pruned by {cut.budget}",
+                align([["", "before", "after", "kept"], *totals]),
+                align([["layer", "before", "after", "refitted"], *layers]),
+                "\n".join(map(str, cut.pins)),
+            ]
+        ).strip()
+
+
+@dataclass(frozen=True, repr=False)
+class Quantized(Result):
+    """`model` is a `QuantizedNetwork`. `shapes` are those of the float network behind it."""
+
+    quantization: Quantization
+    shapes: dict[str, list[int]]
+    cut: Cut | None
+
+    def _details(self) -> dict[str, Any]:
+        return {"shapes": self.shapes} | ({"pruning": _describe(self.cut)} if self.cut else {})
+
+    def __repr__(self) -> str:
+        report = self.quantization
+        rows = []
+        for layer in report.sensitivities:
+            bits = report.bits[layer.layer]
+            name = layer.layer.removesuffix(".weight")
+            rows.append([name, f"{layer.elements:,}", str(bits), f"{layer.cost(bits):.2g}"])
+        asked = "" if report.asked is None else f" (at most {report.asked:g} asked)"
+        table = align([["layer", "weights", "bits", "rise in loss"], *rows])
+        return f"Quantized to {report.achieved:.4f} of the fp32 weight bits{asked}\n\n{table}"
+
+
+def _describe(cut: Cut) -> dict[str, Any]:
+    return {
+        "budget": asdict(cut.budget),
+        "kept": {layer.layer: layer.kept for layer in cut.layers},
+        "pinned": [asdict(pin) for pin in cut.pins],
+    }

@@ -1,0 +1,170 @@
+"""From a `--net` name to a network, its published weights and its preprocessing."""
+
+import difflib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from gnnprune.data.images import Preprocessing
+from gnnprune.zoo.lenet import LeNet5
+from gnnprune.zoo.resnet import CifarResNet
+from gnnprune.zoo.wrn import WideResNet
+from graphs import explain
+from trainloop import InputError
+
+_CIFAR_RESNETS = {f"resnet{depth}": (depth - 2) // 6 for depth in (20, 32, 44, 56, 110)}
+# torchvision builds these two differently when it loads their weights.
+_AS_PUBLISHED = {
+    "googlenet": {"transform_input": True, "aux_logits": False, "init_weights": True},
+    "inception_v3": {"transform_input": True, "init_weights": True},
+}
+
+
+@dataclass(frozen=True)
+class NetworkSpec:
+    """All that is needed to build a network again."""
+
+    name: str
+    classes: int
+    input_shape: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Published:
+    """Weights that a library downloads, and the number of classes that they are for."""
+
+    classes: int
+    fetch: Callable[[], nn.Module]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`name` is the one spelling under which runs and saved files know it."""
+
+    name: str
+    build: Callable[[NetworkSpec], nn.Module]
+    preprocessing: Preprocessing | None = None
+    published: Published | None = None
+
+
+def is_user_code(name: str) -> bool:
+    return ".py:" in name.lower()
+
+
+def build_network(spec: NetworkSpec) -> nn.Module:
+    """A zoo network with random weights. This never runs code from a file."""
+    if is_user_code(spec.name):
+        raise InputError(f"{spec.name} is not a zoo network. Pass an instance as `model=`.")
+    return find_architecture(spec.name).build(spec)
+
+
+def find_architecture(name: str) -> Architecture:
+    """Look a name up. A user's file is only run by `build`."""
+    key = name.lower()
+    if is_user_code(name):
+        return _from_file(name)
+    if key.startswith("timm:"):
+        return _from_timm(key.removeprefix("timm:"))
+    if match := re.fullmatch(r"wrn[_-](\d+)[_-](\d+)", key):
+        depth, width = map(int, match.groups())
+        return Architecture(
+            f"WRN_{depth}_{width}", lambda s: WideResNet(depth, width, s.classes, s.input_shape[0])
+        )
+    if key == "lenet5":
+        return Architecture(
+            "LeNet5", lambda s: LeNet5(s.classes, s.input_shape[0], s.input_shape[1:])
+        )
+    if key in _CIFAR_RESNETS:
+        return Architecture(
+            key.replace("resnet", "ResNet"),
+            lambda s: CifarResNet(_CIFAR_RESNETS[key], s.classes, s.input_shape[0]),
+        )
+    return _from_torchvision(name)
+
+
+def _unknown(name: str, known: list[str], advice: str) -> InputError:
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else advice
+    return InputError(f"There is no network called '{name}'. {hint}")
+
+
+def _from_torchvision(name: str) -> Architecture:
+    from torchvision import models
+
+    key, known = name.lower(), models.list_models(module=models)
+    if key not in known:
+        ours = ["wrn_40_2", "lenet5", *_CIFAR_RESNETS]
+        raise _unknown(name, [*ours, *known], "Your own is named as path/file.py:Class.")
+    weights = models.get_model_weights(key).DEFAULT
+    preset = weights.transforms()
+    preprocessing = Preprocessing(
+        tuple(preset.mean),
+        tuple(preset.std),
+        preset.resize_size[0],
+        preset.crop_size[0],
+        preset.interpolation.value,
+    )
+
+    def build(spec: NetworkSpec) -> nn.Module:
+        return models.get_model(key, num_classes=spec.classes, **_AS_PUBLISHED.get(key, {}))
+
+    published = Published(
+        len(weights.meta["categories"]), lambda: models.get_model(key, weights=weights)
+    )
+    return Architecture(key, build, preprocessing, published)
+
+
+def _from_timm(name: str) -> Architecture:
+    if importlib.util.find_spec("timm") is None:
+        raise InputError(f"timm:{name} needs the timm package: pip install timm")
+    import timm
+
+    if not timm.is_model(name):
+        raise _unknown(name, timm.list_models(), "timm.list_models() gives the names.")
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        raise InputError(f"timm:{name}: {error}") from error
+
+    def build(spec: NetworkSpec) -> nn.Module:
+        return timm.create_model(name, num_classes=spec.classes)
+
+    if config is None:
+        return Architecture(f"timm:{name}", build)
+    side = config.input_size[1]
+    resize = int(side / config.crop_pct)
+    preprocessing = Preprocessing(config.mean, config.std, resize, side, config.interpolation)
+    published = Published(config.num_classes, lambda: timm.create_model(name, pretrained=True))
+    return Architecture(
+        f"timm:{name}", build, preprocessing, published if config.has_weights else None
+    )
+
+
+def _from_file(name: str) -> Architecture:
+    file, _, attribute = name.rpartition(":")
+    path = Path(file).expanduser().resolve()
+
+    def build(_: NetworkSpec) -> nn.Module:
+        spec = importlib.util.spec_from_file_location(f"gnnprune_user_{path.stem}", path)
+        if not path.is_file() or spec is None or spec.loader is None:
+            raise InputError(f"--net: the file {file} does not exist.")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        # The file may import its neighbours. They go last, so that they hide nothing of ours.
+        sys.path.append(str(path.parent))
+        try:
+            spec.loader.exec_module(module)
+            model = getattr(module, attribute)()
+        except Exception as error:  # The user's code may raise anything.
+            raise InputError(
+                f"--net: {attribute}() from {file} failed: {explain(error)}"
+            ) from error
+        if not isinstance(model, nn.Module):
+            raise InputError(f"--net: {attribute}() gave a {type(model).__name__}, not a module.")
+        return model
+
+    return Architecture(f"{path}:{attribute}", build)
