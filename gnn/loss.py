@@ -13,8 +13,7 @@ from trainloop import Batch, Step, distillation_loss, label_loss
 CLASSIC_GAMMA1 = 10.0
 CLASSIC_GAMMA2 = 0.1
 # Each step keeps a fraction of the MACs drawn from this range, so one scorer serves all budgets.
-_KEPT_RANGE = (0.15, 0.75)
-_NOISE = 0.3
+_KEPT_RANGE = (0.25, 0.75)
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class ScorerLoss:
             sparsity = scores.sum().log2()
             gamma1, gamma2 = self.recipe.gamma1, self.recipe.gamma2
         else:
-            sparsity = (scores @ self.cost.per_set.to(scores) / self.cost.per_set.sum()).log2()
+            sparsity = scores @ self.cost.per_set.to(scores) / self.cost.per_set.sum()
             gamma1 = self.recipe.gamma1 / CLASSIC_GAMMA1
             gamma2 = self.recipe.gamma2 / CLASSIC_GAMMA2 * _balance(data, sparsity, logits)
 
@@ -71,7 +70,7 @@ class ScorerLoss:
         """Soft gates are the scores. Hard ones are a real cut, with the scores' gradient."""
         kept = None
         if self.recipe.gates == "hard":
-            noise = torch.rand_like(logits).logit(1e-6) * _NOISE * (1 - step.progress)
+            noise = torch.rand_like(logits).logit(1e-6) * (1 - step.progress)
             logits = logits + noise
             limit = float(torch.empty(()).uniform_(*_KEPT_RANGE)) * self.cost.total
             kept = cut_to_limit(logits, self.analysis.coupling, self.cost, limit).to(logits.device)

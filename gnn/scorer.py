@@ -42,22 +42,22 @@ class GNNScorer:
         return cls(network, features)
 
     def graph(self, analysis: Analysis, price: Tensor) -> Data:
-        """The PyG graph that the network reads. `prior` holds each node's starting logit."""
+        """The PyG graph that the network reads. The full features come with a `prior`."""
         program, coupling = analysis.program, analysis.coupling
         if self.features == "basic":
             graph = build_graph(program, coupling, standardise(basic_features(program, coupling)))
-            prior = torch.zeros(coupling.count)
         else:
             statistics = analysis.statistics
             features = full_features(program, coupling, statistics, price)
             graph = build_graph(program, coupling, features, statistics.neighbours)
-            prior = fisher_per_cost(statistics, price)
-        graph.prior = F.pad(prior, (0, graph.num_nodes - coupling.count))
+            hubs = graph.num_nodes - coupling.count
+            graph.prior = F.pad(fisher_per_cost(statistics, price), (0, hubs))
         return graph.to(device_of(self.network))
 
     def logits(self, graph: Data) -> Tensor:
         """(S,): the logit of each channel set's keep-score."""
-        return self.network.logits(graph.x, graph.edge_index, graph.prior)[graph.is_channel]
+        prior = getattr(graph, "prior", None)
+        return self.network.logits(graph.x, graph.edge_index, prior)[graph.is_channel]
 
     @torch.no_grad()
     def __call__(self, analysis: Analysis, price: Tensor) -> Tensor:

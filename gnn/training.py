@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gnn.loss import LossRecipe, ScorerLoss
 from gnn.scorer import FeatureSet, GNNScorer
+from gnn.validation import choose_strength
 from pruning import Analysis
 from trainloop import Batch, EpochObserver, RandomBatches, Schedule, Step, device_of, fit, seeded
 
@@ -40,4 +41,6 @@ def train_scorer(
         on_epoch=on_epoch,
         label="training the scorer",
     )
+    if features == "full":
+        choose_strength(scorer, graph, analysis)
     return scorer

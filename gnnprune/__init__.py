@@ -6,18 +6,11 @@ from typing import TYPE_CHECKING, Any
 from gnnprune.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
-    from gnnprune.api import (
-        InputError,
-        Profile,
-        Pruned,
-        Quantized,
-        load,
-        profile,
-        prune,
-        quantize,
-        retrain,
-        train_scorer,
-    )
+    from gnnprune.api import profile, prune, quantize, retrain, train_scorer
+    from gnnprune.profiling import Profile
+    from gnnprune.results import Pruned, Quantized
+    from gnnprune.saved import load
+    from trainloop import InputError
 
 __all__ = [
     "InputError",
@@ -31,6 +24,7 @@ __all__ = [
     "retrain",
     "train_scorer",
 ]
+_HOMES = {"load": "gnnprune.saved"}
 
 
 def __getattr__(name: str) -> Any:
@@ -38,7 +32,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'gnnprune' has no attribute '{name}'")
     check_not_shadowed()
-    return getattr(import_module("gnnprune.api"), name)
+    return getattr(import_module(_HOMES.get(name, "gnnprune.api")), name)
 
 
 def __dir__() -> list[str]:

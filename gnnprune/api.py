@@ -5,6 +5,7 @@ tensor, a tuple of tensors or a mapping of keyword arguments. `unpack` converts 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,31 +17,19 @@ from energy import BitAwareModel, HardwareModel
 from gnn import GNNScorer
 from gnnprune.profiling import Profile, Runtime, count_costs, with_times
 from gnnprune.results import Pruned, Quantized, Result
-from gnnprune.saved import Origin, load
+from gnnprune.saved import Origin
 from gnnprune.scoring import find_scorer, fit_scorer
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
     EvaluateSettings,
     ScorerSettings,
+    SettingsError,
     check_quantization,
 )
 from gnnprune.stages import float_module, prune_stage, quantize_stage
 from graphs import Signature
 from pruning import Budget, Scorer, analyse, check_reachable
 from trainloop import Batches, InputError, Schedule, Unpack, draw_sample, match_state
-
-__all__ = [
-    "InputError",
-    "Profile",
-    "Pruned",
-    "Quantized",
-    "load",
-    "profile",
-    "prune",
-    "quantize",
-    "retrain",
-    "train_scorer",
-]
 
 
 def prune(
@@ -90,7 +79,8 @@ def train_scorer(
 
     `settings` are `train.py`'s, such as `epochs=`, `opt=`, `lr=`, `use_temp=` and `use_steps=`.
     """
-    checked, model = ScorerSettings(**settings), float_module(model)
+    with _as_input_error():
+        checked, model = ScorerSettings(**settings), float_module(model)
     sample = draw_sample(data, calibration, seed=seed, unpack=unpack)
     return fit_scorer(analyse(model, sample, keep=keep, seed=seed), checked)
 
@@ -137,7 +127,8 @@ def quantize(
     The weight bits stay within `compression` of their fp32 size: 0.18 unless told, and no limit
     with a single precision.
     """
-    compression = check_quantization(precisions, compression)
+    with _as_input_error():
+        compression = check_quantization(precisions, compression)
     sample = draw_sample(data, calibration, seed=seed, unpack=unpack)
     return quantize_stage(model, sample, precisions, compression)
 
@@ -157,3 +148,12 @@ def profile(
     sample = draw_sample(data, 2, unpack=unpack)
     costs = count_costs(module, sample, hardware or BitAwareModel())
     return with_times(costs, module, Signature.of(sample), runtime)
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    """Settings cannot import `InputError`, which comes with torch. Callers catch only that one."""
+    try:
+        yield
+    except SettingsError as error:
+        raise InputError(str(error)) from None

@@ -63,9 +63,8 @@ def _translate(exported: ExportedProgram, flat: FlatNetwork, signature: Signatur
         if isinstance(refs.get(node.name), Ref):
             examples[refs[node.name].name] = map_aggregate(node.meta.get("val"), _concrete)
 
-    results = zip(
-        exported.graph.output_node().args[0], exported.graph_signature.output_specs, strict=True
-    )  # type: ignore[arg-type]
+    nodes: Any = exported.graph.output_node().args[0]
+    results = zip(nodes, exported.graph_signature.output_specs, strict=True)
     returned = [result for result, spec in results if spec.kind == OutputKind.USER_OUTPUT]
     outputs = map_arg(tuple(returned), lambda node: refs[node.name])
     structure = flat.output_structure()

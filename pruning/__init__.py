@@ -5,6 +5,7 @@ from pruning.budget import Budget, Cost, UnreachableBudget
 from pruning.choice import check_reachable, choose, cut_to_limit
 from pruning.gates import gate_hook
 from pruning.pipeline import Cut, LayerCut, prune_to
+from pruning.refitting import refit
 from pruning.retraining import retrain, seconds_per_epoch
 from pruning.scorers import BASELINE_SCORERS, Scorer
 from pruning.surgery import cut, replace_tensors
@@ -25,6 +26,7 @@ __all__ = [
     "cut_to_limit",
     "gate_hook",
     "prune_to",
+    "refit",
     "replace_tensors",
     "retrain",
     "seconds_per_epoch",

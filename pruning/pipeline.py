@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from graphs import Pin, spread
-from pruning import refit as refitting
+from pruning import refitting
 from pruning.analysis import Analysis
 from pruning.budget import Budget
 from pruning.choice import choose

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# In units of the mean eigenvalue of X^T X.
+# In units of the Gram matrix's mean eigenvalue.
 _STRENGTHS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 _CHUNK = 4096
 
@@ -17,12 +17,14 @@ class RidgeFit:
 
 
 def fit_ridge(
-    x: Tensor, y: Tensor, held_out: Tensor, importance: Tensor, *, with_bias: bool
+    x: Tensor, y: Tensor, held_out: Tensor, importance: Tensor, *, variance: float, with_bias: bool
 ) -> RidgeFit | None:
     """Minimise |x W + b - y|^2 + strength |W|^2, for x (n, d) and y (n, k).
 
     Each strength is fitted without the `held_out` rows (a mask) and judged on them, with the
     columns of y weighted by `importance` (k,). Returns None if W = 0, b = 0 does as well there.
+    `variance` is that of a healthy column of x. Strengths are measured against it, so columns that
+    are all but constant cannot win huge weights.
     """
     if held_out.all() or not held_out.any():
         return None
@@ -34,7 +36,8 @@ def fit_ridge(
     # With fewer rows than columns, the dual form needs the smaller matrix.
     dual = len(x) < x.shape[1]
     gram, moment = (_product(x.T, x.T), y.double()) if dual else (_product(x, x), _product(x, y))
-    unit = gram.diagonal().mean().clamp_min(1e-30) * torch.eye(len(gram), device=x.device)
+    eigenvalue = gram.diagonal().mean().clamp_min(variance * max(x.shape) + 1e-30)
+    unit = eigenvalue * torch.eye(len(gram), device=x.device)
 
     best, least = None, float((y_test * importance).square().sum())
     for strength in _STRENGTHS:

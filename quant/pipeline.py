@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from energy import FLOAT_BITS
 from graphs import Signature, capture, micro_batches
@@ -50,7 +50,7 @@ def quantize_network(
         layers = measure_sensitivities(program, precisions, few)
     bits = allocate(layers, 1.0 if compression is None else compression)
 
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, axis in axes.items():
         codes, scale = quantize_weight(program.tensors[name], bits[name], axis)
         tensors |= {f"{name}:codes": codes, f"{name}:scale": scale}

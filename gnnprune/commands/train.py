@@ -87,4 +87,7 @@ def _train_scorer(analysis: Analysis, settings: TrainSettings, this: Run, curves
         say(f"epoch {epoch + 1}/{settings.epochs}: {figures}")
 
     scorer = fit_scorer(analysis, settings, this.checkpoint("scorer"), report)
+    if scorer.features == "full":
+        strength = float(scorer.network.strength)
+        say(f"After refit, the GNN's correction to the Fisher ranking does best at {strength:g}x.")
     scorer.save(this.folder / SCORER_FILE)

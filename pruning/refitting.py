@@ -114,6 +114,7 @@ class _Problem:
         columns = int(self.inputs.sum()) * math.prod(self.kernel)
         self.rows = min(_MAX_ROWS, _MAX_MATRIX_ELEMENTS // columns)
         self.samples_seen = 0
+        self.variance = 0.0
         self.observed: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def observe(
@@ -126,6 +127,9 @@ class _Problem:
         x = pruned.resolve(fitted, op.args[0])
         if error.ndim == 1:
             return
+        self.variance += (
+            float(original.resolve(self.original, op.args[0]).var(correction=0)) / batches
+        )
         places = random_places(error.shape[:-1], max(1, self.rows // batches))
         rows = input_rows(op, x, self.kernel, places)[:, self.inputs]
         held_out = (self.samples_seen + places[0]) % _HELD_OUT_EVERY == 1
@@ -139,10 +143,13 @@ class _Problem:
         x, error, held_out = (torch.cat(parts) for parts in zip(*self.observed, strict=True))
         scale = self.aim.scale[self.outputs]
         # A channel that its batch norm all but silences must not get huge weights.
-        target = error * scale / (scale.square() + 1e-4 * scale.square().mean() + 1e-30)
+        target = error * scale / (scale.square() + 1e-4 * self.aim.scale.square().mean() + 1e-30)
         groups = zip(*(part.chunk(self.groups, -1) for part in (x, target, scale)), strict=True)
         with_bias = self.aim.offset is not None
-        fits = [fit_ridge(a, b, held_out, weight, with_bias=with_bias) for a, b, weight in groups]
+        fits = [
+            fit_ridge(a, b, held_out, weight, variance=self.variance, with_bias=with_bias)
+            for a, b, weight in groups
+        ]
         helpful = [fit for fit in fits if fit]
         if len(helpful) < len(fits):
             return {}
