@@ -1,0 +1,144 @@
+import csv
+import json
+from contextlib import chdir
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+import gnnprune
+from gnnprune.bundled import DEMO_DATA
+from gnnprune.cli import main
+from gnnprune.commands import sweep, train
+
+TRAIN = "train --net lenet5 --data small.npz --train-original 12 --epochs 3 --steps 2"
+TRAIN += " --calibration 96 --device cpu"
+EVALUATE = "evaluate --calibration 96 --device cpu"
+
+
+def command(text):
+    return main(text.split())
+
+
+def curves_in(folder):
+    events = EventMultiplexer().AddRunsFromDirectory(str(folder / "tensorboard")).Reload()
+    return {
+        name: [point.step for point in events.Scalars(name, tag)]
+        for name, content in events.Runs().items()
+        for tag in content["scalars"]
+    }
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A working directory in which both commands have run."""
+    folder = tmp_path_factory.mktemp("home")
+    with np.load(DEMO_DATA) as demo, chdir(folder):
+        np.savez("small.npz", **{k: v if k == "classes" else v[::7] for k, v in demo.items()})
+        assert command(f"{TRAIN} --out runs/trained") == 0
+        assert command(f"{EVALUATE} --prune 0.3 0.999 0.5 --out swept") == 0
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def at_home(home, monkeypatch):
+    monkeypatch.chdir(home)
+
+
+def test_results_hold_every_stage_and_name_their_sources(home):
+    results = json.loads((home / "swept/results.json").read_text())
+    original, (_, refused, half) = results["original"], results["runs"]
+    assert (results["format"], results["network"]) == (1, "LeNet5")
+    assert results["scorer"] == str(home / "runs/trained/scorer.safetensors")
+    assert refused["stages"] == {}
+    assert "cannot be met" in refused["error"]
+    assert (half["budget"], half["folder"]) == ({"kind": "prune", "value": 0.5}, "prune-0.5")
+    pruned, retrained, quantized = (half["stages"][n] for n in ("pruned", "retrained", "quantized"))
+    assert original["accuracy"] > 50
+    assert (original["channels"], pruned["channels"]) == (226, 113)
+    assert original["energy_pj"] > retrained["energy_pj"] > quantized["energy_pj"]
+    assert quantized["cpu_ms"] > 0
+    assert quantized["gpu_ms"] is None
+    assert not (home / "runs/trained/results.json").exists()
+
+
+@pytest.mark.parametrize(("kind", "stage"), [("pruned", "retrained"), ("quantized", "quantized")])
+def test_saved_files_alone_reproduce_the_reported_accuracy(home, kind, stage):
+    folder = home / "swept/prune-0.5" / kind
+    recipe = json.loads((folder / "recipe.json").read_text())
+    metadata = {p.key: json.loads(p.value) for p in onnx.load(folder / "model.onnx").metadata_props}
+    assert metadata == {name: recipe[name] for name in ("classes", "preprocessing")}
+
+    data, [mean], [std] = np.load("small.npz"), *map(recipe["preprocessing"].get, ("mean", "std"))
+    x = (torch.from_numpy(data["x_test"]).reshape(-1, 1, 28, 28) / 255 - mean) / std
+    accuracy = 100 * (gnnprune.load(folder)(x).argmax(1).numpy() == data["y_test"]).mean()
+    reported = json.loads((home / "swept/results.json").read_text())["runs"][2]["stages"][stage]
+    assert accuracy == pytest.approx(reported["accuracy"])
+
+
+def test_tensorboard_and_the_csv_have_every_curve(home):
+    lines = ("loss data term", "loss sparsity term", "training loss")
+    learning = {f"Learning curve_{line}": [0, 1, 2] for line in lines}
+    assert learning.items() <= curves_in(home / "runs/trained").items()
+    expected = {
+        f"Network {chart}_{line}": [30, 50]
+        for chart in ("accuracy", "number of parameters", "CPU time", "energy")
+        for line in ("original", "pruned", "quantized")
+    }
+    assert curves_in(home / "swept") == expected
+    with (home / "swept/curves.csv").open() as file:
+        assert {f"{r['chart']}_{r['line']}" for r in csv.DictReader(file)} == expected.keys()
+
+
+def test_resumed_training_ends_with_the_same_scorer(home, monkeypatch):
+    def interrupt(text):
+        if text.startswith("epoch 2/3"):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "say", interrupt)
+        assert command(f"{TRAIN} --out broken") == 130
+    assert command("train --resume --out broken --lr 0.5") == 2
+    assert command("train --resume --out broken") == 0
+    files = [home / run / "scorer.safetensors" for run in ("broken", "runs/trained")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+
+
+def test_a_resumed_sweep_skips_what_is_finished(home, monkeypatch, capsys):
+    def interrupt(text):
+        if text.startswith("macs-0.5"):
+            raise KeyboardInterrupt
+
+    options = "--max-macs 0.7 0.5 --scorer l2 --retrain-epochs 0 --precisions none --out partial"
+    with monkeypatch.context() as patch:
+        patch.setattr(sweep, "say", interrupt)
+        assert command(f"{EVALUATE} {options}") == 130
+    assert command("evaluate --resume partial") == 0
+    assert "macs-0.7 pruned:" not in capsys.readouterr().out
+    runs = json.loads((home / "partial/results.json").read_text())["runs"]
+    assert [list(run["stages"]) for run in runs] == [["pruned"], ["pruned"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("train --net resnt20", "Did you mean resnet20?"),
+        ("train --data cifar-10", "Did you mean cifar10?"),
+        ("train --opt rmsprop", "--opt must be adam or sgd"),
+        ("train --out runs/trained", "already holds"),
+        ("train --net missing.py:Net", "does not exist"),
+        ("evaluate --prune 50", "--prune must be a fraction"),
+        ("evaluate --prune 0.5 --max-macs 0.5", "only one of"),
+        ("evaluate --compression 0.1", "the smallest is 0.125. Try --precisions 8,4,3"),
+        ("evaluate --net ResNet20", "There are no weights for ResNet20"),
+        ("evaluate --net ResNet20 --weights runs/trained/original.safetensors", "does not fit"),
+        ("evaluate --run swept", "not by train"),
+        ("evaluate --max-macs 0.0001", "the least is"),
+    ],
+)
+def test_a_mistake_exits_with_status_2_and_writes_nothing(home, options, cause, capsys):
+    assert command(options) == 2
+    assert cause in capsys.readouterr().err
+    assert [path.name for path in (home / "runs").iterdir()] == ["trained"]

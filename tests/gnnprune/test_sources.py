@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from gnnprune.commands.subject import open_subject
+from gnnprune.data import Preprocessing, open_dataset
+from gnnprune.settings import Common
+from gnnprune.zoo import NetworkSpec, find_architecture, load_weights
+from tests.helpers import convnet, same_weights
+from trainloop import InputError, measure_quality
+
+
+def test_a_folder_and_an_npz_give_the_same_batches(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), dtype=np.uint8)
+    labels = np.arange(6) // 2
+    np.savez(tmp_path / "set.npz", x_train=pixels, y_train=labels, x_test=pixels, y_test=labels)
+    for split in ("train", "test"):
+        for index, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+            (tmp_path / split / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(tmp_path / split / str(label) / f"{index}.png")
+    for source in (tmp_path, tmp_path / "set.npz"):
+        [batch] = open_dataset(str(source), Path()).batches(Preprocessing((0.5,), (2,)))[1]
+        expected = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 2
+        torch.testing.assert_close(batch.args[0], expected)
+        assert batch.target.tolist() == labels.tolist()
+
+
+def test_the_demo_is_balanced_and_its_weights_are_trained():
+    subject = open_subject(Common(net="wrn_40_2", data="demo"))
+    assert subject.train.labels.bincount().tolist() == [600] * 10
+    assert subject.test.labels.bincount().tolist() == [200] * 10
+    assert measure_quality(subject.model, subject.train.sample(128, 0)).accuracy > 90
+
+
+@pytest.mark.parametrize("name", ["wrn_16_2", "LENET5", "resnet32", "ResNet18", "timm:test_resnet"])
+def test_networks_are_built_by_name_in_any_case(name):
+    model = find_architecture(name).build(NetworkSpec(name, 7, (3, 32, 32))).eval()
+    assert model(torch.ones(2, 3, 32, 32)).shape == (2, 7)
+
+
+def test_a_users_class_is_built_from_its_file(tmp_path):
+    code = "from torch import nn\nclass Net(nn.Identity): pass"
+    (tmp_path / "mine.py").write_text(code)
+    name = f"{tmp_path}/mine.py:Net"
+    assert type(find_architecture(name).build(NetworkSpec(name, 2, (1, 1, 1)))).__name__ == "Net"
+
+
+def test_a_wrapped_data_parallel_checkpoint_loads(tmp_path):
+    saved, loaded = convnet(), convnet()
+    state = {f"module.{name}": tensor for name, tensor in saved.state_dict().items()}
+    torch.save({"state_dict": state, "best": 91.7}, tmp_path / "net.th")
+    load_weights(loaded, tmp_path / "net.th")
+    assert same_weights(loaded, saved)
+    with pytest.raises(InputError, match=r"0\.weight is \(8, 3, 3, 3\) in the file"):
+        load_weights(convnet(4), tmp_path / "net.th")

@@ -1,0 +1,58 @@
+"""Small networks and data that many tests share."""
+
+import torch
+from torch import nn
+
+from graphs import Signature, capture
+from pruning import analyse
+from trainloop import Batch, draw_sample, seeded, working_copy
+
+
+def convnet(width=8, classes=4):
+    """Two convolutions and a classifier, for 3x8x8 images. It has 3 * width prunable channels."""
+    model = nn.Sequential(
+        nn.Conv2d(3, width, 3, padding=1, bias=False),
+        nn.BatchNorm2d(width),
+        nn.ReLU(),
+        nn.Conv2d(width, 2 * width, 3, stride=2, padding=1),
+        nn.BatchNorm2d(2 * width),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(8 * width, classes),
+    )
+    return as_if_trained(model)
+
+
+def as_if_trained(model):
+    """Fresh norms treat all channels alike, which would hide a cut of the wrong ones."""
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point() and tensor.ndim == 1 and tensor.std(correction=0) == 0:
+                tensor += 0.3 * (torch.rand_like(tensor) - (0 if "var" in name else 0.5))
+    return model.eval()
+
+
+def images(batches=4, size=16, classes=4, shape=(3, 8, 8)):
+    """Labelled batches in which each class is a pattern of its own, plus noise."""
+    with seeded(1):
+        patterns = torch.randn(classes, *shape)
+        labels = torch.randint(classes, (batches, size))
+        return [(patterns[y] + torch.randn(size, *shape), y) for y in labels]
+
+
+def analysed(model, data=None, **options):
+    return analyse(model, draw_sample(data or images(), 256), **options)
+
+
+def program_of(model, *inputs):
+    return capture(working_copy(model), Signature.of([Batch(inputs)]))
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).detach().norm() / expected.detach().norm())
+
+
+def same_weights(first, second):
+    one, other = first.state_dict(), second.state_dict()
+    return one.keys() == other.keys() and all(torch.equal(one[n], other[n]) for n in one)

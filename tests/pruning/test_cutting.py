@@ -1,0 +1,74 @@
+import pytest
+import torch
+from torchvision.models import DenseNet
+
+from gnnprune.zoo import CifarResNet, LeNet5, WideResNet
+from graphs import run
+from pruning import BASELINE_SCORERS, Budget, UnreachableBudget, choose, cut, gate_hook, prune_to
+from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
+from trainloop import Batch, InputError
+
+NETWORKS = {
+    "residual streams": lambda: WideResNet(16, 1, 10, 3),
+    "padded shortcuts": lambda: CifarResNet(2),
+    "flatten": lambda: LeNet5(10, 3),
+    "concatenation": lambda: DenseNet(4, (2, 2), 8, 2, num_classes=10),
+}
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_a_cut_network_equals_the_gated_one(kind):
+    analysis = analysed(as_if_trained(NETWORKS[kind]()), images(1, shape=(3, 32, 32)))
+    program, coupling = analysis.program, analysis.coupling
+    kept = choose(
+        torch.rand(coupling.count), coupling, analysis.cost("prune"), Budget("prune", 0.5)
+    )
+    smaller, batch = (
+        cut(analysis.model, program, coupling, kept),
+        Batch((torch.randn(5, 3, 32, 32),)),
+    )
+
+    gated = run(program, batch, gate_hook(coupling, kept))
+    assert relative_error(batch.feed(smaller), gated) < 1e-5
+    assert relative_error(run(program, batch), gated) > 1e-2
+    assert sum(p.numel() for p in smaller.parameters()) == analysis.cost("params")(kept)
+
+
+@pytest.mark.parametrize("kind", ["prune", "macs", "params"])
+def test_a_budget_is_met_and_no_more_is_cut_than_that_takes(kind):
+    analysis = analysed(convnet(16))
+    scores, cost = torch.rand(48), analysis.cost(kind)
+    kept = choose(scores, analysis.coupling, cost, Budget(kind, 0.5))
+    assert cost(kept) <= cost.total / 2
+    assert scores[kept].min() > scores[~kept].max()
+    assert cost(scores >= scores[~kept].max()) > cost.total / 2
+
+
+def test_no_layer_is_emptied():
+    analysis = analysed(convnet())
+    model, _ = prune_to(analysis, torch.arange(24.0), Budget("prune", 0.9))
+    assert (model[0].out_channels, model[3].out_channels) == (1, 1)
+
+
+def test_a_budget_out_of_reach_gives_the_best_value():
+    analysis = analysed(convnet())
+    with pytest.raises(UnreachableBudget, match=r"the most is 0\.9166"):
+        prune_to(analysis, torch.rand(24), Budget("prune", 0.95))
+
+
+def test_keep_protects_layers_by_their_whole_name():
+    model, _ = prune_to(analysed(convnet(), keep=["3"]), torch.rand(8), Budget("prune", 0.5))
+    assert (model[0].out_channels, model[3].out_channels) == (4, 16)
+    with pytest.raises(InputError, match="matches no layer"):
+        analysed(convnet(), keep=["conv"])
+
+
+@pytest.mark.parametrize("name", ["fisher", "l2"])
+def test_a_channel_with_almost_no_weights_ranks_last(name):
+    model = convnet()
+    with torch.no_grad():
+        model[0].weight[5] *= 1e-3
+        model[3].weight[:, 5] *= 1e-3
+    analysis = analysed(model)
+    scores = BASELINE_SCORERS[name](analysis, analysis.price("macs"))
+    assert scores.argmin() == analysis.coupling.axes["0.weight"][0][5]

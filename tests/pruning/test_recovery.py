@@ -1,0 +1,47 @@
+import pytest
+import torch
+from torch import nn
+
+from gnnprune.zoo import CifarResNet
+from pruning import Budget, prune_to, retrain
+from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
+from trainloop import Batch, Batches, Schedule
+
+
+@pytest.mark.parametrize("geometry", [{}, {"stride": 2, "padding": 1}, {"dilation": 2}])
+def test_refit_restores_a_channel_that_is_a_copy_of_another(geometry):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 5, 3, **geometry))
+    with torch.no_grad():
+        model[0].weight[0], model[0].bias[0] = 2 * model[0].weight[1], 2 * model[0].bias[1]
+    analysis, x = analysed(model), torch.randn(8, 3, 8, 8)
+    scores = torch.ones(4).index_fill(0, analysis.coupling.axes["0.weight"][0][:1], 0)
+    plain, _ = prune_to(analysis, scores, Budget("prune", 0.25), refit=False)
+    refitted, _ = prune_to(analysis, scores, Budget("prune", 0.25))
+    assert relative_error(plain(x), model(x)) > 0.1
+    assert relative_error(refitted(x), model(x)) < 0.01
+
+
+def test_refit_helps_a_residual_network_on_new_inputs():
+    model, data = as_if_trained(CifarResNet(1)), images(9)
+    analysis, x = analysed(model, data[1:]), data[0][0]
+    scores, budget = torch.rand(analysis.coupling.count), Budget("macs", 0.5)
+    plain, refitted = (prune_to(analysis, scores, budget, refit=on)[0] for on in (False, True))
+    assert relative_error(refitted(x), model(x)) < 0.5 * relative_error(plain(x), model(x))
+
+
+def test_channels_that_are_all_but_constant_win_no_huge_weights():
+    model = convnet()
+    with torch.no_grad():
+        model[1].weight[:4], model[1].bias[:4] = 1e-6, 0.5
+    analysis = analysed(model, keep=["3"])
+    scores = torch.zeros(8).index_fill(0, analysis.coupling.axes["0.weight"][0][:4], 1)
+    smaller, _ = prune_to(analysis, scores, Budget("prune", 0.5))
+    assert smaller[3].weight.abs().max() < 10 * model[3].weight.abs().max()
+
+
+def test_retraining_without_labels_moves_towards_the_original():
+    model = nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 3))
+    data, x = list(torch.randn(8, 32, 6)), torch.randn(64, 6)
+    smaller, _ = prune_to(analysed(model, data), torch.rand(32), Budget("prune", 0.5), refit=False)
+    trained = retrain(smaller, model, Batches(data), Batch((x,)), Schedule(10, 0.02))
+    assert relative_error(trained(x), model(x)) < 0.5 * relative_error(smaller(x), model(x))

@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+from tests.helpers import convnet, images, same_weights
+from trainloop import (
+    Batches,
+    InputError,
+    Schedule,
+    clone,
+    fit,
+    label_loss,
+    measure_quality,
+    read_json,
+    read_tensors,
+    write_tensors,
+)
+
+
+def train(model, schedule, **options):
+    def objective(batch, _):
+        noisy = batch.args[0] + 0.1 * torch.randn_like(batch.args[0])
+        return {"loss": label_loss(model(noisy), batch.target)}
+
+    return fit(model, objective, Batches(images()), schedule, **options)
+
+
+def test_training_learns_and_restores_the_mode():
+    model = convnet()
+    train(model, Schedule(15, 0.1))
+    assert measure_quality(model, Batches(images())).accuracy > 90
+    assert not model.training
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_a_resumed_run_ends_with_the_same_weights(optimizer, tmp_path):
+    start, schedule = convnet(), Schedule(4, 0.01, optimizer)
+    unbroken, resumed, checkpoint = clone(start), clone(start), tmp_path / "state"
+    history = train(unbroken, schedule)
+
+    def interrupt(epoch, _):
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(start, schedule, checkpoint=checkpoint, on_epoch=interrupt)
+    assert train(resumed, schedule, checkpoint=checkpoint) == history
+    assert same_weights(resumed, unbroken)
+
+
+def test_a_loss_that_is_not_finite_stops_training():
+    with pytest.raises(InputError, match="Lower the learning rate"):
+        train(convnet(), Schedule(5, 1e30, decay="constant"))
+
+
+def test_the_stepped_rate_drops_at_30_60_and_80_percent():
+    rates = [Schedule(10, 1.0, decay="steps").rate(epoch, 0) for epoch in range(10)]
+    assert rates == pytest.approx([1, 1, 1, 0.2, 0.2, 0.2, 0.04, 0.04, 0.008, 0.008])
+
+
+def test_newer_damaged_and_foreign_files_are_told_apart(tmp_path):
+    path = tmp_path / "file"
+    path.write_text('{"format": 99}')
+    with pytest.raises(InputError, match="Upgrade gnnprune"):
+        read_json(path)
+    with pytest.raises(InputError, match="damaged"):
+        read_tensors(path, "scorer")
+    write_tensors(path, "checkpoint", {})
+    with pytest.raises(InputError, match="not a gnnprune scorer file"):
+        read_tensors(path, "scorer")
