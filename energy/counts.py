@@ -8,12 +8,23 @@ import torch
 from torch import Tensor
 
 from energy.macs import count_macs
-from graphs import ACTIVATIONS, COPIES, NORMS, POOLS, REARRANGEMENTS, RESHAPES, Op, Program, run
+from graphs import (
+    ACTIVATIONS,
+    COPIES,
+    NORMS,
+    POOLS,
+    REARRANGEMENTS,
+    REDUCTIONS,
+    RESHAPES,
+    Op,
+    Program,
+    run,
+)
 from trainloop import Batch, tensors_in
 
 FLOAT_BITS = 32
 _FREE = {*ACTIVATIONS, *NORMS, *COPIES, *RESHAPES, *REARRANGEMENTS, "quantize"}
-_REDUCTIONS = {*POOLS, "mean", "sum", "amax", "amin"}
+_REDUCTIONS = {*POOLS, *REDUCTIONS}
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,9 @@ def count_operations(
         weights = [name for name in operands if name not in inputs and operands[name].ndim > 1]
         read = sum(operands[name].numel() for name in inputs)
         written = sum(tensor.numel() for tensor in tensors_in(output))
-        work = _work(op, args, output, read, written)
+        shapes = {name: operand.shape for name, operand in operands.items()}
+        shapes[op.name] = tensors_in(output)[0].shape
+        work = _work(op, count_macs(op, program, shapes.__getitem__), read, written)
         if not work:
             if operands:
                 uncounted.add(op.kind)
@@ -94,8 +107,8 @@ def count_operations(
     return Counts(tuple(layers), tuple(sorted(uncounted)))
 
 
-def _work(op: Op, args: tuple[Any, ...], output: Any, read: int, written: int) -> dict[str, int]:
-    if macs := count_macs(op, args, output):
+def _work(op: Op, macs: int, read: int, written: int) -> dict[str, int]:
+    if macs:
         return {"macs": macs}
     if op.kind in ("add", "sub"):
         return {"additions": written}

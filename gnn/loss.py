@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from graphs import Program, run
-from pruning import Analysis, cut_to_limit, gate_hook
-from trainloop import Batch, Step, distillation_loss, label_loss
+from graphs import Program, gate_hook, run
+from pruning import Analysis, cut_to_limit
+from trainloop import Batch, Step, distillation_loss, label_loss, user_loss
 
 CLASSIC_GAMMA1 = 10.0
 CLASSIC_GAMMA2 = 0.1
@@ -86,7 +86,9 @@ class ScorerLoss:
         gates = gates.detach().requires_grad_()
         program = self.gated_program if len(batch) > 1 else self.analysis.program
         output = run(program, batch, gate_hook(self.analysis.coupling, gates))
-        if self.recipe.data_term == "labels":
+        if self.analysis.loss:
+            loss = user_loss(self.analysis.loss, output, batch.target)
+        elif self.recipe.data_term == "labels":
             loss = label_loss(output, batch.target)
         else:
             loss = distillation_loss(output, run(self.analysis.program, batch), batch.target)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gnn.scorer import GNNScorer
-from graphs import Data, run
-from pruning import Analysis, cut_to_limit, gate_hook, refit
+from graphs import Data, gate_hook, run
+from pruning import Analysis, cut_to_limit, refit
 from trainloop import distillation_loss, first_samples, seeded, track
 
 STRENGTHS = (0.125, 0.25, 0.5, 1.0)

@@ -6,25 +6,30 @@ from typing import TYPE_CHECKING, Any
 from gnnprune.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
-    from gnnprune.api import profile, prune, quantize, retrain, train_scorer
+    from gnnprune.api import inspect, profile, prune, quantize, retrain, train_scorer
+    from gnnprune.inspection import Inspection
     from gnnprune.profiling import Profile
     from gnnprune.results import Pruned, Quantized
     from gnnprune.saved import load
+    from graphs import register_rule
     from trainloop import InputError
 
 __all__ = [
     "InputError",
+    "Inspection",
     "Profile",
     "Pruned",
     "Quantized",
+    "inspect",
     "load",
     "profile",
     "prune",
     "quantize",
+    "register_rule",
     "retrain",
     "train_scorer",
 ]
-_HOMES = {"load": "gnnprune.saved"}
+_HOMES = {"load": "gnnprune.saved", "register_rule": "graphs"}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ from torch import nn
 import pruning
 from energy import BitAwareModel, HardwareModel
 from gnn import GNNScorer
+from gnnprune.inspection import Inspection
 from gnnprune.profiling import Profile, Runtime, count_costs, with_times
 from gnnprune.results import Pruned, Quantized, Result
 from gnnprune.saved import Origin
@@ -28,8 +29,23 @@ from gnnprune.settings import (
 )
 from gnnprune.stages import float_module, prune_stage, quantize_stage
 from graphs import Signature
-from pruning import Budget, Scorer, analyse, check_reachable
-from trainloop import Batches, InputError, Schedule, Unpack, draw_sample, match_state
+from pruning import Budget, LayerRatios, Scorer, analyse, check_reachable
+from trainloop import (
+    Batches,
+    InputError,
+    Loss,
+    Metric,
+    Schedule,
+    Unpack,
+    draw_sample,
+    match_state,
+    measure_metric,
+    unpack_for,
+    working_copy,
+)
+
+# Enough to see which axes vary between batches.
+_INSPECTED_SAMPLES = 128
 
 
 def prune(
@@ -42,6 +58,9 @@ def prune(
     scorer: str | Path | Scorer = "gnn",
     refit: bool = True,
     keep: Sequence[str] = (),
+    max_layer_ratio: LayerRatios = None,
+    loss: Loss | None = None,
+    metric: Metric | None = None,
     unpack: Unpack | None = None,
     calibration: int = DEFAULT_CALIBRATION,
     seed: int = 0,
@@ -49,18 +68,26 @@ def prune(
     """Remove `ratio` of the channels, or keep at most a fraction of the MACs or parameters.
 
     `scorer` is `gnn` (the bundled one), `fisher`, `l2`, `random`, a scorer file or the result of
-    `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output channels.
+    `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output channels,
+    and none loses more than `max_layer_ratio`, a fraction or one for each regex.
+    `loss(output, target)` replaces distillation in scoring. `metric(output, target)` is reported
+    before and after, on the calibration sample.
     """
     asked: dict[Any, float | None] = {"prune": ratio, "macs": max_macs, "params": max_params}
     budgets = [Budget(kind, value) for kind, value in asked.items() if value is not None]
     if len(budgets) != 1:
         raise InputError("Give exactly one of ratio=, max_macs= and max_params=.")
     [budget], score, model = budgets, find_scorer(scorer), float_module(model)
-    sample = draw_sample(data, calibration, seed=seed, unpack=unpack)
-    analysis = analyse(model, sample, keep=keep, seed=seed)
+    sample = draw_sample(data, calibration, seed=seed, unpack=unpack_for(model, unpack))
+    analysis = analyse(
+        model, sample, keep=keep, max_layer_ratio=max_layer_ratio, loss=loss, seed=seed
+    ).check_prunable()
+    before = measure_metric(analysis.model, metric, sample) if metric else None
     check_reachable(analysis.coupling, analysis.cost(budget.kind), budget)
     scores = score(analysis, analysis.price(budget.kind))
     result = prune_stage(analysis, scores, budget, Origin(), refit=refit)
+    if metric and before is not None:
+        result = replace(result, metric=(before, measure_metric(result.model, metric, sample)))
     match_state(result.model, model)
     return result
 
@@ -70,6 +97,7 @@ def train_scorer(
     data: Iterable[Any],
     *,
     keep: Sequence[str] = (),
+    loss: Loss | None = None,
     unpack: Unpack | None = None,
     calibration: int = DEFAULT_CALIBRATION,
     seed: int = 0,
@@ -81,8 +109,18 @@ def train_scorer(
     """
     with _as_input_error():
         checked, model = ScorerSettings(**settings), float_module(model)
-    sample = draw_sample(data, calibration, seed=seed, unpack=unpack)
-    return fit_scorer(analyse(model, sample, keep=keep, seed=seed), checked)
+    sample = draw_sample(data, calibration, seed=seed, unpack=unpack_for(model, unpack))
+    analysis = analyse(model, sample, keep=keep, loss=loss, seed=seed).check_prunable()
+    return fit_scorer(analysis, checked)
+
+
+def inspect(
+    model: nn.Module, data: Iterable[Any], *, keep: Sequence[str] = (), unpack: Unpack | None = None
+) -> Inspection:
+    """The coupled groups, what is pinned and why, and the graph. The weights may be random."""
+    model = float_module(model)
+    sample = draw_sample(data, _INSPECTED_SAMPLES, unpack=unpack_for(model, unpack))
+    return Inspection.of(analyse(model, sample, keep=keep))
 
 
 def retrain(
@@ -91,12 +129,19 @@ def retrain(
     *,
     epochs: int = EvaluateSettings.retrain_epochs,
     lr: float = EvaluateSettings.retrain_lr,
+    loss: Loss | None = None,
+    metric: Metric | None = None,
     unpack: Unpack | None = None,
     seed: int = 0,
 ) -> Pruned:
-    """A new result, retrained on all of `data` with one-cycle SGD, distilling from the original."""
+    """A new result, retrained on all of `data` with one-cycle SGD, distilling from the original.
+
+    `loss(output, target)` is added to the distillation loss. `metric` is as in `prune`.
+    """
     if not isinstance(result, Pruned):
         raise InputError(f"retrain takes the result of prune, not a {type(result).__name__}.")
+    if loss and result.parts:
+        raise InputError(f"loss= needs a network that is captured whole. {result.cut.why_parts}")
     schedule = Schedule(epochs, lr)
     if isinstance(data, Iterator):
         if epochs > 1:
@@ -106,10 +151,24 @@ def retrain(
             )
         # The schedule needs the number of steps before the first one.
         data = list(data)
-    batches = Batches(data, unpack)
-    example = result.signature.example
-    model = pruning.retrain(result.model, result.original, batches, example, schedule, seed=seed)
-    return replace(result, model=model)
+    unpack = unpack_for(result.model, unpack)
+    model = pruning.retrain(
+        result.model,
+        result.original,
+        Batches(data, unpack),
+        result.signature.example,
+        schedule,
+        parts=result.parts,
+        loss=loss,
+        seed=seed,
+    )
+    if metric is None:
+        return replace(result, model=model, metric=None)
+    sample = draw_sample(data, DEFAULT_CALIBRATION, seed=seed, unpack=unpack)
+    before, after = (
+        measure_metric(working_copy(m), metric, sample) for m in (result.original, model)
+    )
+    return replace(result, model=model, metric=(before, after))
 
 
 def quantize(
@@ -145,7 +204,7 @@ def profile(
     if runtime not in ("onnxruntime", "torch"):
         raise InputError(f"The runtime is onnxruntime or torch, not '{runtime}'.")
     module = model.model if isinstance(model, Result) else model
-    sample = draw_sample(data, 2, unpack=unpack)
+    sample = draw_sample(data, 2, unpack=unpack_for(module, unpack))
     costs = count_costs(module, sample, hardware or BitAwareModel())
     return with_times(costs, module, Signature.of(sample), runtime)
 

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from gnnprune.settings import EvaluateSettings, SettingsError, TrainSettings, flag
+from gnnprune.settings import EvaluateSettings, InspectSettings, SettingsError, TrainSettings, flag
 from gnnprune.shadowing import check_not_shadowed
 
 _COMMANDS = {
     "train": (TrainSettings, "Train the GNN that scores a network's channels."),
     "evaluate": (EvaluateSettings, "Prune, retrain, quantize, profile and report."),
+    "inspect": (
+        InspectSettings,
+        "Show what can be pruned, what cannot and why, and draw the graph.",
+    ),
 }
 
 
@@ -47,6 +51,8 @@ def build_parser() -> argparse.ArgumentParser:
                 options["help"] += f" (default: {shown})"
             command.add_argument(flag(item.name), **options)
         command.add_argument("--out", metavar="DIR", help="default: a new folder under ./runs")
+        if name == "inspect":
+            continue
         command.add_argument(
             "--resume",
             nargs="?",

@@ -17,7 +17,7 @@ from energy import (
     torch_stopwatch,
 )
 from gnnprune.saved import ONNX_FILE, stored_tensors
-from graphs import Signature, capture, export_onnx
+from graphs import Signature, capture_whole_or_parts, export_onnx
 from quant import QuantizedNetwork
 from trainloop import Batch, InputError, device_of, working_copy
 
@@ -52,12 +52,12 @@ class Profile:
 
 def count_costs(model: nn.Module, sample: Sequence[Batch], hardware: HardwareModel) -> Profile:
     """Everything but the times."""
-    signature = Signature.of(sample)
     if isinstance(model, QuantizedNetwork):
-        counts = count_operations(model.program, signature.example, model.value_bits())
+        counts = count_operations(model.program, Signature.of(sample).example, model.value_bits())
         params = model.float_params
     else:
-        counts = count_operations(capture(working_copy(model), signature), signature.example)
+        program, _ = capture_whole_or_parts(working_copy(model), [Signature.of(sample).example])
+        counts = count_operations(program, program.signature.example)
         params = sum(parameter.numel() for parameter in model.parameters())
     layers = tuple(LayerProfile(c.layer, c.macs, hardware.energy_pj(c), c) for c in counts.layers)
     size = sum(tensor.nbytes for tensor in stored_tensors(model).values())

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from gnnprune.reports.text import align
-from gnnprune.saved import Origin, float_shapes, save_model
-from graphs import Signature, export_onnx
+from gnnprune.reports.text import align, describe_parts
+from gnnprune.saved import Origin, describe_sizes, save_model
+from graphs import Part, Signature, export_onnx
 from pruning import Cut
 from quant import Quantization
 
@@ -36,15 +36,20 @@ class Result:
         export_onnx(self.model, self.signature, Path(path), metadata)
 
     def _details(self) -> dict[str, Any]:
-        return {"shapes": float_shapes(self.model)}
+        return describe_sizes(self.model)
 
 
 @dataclass(frozen=True, repr=False)
 class Pruned(Result):
-    """`model` is the user's own class with smaller tensors. `original` teaches it in `retrain`."""
+    """`model` is the user's own class with smaller tensors. `original` teaches it in `retrain`.
+
+    `metric` is the user's, for the original and for `model`, on the calibration sample.
+    """
 
     cut: Cut
     original: nn.Module
+    parts: tuple[Part, ...] = ()
+    metric: tuple[float, float] | None = None
 
     def _details(self) -> dict[str, Any]:
         return {**super()._details(), "pruning": _describe(self.cut)}
@@ -59,6 +64,8 @@ class Pruned(Result):
                 ("parameters", cut.params),
             )
         ]
+        if self.metric:
+            totals.append(["metric", *(f"{value:.4g}" for value in self.metric), ""])
         layers = [
             [
                 layer.layer,
@@ -73,21 +80,21 @@ class Pruned(Result):
                 f"{type(self.model).__name__}, pruned by {cut.budget}",
                 align([["", "before", "after", "kept"], *totals]),
                 align([["layer", "before", "after", "refitted"], *layers]),
-                "\n".join(map(str, cut.pins)),
+                "\n".join([*describe_parts(self.parts, cut.why_parts), *map(str, cut.pins)]),
             ]
         ).strip()
 
 
 @dataclass(frozen=True, repr=False)
 class Quantized(Result):
-    """`model` is a `QuantizedNetwork`. `shapes` are those of the float network behind it."""
+    """`model` is a `QuantizedNetwork`. `sizes` are those of the float network behind it."""
 
     quantization: Quantization
-    shapes: dict[str, list[int]]
+    sizes: dict[str, Any]
     cut: Cut | None
 
     def _details(self) -> dict[str, Any]:
-        return {"shapes": self.shapes} | ({"pruning": _describe(self.cut)} if self.cut else {})
+        return self.sizes | ({"pruning": _describe(self.cut)} if self.cut else {})
 
     def __repr__(self) -> str:
         report = self.quantization

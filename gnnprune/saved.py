@@ -15,10 +15,12 @@ from quant import Plan, QuantizedNetwork, fold
 from trainloop import (
     InputError,
     clone,
+    integer_attributes,
     named_tensors,
     read_json,
     read_tensors,
     seeded,
+    set_integer_attributes,
     working_copy,
     write_json,
     write_tensors,
@@ -42,8 +44,10 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return model.packed_tensors() if isinstance(model, QuantizedNetwork) else named_tensors(model)
 
 
-def float_shapes(model: nn.Module) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
+def describe_sizes(model: nn.Module) -> dict[str, Any]:
+    """What a cut may have changed: the tensors' shapes, and attributes such as `num_heads`."""
+    shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
+    return {"shapes": shapes, "attributes": integer_attributes(model)}
 
 
 def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
@@ -77,6 +81,7 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
         raise InputError(
             f"{type(model).__name__} differs from the saved model at {min(differing)}."
         )
+    set_integer_attributes(model, recipe.get("attributes", {}))
     if "quantization" not in recipe:
         if unlike := [n for n in shapes if n not in tensors or list(tensors[n].shape) != shapes[n]]:
             raise InputError(f"{folder}: the two files disagree at {unlike[0]}.")

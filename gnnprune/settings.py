@@ -198,6 +198,17 @@ class TrainSettings(ScorerSettings, Common):
             raise SettingsError("--train-original makes new weights, so it excludes --weights.")
 
 
+@dataclass(frozen=True)
+class InspectSettings(Common):
+    input_shape: tuple[int, ...] = option(
+        (),
+        "one sample's shape, such as 3 224 224, in place of --data",
+        POSITIVE,
+        nargs="+",
+        type=int,
+    )
+
+
 def _budget(help: str, valid: Range) -> Any:
     return option((), help, valid, nargs="+", type=float, metavar="FRACTION")
 
@@ -211,6 +222,13 @@ class EvaluateSettings(Common):
     )
     max_macs: tuple[float, ...] = _budget("keep at most this fraction of the MACs", KEPT)
     max_params: tuple[float, ...] = _budget("keep at most this fraction of the parameters", KEPT)
+    max_layer_ratio: float | None = option(
+        None,
+        "the most of its channels that any layer may lose",
+        KEPT,
+        type=float,
+        metavar="FRACTION",
+    )
     scorer: str = option(
         "gnn", "gnn (the run's scorer, else the bundled one), bundled, fisher, l2, random or a file"
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from gnnprune.results import Pruned, Quantized
-from gnnprune.saved import Origin, float_shapes
+from gnnprune.saved import Origin, describe_sizes
 from graphs import Signature
 from pruning import Analysis, Budget, prune_to
 from quant import QuantizedNetwork, quantize_network
@@ -16,7 +16,7 @@ def prune_stage(
     analysis: Analysis, scores: Tensor, budget: Budget, origin: Origin, *, refit: bool = True
 ) -> Pruned:
     model, cut = prune_to(analysis, scores, budget, refit=refit)
-    return Pruned(model, analysis.program.signature, origin, cut, analysis.model)
+    return Pruned(model, analysis.signature, origin, cut, analysis.model, analysis.program.parts)
 
 
 def quantize_stage(
@@ -29,7 +29,7 @@ def quantize_stage(
     model = float_module(source)
     network, report = quantize_network(model, sample, precisions, compression)
     origin, cut = (pruned.origin, pruned.cut) if pruned else (Origin(), None)
-    return Quantized(network, Signature.of(sample), origin, report, float_shapes(model), cut)
+    return Quantized(network, Signature.of(sample), origin, report, describe_sizes(model), cut)
 
 
 def float_module(source: object) -> nn.Module:

@@ -1,7 +1,8 @@
 """Capturing a network, running its operators, coupling its channels, and its PyG graph."""
 
 from graphs.capture import capture
-from graphs.coupling import PINNED, Coupling, Pin, Site, couple, spread
+from graphs.contractions import contraction_of
+from graphs.coupling import PINNED, Coupling, Pin, Site, spread
 from graphs.features import (
     BASIC_FEATURES,
     FEATURES,
@@ -11,6 +12,8 @@ from graphs.features import (
     relative_norms,
     standardise,
 )
+from graphs.following import couple
+from graphs.gating import gate_hook
 from graphs.graph import build_graph
 from graphs.kinds import (
     ACTIVATIONS,
@@ -19,18 +22,25 @@ from graphs.kinds import (
     NORMS,
     POOLS,
     REARRANGEMENTS,
+    RECURRENCES,
+    REDUCTIONS,
     RESHAPES,
     TRANSPOSED_CONVOLUTIONS,
 )
 from graphs.layers import WeightLayout, batch_norm_scale, weight_layout
 from graphs.memory import cacheable, micro_batches
 from graphs.onnx_export import export_onnx
-from graphs.program import Op, Program, Ref, substitute
+from graphs.padding import find_padding, real_positions
+from graphs.parts import as_captured, capture_whole_or_parts, parts_inputs
+from graphs.program import Op, Part, Program, Ref, substitute
 from graphs.pyg import Data, SAGEConv
-from graphs.runner import Execution, Hook, PreHook, run
+from graphs.rules import register_rule
+from graphs.runner import Execution, Hook, Override, run
 from graphs.signature import Signature
 from graphs.statistics import ChannelStatistics, measure_channels
 from graphs.tracing import explain
+from graphs.tracker import NoRule, Tracker
+from graphs.view import networkx_view
 
 __all__ = [
     "ACTIVATIONS",
@@ -42,6 +52,8 @@ __all__ = [
     "PINNED",
     "POOLS",
     "REARRANGEMENTS",
+    "RECURRENCES",
+    "REDUCTIONS",
     "RESHAPES",
     "TRANSPOSED_CONVOLUTIONS",
     "ChannelStatistics",
@@ -49,27 +61,39 @@ __all__ = [
     "Data",
     "Execution",
     "Hook",
+    "NoRule",
     "Op",
+    "Override",
+    "Part",
     "Pin",
-    "PreHook",
     "Program",
     "Ref",
     "SAGEConv",
     "Signature",
     "Site",
+    "Tracker",
     "WeightLayout",
+    "as_captured",
     "basic_features",
     "batch_norm_scale",
     "build_graph",
     "cacheable",
     "capture",
+    "capture_whole_or_parts",
+    "contraction_of",
     "couple",
     "explain",
     "export_onnx",
+    "find_padding",
     "fisher_per_cost",
     "full_features",
+    "gate_hook",
     "measure_channels",
     "micro_batches",
+    "networkx_view",
+    "parts_inputs",
+    "real_positions",
+    "register_rule",
     "relative_norms",
     "run",
     "spread",

@@ -1,7 +1,8 @@
 """From a module to a `Program`, through `torch.export`."""
 
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +12,25 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.node import map_aggregate, map_arg
 
+from graphs.calls import TAG, CallRecord, Result, TagCalls, record_calls
 from graphs.program import Op, Program, Ref
+from graphs.purity import is_plain
 from graphs.signature import Signature
-from graphs.tracing import FlatNetwork, explain, quiet_tracing, source_line
-from trainloop import InputError, device_of, float_outputs, named_tensors
+from graphs.spelling import canonical_call, is_batch_norm, is_identity, with_plain_weights
+from graphs.tracing import FlatNetwork, explain, quiet_tracing, short_source
+from trainloop import (
+    Batch,
+    InputError,
+    clone,
+    device_of,
+    float_outputs,
+    integer_attributes,
+    named_tensors,
+)
 
-aten = torch.ops.aten
+
+class NotCapturable(InputError):
+    """The module runs, but `torch.export` cannot follow it."""
 
 
 def capture(model: nn.Module, signature: Signature) -> Program:
@@ -25,50 +39,84 @@ def capture(model: nn.Module, signature: Signature) -> Program:
     In-place writes are rewritten as pure operators, so a cached activation never changes.
     """
     example = signature.example.to(device_of(model))
-    flat = FlatNetwork(model, example)
-    name = type(model).__name__
-    free = tuple(dict.fromkeys(axes, Dim.DYNAMIC) for axes in signature.free_axes)
-    # The user's forward, and export, may raise anything.
-    try:
-        with torch.no_grad():
-            outputs = flat(*example.inputs)
-    except Exception as error:
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in example.inputs)
-        raise InputError(f"{name} fails on inputs of shape {shapes}: {explain(error)}") from error
-    if not float_outputs(outputs):
-        raise InputError(f"{name} returns no floating-point tensor.")
+    record = _run_eagerly(model, example)
+    # Whatever forward caches while it is traced stays on this stand-in.
+    flat = FlatNetwork(clone(model, share_tensors=True), example, around=TagCalls)
+    free = tuple(dict.fromkeys(axes, Dim.AUTO) for axes in signature.free_axes)
     try:
         with quiet_tracing():
             exported = torch.export.export(flat, tuple(example.inputs), dynamic_shapes=(free,))
-            exported = exported.run_decompositions({})
-    except Exception as error:
-        raise InputError(f"torch.export cannot capture {name}: {explain(error)}") from error
-    return _translate(exported, flat, signature)
+            if not is_plain(exported.graph):
+                exported = exported.run_decompositions({})
+    except Exception as error:  # The user's forward, and export, may raise anything.
+        name = type(model).__name__
+        raise NotCapturable(f"torch.export cannot capture {name}: {explain(error)}") from error
+    program = _translate(exported, flat, signature, record)
+    return with_plain_weights(replace(program, attributes=integer_attributes(model)))
 
 
-def _translate(exported: ExportedProgram, flat: FlatNetwork, signature: Signature) -> Program:
+def _run_eagerly(model: nn.Module, example: Batch) -> CallRecord:
+    name, outputs = type(model).__name__, []
+
+    def feed(module: nn.Module) -> None:
+        outputs.append(example.map(torch.clone).feed(module))
+
+    try:
+        record = record_calls(model, feed)
+    except Exception:
+        # Either the inputs do not fit, or forward insists on exact `int`s. Sizes of unknown
+        # origin are taken to follow a cut, and trial cuts report the ones that do not.
+        record = CallRecord({})
+        try:
+            with torch.no_grad():
+                feed(clone(model, share_tensors=True))
+        except Exception as error:
+            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in example.inputs)
+            problem = f"{name} fails on inputs of shape {shapes}: {explain(error)}"
+            raise InputError(problem) from error
+    if not float_outputs(outputs):
+        raise InputError(f"{name} returns no floating-point tensor.")
+    return record
+
+
+def _translate(
+    exported: ExportedProgram, flat: FlatNetwork, signature: Signature, record: CallRecord
+) -> Program:
     refs, tensors, inputs = _placeholders(exported, flat)
     ops: list[Op] = []
     calls: Counter[str] = Counter()
     examples: dict[str, Any] = {}
+    results: dict[tuple[Hashable, tuple[int, ...]], list[str]] = defaultdict(list)
     for node in exported.graph.nodes:
+        key = node.meta.get("custom", {}).get(TAG)
         if node.op == "get_attr":
             refs[node.name] = operator.attrgetter(node.target)(exported.graph_module)
-        elif node.op == "call_function" and not _is_batch_norm(node):
-            op = _operation(node, refs)
-            op = replace(op, name=f"{op.name}:{calls[op.name]}")
+        elif is_identity(node):
+            refs[node.name] = refs[node.args[0].name]
+        elif node.op == "call_function" and not is_batch_norm(node):
+            op = _operation(node, refs, short_source(*key[:2]) if key else "")
+            op = replace(op, name=f"{op.name}:{calls[op.name]}", call=record.calls.get(key))
             calls[f"{op.layer}:{op.kind}"] += 1
             refs[node.name] = Ref(op.name)
             ops.append(op)
-        if isinstance(refs.get(node.name), Ref):
-            examples[refs[node.name].name] = map_aggregate(node.meta.get("val"), _concrete)
+        if isinstance(ref := refs.get(node.name), Ref):
+            examples[ref.name] = example = map_aggregate(node.meta.get("val"), _concrete)
+            if isinstance(example, Tensor):
+                results[key, tuple(example.shape)].append(ref.name)
 
     nodes: Any = exported.graph.output_node().args[0]
-    results = zip(nodes, exported.graph_signature.output_specs, strict=True)
-    returned = [result for result, spec in results if spec.kind == OutputKind.USER_OUTPUT]
+    specs = zip(nodes, exported.graph_signature.output_specs, strict=True)
+    returned = [result for result, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
     outputs = map_arg(tuple(returned), lambda node: refs[node.name])
-    structure = flat.output_structure()
-    return Program((), tensors, inputs, outputs, structure, examples, signature).with_ops(ops)
+    program = Program((), tensors, inputs, outputs, flat.output_structure(), examples, signature)
+    program = program.with_ops(ops)
+
+    measured: dict[Hashable, str] = {name: name for name in program.tensors}
+    for (key, shape), names in results.items():
+        for later, name in enumerate(reversed(names)):
+            if program.users[name] or name in program.output_names:
+                measured[Result(key, shape, later)] = name
+    return replace(program, measured=measured, equalities=tuple(record.log.equalities))
 
 
 def _placeholders(
@@ -94,37 +142,12 @@ def _placeholders(
     return refs, tensors, tuple(inputs)
 
 
-def _is_batch_norm(node: Any) -> bool:
-    return getattr(node, "target", None) is aten._native_batch_norm_legit_no_training.default
-
-
-def _operation(node: fx.Node, refs: dict[str, Any]) -> Op:
-    target: Any = node.target
-    args, kwargs = node.args, dict(node.kwargs)
-    if target is operator.getitem and _is_batch_norm(args[0]):
-        # Export splits batch norm into a call with three results and a pick of the first.
-        *operands, momentum, eps = args[0].args  # type: ignore[union-attr]
-        target, args = aten.batch_norm.default, (*operands, False, momentum, eps, True)
-    elif target in (aten.view.default, aten._unsafe_view.default):
-        # A view fails on the channels-last tensors that the runner feeds.
-        target = aten.reshape.default
-    if isinstance(target, torch._ops.OpOverload):
-        omitted = [item for item in target._schema.arguments[len(args) :] if not item.kwarg_only]
-        args = (*args, *(kwargs.pop(item.name, item.default_value) for item in omitted))
-
+def _operation(node: fx.Node, refs: dict[str, Any], source: str) -> Op:
+    kind, target, args, kwargs = canonical_call(node)
     stack = list(node.meta.get("nn_module_stack", {}).values())
     layer = f"{stack[-1][0]}.".removeprefix(FlatNetwork.PREFIX).rstrip(".") if stack else ""
-    kind = target.__name__.split(".")[0]
-    if target is aten.copy.default:
-        target = _copy
     args, kwargs = map_arg((args, kwargs), lambda argument: refs[argument.name])
-    source = source_line(node.meta.get("stack_trace") or "")
     return Op(f"{layer}:{kind}", kind, target, args, dict(kwargs), layer, source)
-
-
-def _copy(destination: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
-    """What an in-place write leaves behind. ATen's own pure `copy` has no gradient."""
-    return source.to(destination.dtype).expand_as(destination)
 
 
 def _concrete(value: Any) -> Any:

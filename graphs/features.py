@@ -26,7 +26,8 @@ def basic_features(program: Program, coupling: Coupling) -> Tensor:
         filters = _slices(program, site, written=True)
         centred = filters - filters.mean(1, keepdim=True)
         second, third, fourth = (centred.pow(power).mean(1) for power in (2, 3, 4))
-        stored = program.tensors.get(getattr(site.op.args[2], "name", ""))
+        is_layer = weight_layout(site.op, program) and site.op.args[2]
+        stored = program.tensors.get(site.op.args[2].name) if is_layer else None
         bias = torch.zeros(len(filters)) if stored is None else stored.cpu().expand(len(filters))
         elements = torch.full_like(second, filters.shape[1])
         return torch.stack([filters.mean(1), second.sqrt(), third, fourth, elements, bias])
@@ -102,14 +103,15 @@ def _log(values: Tensor) -> Tensor:
 def _slices(program: Program, site: Site, written: bool) -> Tensor:
     """(C, n): the weights that write, or that read, each of the site's C channels."""
     layout = weight_layout(site.op, program)
-    weight = program.tensors.get(site.op.args[1].name)
-    if layout is None or weight is None:
+    weight = program.tensors.get(site.operand if written else site.op.args[1].name)
+    if weight is None:
         # A weight that forward computes has no stored values, so its channels look alike.
         return torch.ones(len(site.sets), 1)
-    weight = weight.cpu().movedim(layout.filter_axis, 0)
-    if not written:
+    if layout is None:
+        return weight.cpu().movedim(site.axis, 0).reshape(len(site.sets), -1)
+    if written == layout.transposed:
         weight = weight.unflatten(0, (layout.groups, -1)).transpose(1, 2).flatten(0, 1)
-    return weight.flatten(1)
+    return weight.cpu().flatten(1)
 
 
 def _mean_over(sites: Iterable[Site], count: int, measure: Callable[[Site], Tensor]) -> Tensor:

@@ -18,7 +18,8 @@ def build_graph(
     (2, E). A hub is joined to the hubs that feed it, and has the mean features of the sets that
     it writes. So the number of edges is linear in the number of channels.
     """
-    layers = [op for op in program.ops if weight_layout(op, program)]
+    writing = {site.op.name for site in coupling.writers}
+    layers = [op for op in program.ops if op.name in writing or weight_layout(op, program)]
     hubs = {op.name: coupling.count + index for index, op in enumerate(layers)}
     x = torch.cat([features, features.new_zeros(len(hubs), features.shape[1])])
     edges = [_data_flow(program, hubs)]
@@ -28,13 +29,14 @@ def build_graph(
         sets = site.sets[site.sets != PINNED].unique()
         edges.append(torch.stack([sets, torch.full_like(sets, hubs[site.op.name])]))
     for site in coupling.writers:
-        if (site.sets != PINNED).any():
+        if site.is_prunable:
             x[hubs[site.op.name]] = features[site.sets[site.sets != PINNED]].mean(0)
     return Data(
         x=x,
         edge_index=to_undirected(torch.cat(edges, 1), num_nodes=len(x)),
         is_channel=torch.arange(len(x)) < coupling.count,
         layers=[op.layer for op in layers],
+        operators=[op.name for op in layers],
     )
 
 

@@ -13,9 +13,15 @@ POOLS = {
     for reduction in ("max", "avg")
     for rank in (1, 2, 3)
 }
-RESHAPES = {"reshape", "squeeze", "unsqueeze"}
-COPIES = {"clone", "alias", "detach", "_to_copy", "lift_fresh_copy"}
+RECURRENCES = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+REDUCTIONS = {
+    *("mean", "sum", "amax", "amin", "max", "min", "logsumexp", "norm", "linalg_vector_norm"),
+    *("var", "std", "var_mean", "std_mean"),
+}
+RESHAPES = {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze"}
+COPIES = {"clone", "alias", "detach", "to", "type_as", "_to_copy", "lift_fresh_copy"}
 REARRANGEMENTS = {
     *("permute", "transpose", "t", "expand", "slice", "select", "cat", "pad", "constant_pad_nd"),
-    *("split", "split_with_sizes", "unbind", "getitem"),
+    *("split", "split_with_sizes", "chunk", "unbind", "getitem", "stack", "repeat", "roll"),
+    *("slice_scatter", "select_scatter", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 }

@@ -26,12 +26,15 @@ class WeightLayout:
 def weight_layout(op: Op, program: Program) -> WeightLayout | None:
     """The layout of a convolution or linear layer with fixed weights, or None for other ops."""
     convolves = op.kind in CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS
-    if not (convolves or op.kind == "linear") or op.args[1].name in program.activations:
+    if (
+        not (convolves or op.kind in ("linear", "linear_t"))
+        or op.args[1].name in program.activations
+    ):
         return None
     rank = program.example(op.args[1]).ndim
     if convolves:
         return WeightLayout(1 - rank, op.kind in TRANSPOSED_CONVOLUTIONS, op.argument("groups"))
-    return WeightLayout(-1) if rank == 2 else None
+    return WeightLayout(-1, op.kind == "linear_t") if rank == 2 else None
 
 
 def batch_norm_scale(op: Op, program: Program) -> Tensor | None:

@@ -23,7 +23,7 @@ def cacheable(program: Program, sample: Sequence[Batch]) -> list[Batch]:
             live.add(op.name)
         live.difference_update(program.last_reads[op.name])
         peak = max(peak, _bytes_per_sample(program, live))
-    return first_samples(sample, max(16, int(_CACHE_BYTES / peak)))
+    return first_samples(sample, max(8, int(_CACHE_BYTES / peak)))
 
 
 def _bytes_per_sample(program: Program, names: Iterable[str]) -> float:

@@ -9,7 +9,7 @@ from torch import nn
 
 from graphs.signature import Signature
 from graphs.tracing import FlatNetwork, explain, quiet_tracing
-from trainloop import InputError, atomic, tensors_in, working_copy
+from trainloop import Batch, InputError, atomic, tensors_in, working_copy
 
 OPSET = 21
 
@@ -32,7 +32,7 @@ def export_onnx(
                 flat,
                 tuple(example.inputs),
                 dynamic_shapes=(free,),
-                input_names=_numbered("input", len(example.inputs)),
+                input_names=_input_names(example),
                 output_names=_numbered("output", len(outputs)),
                 opset_version=OPSET,
                 verbose=False,
@@ -65,6 +65,14 @@ def _separate_zero_points(graph: onnx.GraphProto) -> None:
                 own.CopyFrom(stored[node.input[2]])
                 own.name = node.input[2] = f"{node.output[0]}_zero_point"
             taken.add(node.input[2])
+
+
+def _input_names(example: Batch) -> list[str]:
+    """A tensor that is passed by keyword keeps that name."""
+    names = _numbered("input", len(tensors_in(example.args)))
+    for keyword, value in example.kwargs.items():
+        names += _numbered(keyword, len(tensors_in(value)))
+    return names
 
 
 def _numbered(stem: str, count: int) -> list[str]:

@@ -1,7 +1,7 @@
 """A captured network: a list of pure operators over named values."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import TreeSpec
 
+from graphs.calls import Call
 from graphs.signature import Signature
 
 
@@ -35,21 +36,51 @@ class Op:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     layer: str = ""
     source: str = ""
+    call: Call | None = None
 
     @cached_property
     def reads(self) -> list[str]:
         return names_in((self.args, dict(self.kwargs)))
 
     def argument(self, name: str, default: Any = None) -> Any:
-        """A positional argument by its name in the operator's schema."""
-        names = [item.name for item in self.target._schema.arguments]  # type: ignore[attr-defined]
-        return self.args[names.index(name)] if name in names else default
+        """An argument by its name in the operator's schema, or `default` if it has none such."""
+        schema = getattr(self.target, "_schema", None)
+        for index, item in enumerate(schema.arguments if schema else ()):
+            if item.name == name:
+                return (
+                    self.kwargs.get(name, item.default_value)
+                    if item.kwarg_only
+                    else self.args[index]
+                )
+        return default
+
+    def reduced_axes(self, rank: int) -> tuple[int, ...]:
+        named = self.argument("dim")
+        axes = [named] if isinstance(named, int) else named or range(rank)
+        return tuple(sorted({axis % rank for axis in axes}))
 
     def with_argument(self, index: int, value: Any) -> "Op":
         return replace(self, args=(*self.args[:index], value, *self.args[index + 1 :]))
 
     def __str__(self) -> str:
-        return f"{self.kind} in {self.source or self.layer or 'forward'}"
+        spelled = self.call.function if self.call and self.kind == "reshape" else self.kind
+        return f"{spelled.strip('_')} in {self.source or self.layer or 'forward'}"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor among a part's arguments. A `folded` one arrives as (N, rows, ...)."""
+
+    folded: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One call of a submodule that is captured apart from the network around it."""
+
+    module: str
+    leaves: tuple[Any, ...]
+    structure: TreeSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +88,9 @@ class Program:
     """`ops` in running order, the stored `tensors`, and `examples` of every value.
 
     An example is a meta tensor (or a list of them, or a number) for the signature's batch.
+    `attributes` are the module's integers, `measured` names the values whose shapes forward may
+    have read, and `equalities` are the sizes that it compared. `padding` is from `find_padding`.
+    With `parts`, the program is that of `graphs.parts.Parts`, for the reason `why_parts`.
     """
 
     ops: tuple[Op, ...]
@@ -66,6 +100,12 @@ class Program:
     output_structure: TreeSpec
     examples: Mapping[str, Any]
     signature: Signature
+    attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    measured: Mapping[Hashable, str] = field(default_factory=dict)
+    equalities: tuple[tuple[int, int], ...] = ()
+    padding: tuple[int, int] | None = None
+    parts: tuple[Part, ...] = ()
+    why_parts: str = ""
 
     @cached_property
     def position(self) -> dict[str, int]:

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_unflatten
 from graphs.program import Op, Program, Ref
 from trainloop import Batch
 
-PreHook = Callable[[Op, tuple[Any, ...]], tuple[Any, ...]]
-"""Called before an operator with its arguments. Returns the arguments to use."""
+Override = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
+"""Called in an operator's place, with its arguments and keywords. Returns its result."""
 
 Hook = Callable[[Op, tuple[Any, ...], Any], None]
 """Called after an operator with its arguments and its result."""
@@ -40,7 +40,7 @@ class Execution:
         self,
         program: Program,
         stop: int | None = None,
-        pre_hook: PreHook | None = None,
+        override: Override | None = None,
         hook: Hook | None = None,
     ) -> "Execution":
         """Run up to the operator at `stop`, or to the end. This execution stays reusable."""
@@ -48,11 +48,10 @@ class Execution:
         later = Execution(dict(self.values), self.device, stop)
         for op in program.ops[self.position : stop]:
             args = later.resolve(program, op.args)
-            if pre_hook:
-                args = pre_hook(op, args)
             if op.kind == "conv2d" and args[0].ndim == 4 and not torch.compiler.is_exporting():
                 args = (args[0].to(memory_format=torch.channels_last), *args[1:])
-            result = op.target(*args, **later.resolve(program, dict(op.kwargs)))
+            kwargs = later.resolve(program, dict(op.kwargs))
+            result = override(op, args, kwargs) if override else op.target(*args, **kwargs)
             if hook:
                 hook(op, args, result)
             later.values[op.name] = result
@@ -70,14 +69,14 @@ class Execution:
         return map_aggregate(argument, value_of)
 
     def finish(
-        self, program: Program, pre_hook: PreHook | None = None, hook: Hook | None = None
+        self, program: Program, override: Override | None = None, hook: Hook | None = None
     ) -> Any:
         """Run to the end, and return what the module would."""
-        end = self.advance(program, None, pre_hook, hook)
+        end = self.advance(program, None, override, hook)
         return tree_unflatten(end.resolve(program, program.outputs), program.output_structure)
 
 
 def run(
-    program: Program, batch: Batch, pre_hook: PreHook | None = None, hook: Hook | None = None
+    program: Program, batch: Batch, override: Override | None = None, hook: Hook | None = None
 ) -> Any:
-    return Execution.start(program, batch).finish(program, pre_hook, hook)
+    return Execution.start(program, batch).finish(program, override, hook)

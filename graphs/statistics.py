@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 
 from graphs.coupling import PINNED, Coupling, Site, collect
+from graphs.gating import gated_sites, operand_of, run_gated
 from graphs.program import Op, Program
 from graphs.runner import run
+from graphs.tracing import explain
 from trainloop import (
     DISTILLATION_TEMPERATURE,
     Batch,
     InputError,
+    Loss,
     class_logits,
     float_outputs,
     track,
+    user_loss,
 )
 
 NEIGHBOURS = 4
@@ -44,14 +48,16 @@ class ChannelStatistics:
 
 
 def measure_channels(
-    program: Program, coupling: Coupling, sample: Sequence[Batch]
+    program: Program, coupling: Coupling, sample: Sequence[Batch], loss: Loss | None = None
 ) -> ChannelStatistics:
-    """One forward and one backward pass over the sample. Uses torch's seed, and no labels."""
-    sites = [site for site in coupling.readers if (site.sets != PINNED).any()]
-    moments = {site.op: _Moments(site) for site in sites}
+    """One forward and one backward pass over the sample. Uses torch's seed.
+
+    The Fisher information is that of `loss` if there is one. Otherwise it needs no labels.
+    """
+    moments = {site.op: _Moments(site) for site in coupling.readers if site.is_prunable}
     fisher = torch.zeros(coupling.count)
     for batch in track(sample, "measuring channels"):
-        fisher += _gate_gradients(program, coupling.count, moments, batch).square().sum(0)
+        fisher += _gate_gradients(program, coupling, moments, batch, loss).square().sum(0)
     if not fisher.isfinite().all():
         raise InputError("The network gives NaN or infinity on the calibration data.")
 
@@ -116,31 +122,48 @@ class _Moments:
 
 @torch.enable_grad()
 def _gate_gradients(
-    program: Program, count: int, moments: dict[Op, _Moments], batch: Batch
+    program: Program,
+    coupling: Coupling,
+    moments: dict[Op, _Moments],
+    batch: Batch,
+    loss: Loss | None,
 ) -> Tensor:
     """Each sample's gradient (N, S) with respect to a gate on each set. Also feeds `moments`."""
-    gates: dict[Op, Tensor] = {}
+    sites = gated_sites(coupling)
+    gates: list[tuple[Site, Tensor]] = []
 
-    def attach_gate(op: Op, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if op not in moments:
-            return args
-        x, axis = args[0], moments[op].site.axis
-        moments[op].add(x.detach())
-        # Where samples have no axis of their own they share a gate. Their random directions
-        # are independent, so the square of the summed gradient has the same expectation.
-        own_axes = (0, axis) if len(x) == len(batch) else (axis,)
-        shape = [size if index in own_axes else 1 for index, size in enumerate(x.shape)]
-        gates[op] = x.new_ones(shape, requires_grad=True)
-        return (x * gates[op], *args[1:])
+    def attach_gates(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.name not in sites:
+            return op.target(*args, **kwargs)
+        if op in moments:
+            moments[op].add(args[0].detach())
+        for site in sites[op.name]:
+            x = operand_of(site, op, args)
+            # Where samples have no axis of their own they share a gate. Their random directions
+            # are independent, so the square of the summed gradient has the same expectation.
+            per_sample = site.operand in program.activations and len(x) == len(batch)
+            own_axes = (0, site.axis) if per_sample else (site.axis,)
+            shape = [size if index in own_axes else 1 for index, size in enumerate(x.shape)]
+            gates.append((site, x.new_ones(shape, requires_grad=True)))
+        return run_gated(op, args, kwargs, gates[-len(sites[op.name]) :])
 
-    projection = _random_projection(run(program, batch, attach_gate), batch.target)
-    total = torch.zeros(len(batch), count)
-    if projection.requires_grad:
-        gradients = torch.autograd.grad(projection, list(gates.values()), materialize_grads=True)
-        for op, gradient in zip(gates, gradients, strict=True):
-            sets = moments[op].site.sets
-            per_sample = collect(gradient.reshape(-1, len(sets)).cpu(), sets, count)
-            total[: len(per_sample)] += per_sample
+    output = run(program, batch, attach_gates)
+    if loss:
+        projection = len(batch) * user_loss(loss, output, batch.to(gates[0][1].device).target)
+    else:
+        projection = _random_projection(output, batch.target)
+    total = torch.zeros(len(batch), coupling.count)
+    if not projection.requires_grad:
+        return total
+    try:
+        gradients = torch.autograd.grad(projection, [g for _, g in gates], materialize_grads=True)
+    except RuntimeError as error:
+        raise InputError(
+            f"The network has no gradient: {explain(error)}. The scorer 'l2' needs none."
+        ) from error
+    for (site, _), gradient in zip(gates, gradients, strict=True):
+        rows = collect(gradient.reshape(-1, len(site.sets)).cpu(), site.sets, coupling.count)
+        total[: len(rows)] += rows
     return total
 
 

@@ -1,11 +1,10 @@
 """What capture and ONNX export share: a flat view of a module, and torch's complaints tamed."""
 
 import logging
-import re
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -14,18 +13,27 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only
 
+import trainloop
 from trainloop import Batch
 
-_FRAME = re.compile(r'File "([^"<]+)", line (\d+)')
-_LIBRARY_FOLDERS = (Path(torch.__file__).parent, Path(__file__).parent)
+_LIBRARY_FOLDERS = (
+    Path(torch.__file__).parent,
+    Path(__file__).parent,
+    Path(trainloop.__file__).parent,
+)
 
 
 class FlatNetwork(nn.Module):
-    """Takes a batch's tensors as plain arguments, and returns the outputs as a flat tuple."""
+    """Takes a batch's tensors as plain arguments, and returns the outputs as a flat tuple.
+
+    `around` makes a context for each call of the network.
+    """
 
     PREFIX = "network."
 
-    def __init__(self, network: nn.Module, example: Batch) -> None:
+    def __init__(
+        self, network: nn.Module, example: Batch, around: Callable[[], Any] = nullcontext
+    ) -> None:
         super().__init__()
         self.network = network
         self.training = network.training
@@ -36,7 +44,9 @@ class FlatNetwork(nn.Module):
             supply = iter(tensors)
             inputs = (example.args, example.kwargs)
             args, kwargs = tree_map_only(Tensor, lambda _: next(supply), inputs)
-            leaves, structure = tree_flatten(network(*args, **kwargs))
+            with around():
+                output = network(*args, **kwargs)
+            leaves, structure = tree_flatten(output)
             structures.append(structure)
             return tuple(leaves)
 
@@ -60,20 +70,17 @@ def quiet_tracing() -> Iterator[None]:
         logging.disable(level)
 
 
-def source_line(stack_trace: str) -> str:
-    """The innermost line that is not torch's or ours, as `net.py:41`."""
-    frames = [
-        f"{Path(path).name}:{line}"
-        for path, line in _FRAME.findall(stack_trace)
-        if not any(Path(path).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
-    ]
-    return frames[-1] if frames else ""
+def short_source(path: str, line: int | None) -> str:
+    """A line as `net.py:41`, or nothing if it is torch's, ours or generated."""
+    foreign = path.startswith("<") or any(Path(path).is_relative_to(f) for f in _LIBRARY_FOLDERS)
+    return "" if foreign else f"{Path(path).name}:{line}"
 
 
 def explain(error: BaseException) -> str:
     """One line on why a network failed, and where in its code."""
     while error.__cause__:
         error = error.__cause__
-    where = source_line("".join(traceback.format_tb(error.__traceback__)[1:]))
+    frames = reversed(traceback.extract_tb(error.__traceback__)[1:])
+    where = next(filter(None, (short_source(f.filename, f.lineno) for f in frames)), "")
     reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
     return f"{reason} (at {where})" if where else reason

@@ -3,8 +3,8 @@
 from pruning.analysis import Analysis, analyse
 from pruning.budget import Budget, Cost, UnreachableBudget
 from pruning.choice import check_reachable, choose, cut_to_limit
-from pruning.gates import gate_hook
 from pruning.pipeline import Cut, LayerCut, prune_to
+from pruning.protection import LayerRatios
 from pruning.refitting import refit
 from pruning.retraining import retrain, seconds_per_epoch
 from pruning.scorers import BASELINE_SCORERS, Scorer
@@ -17,6 +17,7 @@ __all__ = [
     "Cost",
     "Cut",
     "LayerCut",
+    "LayerRatios",
     "Scorer",
     "UnreachableBudget",
     "analyse",
@@ -24,7 +25,6 @@ __all__ = [
     "choose",
     "cut",
     "cut_to_limit",
-    "gate_hook",
     "prune_to",
     "refit",
     "replace_tensors",

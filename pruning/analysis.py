@@ -1,44 +1,50 @@
 """All that is known of a network before a budget is chosen."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import torch
 from torch import Tensor, nn
 
 from graphs import (
-    PINNED,
     ChannelStatistics,
     Coupling,
     Program,
     Signature,
-    capture,
+    capture_whole_or_parts,
     couple,
+    find_padding,
     measure_channels,
     micro_batches,
 )
 from pruning.budget import Cost, Kind
-from pruning.verification import pin_what_breaks
-from trainloop import Batch, InputError, seeded, working_copy
+from pruning.protection import LayerRatios, Protection
+from pruning.verification import Verifier
+from trainloop import Batch, InputError, Loss, seeded, working_copy
 
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
-    """An fp32 copy of a network, its program and coupling, and a calibration sample."""
+    """An fp32 copy of a network, its program and coupling, and a calibration sample.
+
+    `signature` is the model's own. It differs from the program's if only parts were captured.
+    `loss` is the user's, if scores are to follow that and not distillation.
+    """
 
     model: nn.Module
+    signature: Signature
     program: Program
     coupling: Coupling
     sample: Sequence[Batch]
+    verifier: Verifier
     seed: int
+    loss: Loss | None = None
     _costs: dict[Kind, Cost] = field(default_factory=dict)
 
     @cached_property
     def statistics(self) -> ChannelStatistics:
         with seeded(self.seed):
-            return measure_channels(self.program, self.coupling, self.sample)
+            return measure_channels(self.program, self.coupling, self.sample, self.loss)
 
     def cost(self, kind: Kind) -> Cost:
         if kind not in self._costs:
@@ -49,43 +55,34 @@ class Analysis:
         """(S,): what a scorer weighs each set against. Users of a ratio want fewer MACs too."""
         return self.cost("params" if kind == "params" else "macs").per_set
 
+    def check_prunable(self) -> "Analysis":
+        if not self.coupling.count:
+            reasons = [self.program.why_parts, *self.coupling.pins[:8]]
+            listed = "".join(f"\n  {reason}" for reason in reasons if reason)
+            name = type(self.model).__name__
+            raise InputError(f"{name} has no channel that can be removed.{listed}")
+        return self
+
 
 def analyse(
-    model: nn.Module, sample: Sequence[Batch], *, keep: Sequence[str] = (), seed: int = 0
+    model: nn.Module,
+    sample: Sequence[Batch],
+    *,
+    keep: Sequence[str] = (),
+    max_layer_ratio: LayerRatios = None,
+    loss: Loss | None = None,
+    seed: int = 0,
 ) -> Analysis:
     """Capture and couple a copy of `model`. Layers that match `keep` keep their output channels."""
-    model, keep = working_copy(model), [keep] if isinstance(keep, str) else keep
-    patterns = {pattern: _layers_matching(model, pattern) for pattern in keep}
-    program = capture(model, Signature.of(sample))
-    coupling = couple(program)
-    for pattern, layers in patterns.items():
-        protected = torch.zeros(coupling.count, dtype=torch.bool)
-        for op in program.ops:
-            if op.layer in layers:
-                for sets in coupling.axes.get(op.name, {}).values():
-                    protected[sets[sets != PINNED]] = True
-        coupling = coupling.pin(protected, f"keep='{pattern}' protects them")
-    coupling = pin_what_breaks(model, program, coupling, sample[0])
-    if not coupling.count:
-        reasons = "".join(f"\n  {pin}" for pin in coupling.pins[:8])
-        raise InputError(f"{type(model).__name__} has no channel that can be removed.{reasons}")
-    return Analysis(model, program, coupling, micro_batches(program, sample), seed)
-
-
-def _layers_matching(model: nn.Module, pattern: str) -> set[str]:
-    """The modules whose whole name matches, and everything inside them."""
-    try:
-        regex = re.compile(pattern)
-    except re.error as error:
-        raise InputError(f"keep='{pattern}' is not a regular expression: {error}") from error
-    modules = dict(model.named_modules(remove_duplicate=False))
-    layers = {
-        inner
-        for name, module in modules.items()
-        if regex.fullmatch(name)
-        for inner, _ in module.named_modules(prefix=name, remove_duplicate=False)
-    }
-    if not layers:
-        some = ", ".join(list(modules)[1:6])
-        raise InputError(f"keep='{pattern}' matches no layer's whole name. Names begin: {some}")
-    return layers
+    model, signature = working_copy(model), Signature.of(sample)
+    protection = Protection.of(model, keep, max_layer_ratio)
+    with seeded(seed):
+        program, inputs = capture_whole_or_parts(model, sample)
+    if not program.parts:
+        program = replace(program, padding=find_padding(model, program))
+    elif loss:
+        raise InputError(f"loss= needs a network that is captured whole. {program.why_parts}")
+    verifier = Verifier(model, program, inputs[0], signature.example)
+    coupling = verifier.pin_what_breaks(protection.apply(program, couple(program)))
+    inputs = micro_batches(program, inputs)
+    return Analysis(model, signature, program, coupling, inputs, verifier, seed, loss)

@@ -1,7 +1,7 @@
 """Budgets, and the exact cost of a network as a function of the sets that it keeps."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from energy import count_macs
-from graphs import Coupling, Program, spread, weight_layout
+from energy import mac_terms
+from graphs import Coupling, Program, spread
 from trainloop import InputError
 
 Kind = Literal["prune", "macs", "params"]
@@ -50,35 +50,33 @@ class Budget:
 class Cost:
     """The sum over terms of (full cost) x (the product of the kept fractions of its axes)."""
 
-    def __init__(self, count: int, terms: Iterable[tuple[int, Mapping[int, Tensor]]]) -> None:
+    def __init__(self, count: int, terms: Iterable[tuple[int, list[Tensor]]]) -> None:
         self.count = count
         self._fixed = 0
         self._terms: list[tuple[float, list[Tensor]]] = []
         for full, axes in terms:
             if axes:
-                self._terms.append((full / math.prod(map(len, axes.values())), [*axes.values()]))
+                self._terms.append((full / math.prod(map(len, axes)), axes))
             else:
                 self._fixed += full
 
     @classmethod
     def of(cls, kind: Kind, model: nn.Module, program: Program, coupling: Coupling) -> "Cost":
         if kind == "prune":
-            return cls(coupling.count, [(coupling.count, {0: torch.arange(coupling.count)})])
+            return cls(coupling.count, [(coupling.count, [torch.arange(coupling.count)])])
         if kind == "params":
-            sizes = ((p.numel(), coupling.axes.get(n, {})) for n, p in model.named_parameters())
+            sizes = (
+                (p.numel(), [*coupling.axes.get(n, {}).values()])
+                for n, p in model.named_parameters()
+            )
             return cls(coupling.count, sizes)
         terms = []
         for op in program.ops:
-            macs = count_macs(op, program.example(op.args), program.examples[op.name])
-            if macs and op.name in program.activations:
-                axes = {}
-                if layout := weight_layout(op, program):
-                    # Channels may also lie on the leading axes that the layer runs along.
-                    rank = program.examples[op.name].ndim + layout.channel_axis
-                    leading = coupling.axes.get(op.name, {}).items()
-                    axes = {-1 - axis: sets for axis, sets in leading if axis < rank}
-                    axes |= coupling.axes.get(op.args[1].name, {})
-                terms.append((macs // len(program.signature.example), axes))
+            for term in mac_terms(op, program) if op.name in program.activations else ():
+                macs = math.prod(program.examples[name].shape[axis] for name, axis in term)
+                axes = [coupling.axes.get(name, {}).get(axis) for name, axis in term]
+                shrinking = [sets for sets in axes if sets is not None]
+                terms.append((macs // len(program.signature.example), shrinking))
         return cls(coupling.count, terms)
 
     def __call__(self, kept: Tensor) -> int:

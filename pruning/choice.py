@@ -6,7 +6,7 @@ from bisect import bisect_left
 import torch
 from torch import Tensor
 
-from graphs import PINNED, Coupling
+from graphs import PINNED, Coupling, spread
 from pruning.budget import Budget, Cost, UnreachableBudget
 from trainloop import InputError
 
@@ -35,8 +35,15 @@ def cut_to_limit(scores: Tensor, coupling: Coupling, cost: Cost, limit: float) -
 
 
 def survivors(scores: Tensor, coupling: Coupling) -> Tensor:
-    """The mask (S,) of the best sets on their axes, which stay so that no tensor is emptied."""
+    """The mask (S,) of the best sets on their axes, which stay so that no tensor is emptied and
+    no floor is broken."""
     stays = torch.zeros(coupling.count, dtype=torch.bool)
+    for sets, least in coupling.floors:
+        if (missing := least - int(spread(stays, sets, True).sum())) > 0:
+            undecided = sets[~spread(stays, sets, True)]
+            stays[undecided[scores[undecided].argsort(descending=True, stable=True)[:missing]]] = (
+                True
+            )
     for sets in sorted(coupling.distinct_axes, key=len):
         if (sets != PINNED).all() and not stays[sets].any():
             stays[sets[scores[sets].argmax()]] = True
@@ -53,4 +60,5 @@ def _unreachable(coupling: Coupling, cost: Cost, budget: Budget, least: int) -> 
     kept = math.ceil(10_000 * least / cost.total) / 10_000
     best = f"the most is {1 - kept:.4g}" if budget.kind == "prune" else f"the least is {kept:.4g}"
     reasons = "".join(f"\n  {pin}" for pin in coupling.pins[:8])
-    return f"The budget of {budget} cannot be met: {best}, with a channel left per layer.{reasons}"
+    left = "within max_layer_ratio" if coupling.floors else "with a channel left per layer"
+    return f"The budget of {budget} cannot be met: {best}, {left}.{reasons}"

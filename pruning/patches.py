@@ -1,12 +1,13 @@
 """A layer as a matrix product: the rows of inputs behind chosen outputs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graphs import Op
+from graphs import TRANSPOSED_CONVOLUTIONS, Op
 
 
 def input_rows(op: Op, x: Tensor, kernel: Sequence[int], places: tuple[Tensor, ...]) -> Tensor:
@@ -24,18 +25,37 @@ def input_rows(op: Op, x: Tensor, kernel: Sequence[int], places: tuple[Tensor, .
         sides = [((span - 1) // 2, span // 2) for span in spans]
     else:
         sides = [(size, size) for size in _per_axis([0] if padding == "valid" else padding, rank)]
+    transposed = op.kind in TRANSPOSED_CONVOLUTIONS
+    if transposed:
+        # It equals a plain convolution, with the kernel reversed, over inputs spread by the stride.
+        extra = zip(spans, sides, _per_axis(op.argument("output_padding"), rank), strict=True)
+        sides = [(span - 1 - side, span - 1 - side + more) for span, (side, _), more in extra]
+        x, stride = _spread(x, stride), [1] * rank
     windows = F.pad(x, [amount for side in reversed(sides) for amount in side])
     channel_axis = x.ndim - rank - 1
     for axis in range(rank):
         windows = windows.unfold(channel_axis + 1 + axis, spans[axis], stride[axis])
         windows = windows[..., :: dilation[axis]]
-    return windows.movedim(channel_axis, x.ndim - 1)[places].flatten(2)
+    rows = windows.movedim(channel_axis, x.ndim - 1)[places].flatten(2)
+    return rows.flip(2) if transposed else rows
 
 
-def random_places(shape: Sequence[int], count: int) -> tuple[Tensor, ...]:
-    """At most `count` distinct indices into a tensor of this shape."""
-    total = torch.Size(shape).numel()
-    return torch.unravel_index(torch.randperm(total)[:count].sort().values, tuple(shape))
+def random_places(shape: Sequence[int], count: int, allowed: Tensor | None) -> tuple[Tensor, ...]:
+    """At most `count` distinct indices into a tensor of this shape, where `allowed` is true."""
+    order = torch.randperm(torch.Size(shape).numel())
+    if allowed is not None:
+        order = order[allowed.cpu().flatten()[order]]
+    return torch.unravel_index(order[:count].sort().values, tuple(shape))
+
+
+def _spread(x: Tensor, stride: list[int]) -> Tensor:
+    sizes = [
+        (size - 1) * step + 1 for size, step in zip(x.shape[-len(stride) :], stride, strict=True)
+    ]
+    spread = x.new_zeros(*x.shape[: -len(stride)], *sizes)
+    index: Any = (..., *(slice(None, None, step) for step in stride))
+    spread[index] = x
+    return spread
 
 
 def _per_axis(values: Sequence[int], rank: int) -> list[int]:

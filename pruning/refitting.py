@@ -11,19 +11,19 @@ from graphs import (
     Coupling,
     Execution,
     Op,
-    PreHook,
+    Override,
     Program,
     Ref,
     Site,
-    WeightLayout,
     batch_norm_scale,
     cacheable,
+    gate_hook,
+    real_positions,
     spread,
-    weight_layout,
 )
-from pruning.gates import gate_hook
 from pruning.patches import input_rows, random_places
 from pruning.ridge import fit_ridge
+from pruning.weights import LayerWeight
 from trainloop import Batch, track
 
 _MAX_ROWS = 32_768
@@ -59,15 +59,14 @@ def refit(
     originals = pruned = [Execution.start(program, batch) for batch in sample]
     fitted, changed = program, set()
     for site in track(coupling.readers, "refitting"):
-        layout = weight_layout(site.op, program)
-        if layout is None or layout.transposed or not program.owns(site.op, site.op.args[1]):
+        if (weight := LayerWeight.of(site.op, program)) is None:
             continue
         position = program.position[site.op.name]
         originals = [execution.advance(program, position) for execution in originals]
         pruned = [execution.advance(fitted, position, gates) for execution in pruned]
-        problem = _Problem(site, layout, _find_aim(site, program), coupling, kept, program)
-        for original, execution in zip(originals, pruned, strict=True):
-            problem.observe(original, execution, fitted, gates, len(sample))
+        problem = _Problem(site, weight, coupling, kept, program)
+        for batch, original, execution in zip(sample, originals, pruned, strict=True):
+            problem.observe(batch, original, execution, fitted, gates, len(sample))
         if correction := problem.solve(fitted):
             fitted = fitted.with_tensors(correction)
             changed.add(site.op.name)
@@ -76,8 +75,11 @@ def refit(
 
 def _find_aim(site: Site, program: Program) -> _Aim:
     op, bias = site.op, site.op.args[2]
-    weight = program.tensors[op.args[1].name]
-    aim = _Aim(op, weight.new_ones(len(weight)), bias.name if program.owns(op, bias) else None, 1)
+    ones = next(iter(program.tensors.values())).new_ones(
+        program.examples[op.name].shape[site.axis], dtype=torch.float32
+    )
+    has_bias = program.owns(op, bias) and program.tensors[bias.name].shape == ones.shape
+    aim = _Aim(op, ones, bias.name if has_bias else None, 1)
     norm = program.only_user(op.name)
     if norm and site.axis == 1 and (scale := batch_norm_scale(norm, program)) is not None:
         mean = norm.argument("running_mean")
@@ -97,18 +99,17 @@ class _Problem:
     def __init__(
         self,
         site: Site,
-        layout: WeightLayout,
-        aim: _Aim,
+        weight: LayerWeight,
         coupling: Coupling,
         kept: Tensor,
         original: Program,
     ) -> None:
-        self.site, self.groups, self.aim, self.original = site, layout.groups, aim, original
-        self.weight_name = site.op.args[1].name
-        weight = original.tensors[self.weight_name]
-        self.kernel = weight.shape[2:]
-        filters = coupling.axes[self.weight_name].get(0)
-        all_filters = torch.ones(len(weight), dtype=torch.bool)
+        self.site, self.weight, self.original = site, weight, original
+        self.coupling, self.kept, self.aim = coupling, kept, _find_aim(site, original)
+        self.shape = weight.shape(original)
+        self.kernel = self.shape[2:]
+        filters = coupling.axes[weight.name].get(weight.layout.filter_axis)
+        all_filters = torch.ones(self.shape[0], dtype=torch.bool)
         self.outputs = all_filters if filters is None else spread(kept, filters, True)
         self.inputs = spread(kept, site.sets, True)
         columns = int(self.inputs.sum()) * math.prod(self.kernel)
@@ -118,7 +119,13 @@ class _Problem:
         self.observed: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def observe(
-        self, original: Execution, pruned: Execution, fitted: Program, gates: PreHook, batches: int
+        self,
+        batch: Batch,
+        original: Execution,
+        pruned: Execution,
+        fitted: Program,
+        gates: Override,
+        batches: int,
     ) -> None:
         op, axis, name = self.site.op, self.site.axis, self.aim.op.name
         stop = fitted.position[name] + 1
@@ -127,11 +134,13 @@ class _Problem:
         x = pruned.resolve(fitted, op.args[0])
         if error.ndim == 1:
             return
-        self.variance += (
-            float(original.resolve(self.original, op.args[0]).var(correction=0)) / batches
-        )
-        places = random_places(error.shape[:-1], max(1, self.rows // batches))
+        real = real_positions(fitted, batch, op.args[0].name, axis)
+        real = real if real is not None and real.shape == error.shape[:-1] else None
+        places = random_places(error.shape[:-1], max(1, self.rows // batches), real)
         rows = input_rows(op, x, self.kernel, places)[:, self.inputs]
+        healthy = original.resolve(self.original, op.args[0])
+        healthy = healthy if real is None or self.kernel else healthy[places]
+        self.variance += float(healthy.var(correction=0)) / batches
         held_out = (self.samples_seen + places[0]) % _HELD_OUT_EVERY == 1
         self.samples_seen += len(error)
         self.observed.append((rows.flatten(1), error[places][:, self.outputs], held_out))
@@ -144,7 +153,9 @@ class _Problem:
         scale = self.aim.scale[self.outputs]
         # A channel that its batch norm all but silences must not get huge weights.
         target = error * scale / (scale.square() + 1e-4 * self.aim.scale.square().mean() + 1e-30)
-        groups = zip(*(part.chunk(self.groups, -1) for part in (x, target, scale)), strict=True)
+        groups = zip(
+            *(part.chunk(self.weight.layout.groups, -1) for part in (x, target, scale)), strict=True
+        )
         with_bias = self.aim.offset is not None
         fits = [
             fit_ridge(a, b, held_out, weight, variance=self.variance, with_bias=with_bias)
@@ -154,13 +165,13 @@ class _Problem:
         if len(helpful) < len(fits):
             return {}
 
-        weight = fitted.tensors[self.weight_name].clone()
-        rows = self.outputs.nonzero()
-        columns = self.inputs[: weight.shape[1]].nonzero().flatten()
-        change = torch.cat([fit.weights.T for fit in helpful])
-        weight[rows, columns] += change.reshape(len(rows), len(columns), *self.kernel)
+        change = x.new_zeros(self.shape)
+        rows, columns = self.outputs.nonzero(), self.inputs[: self.shape[1]].nonzero().flatten()
+        solved = torch.cat([fit.weights.T for fit in helpful])
+        change[rows, columns] = solved.reshape(len(rows), len(columns), *self.kernel)
+        corrected = self.weight.corrected(fitted, self.coupling, self.kept, change)
         if self.aim.offset is None:
-            return {self.weight_name: weight}
+            return corrected
         offset = fitted.tensors[self.aim.offset].clone()
         offset[self.outputs] += self.aim.sign * torch.cat([fit.bias for fit in helpful])
-        return {self.weight_name: weight, self.aim.offset: offset}
+        return {**corrected, self.aim.offset: offset}

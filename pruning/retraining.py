@@ -1,16 +1,21 @@
 """Retraining a pruned network, with the original as its teacher."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
+from graphs import Part, as_captured, parts_inputs
 from trainloop import (
     Batch,
     EpochBatches,
     EpochObserver,
     InputError,
+    Loss,
     Objective,
     Schedule,
     Step,
@@ -22,6 +27,7 @@ from trainloop import (
     match_state,
     prefer_channels_last,
     seeded,
+    user_loss,
     working_copy,
 )
 
@@ -33,14 +39,17 @@ def retrain(
     example: Batch,
     schedule: Schedule,
     *,
+    parts: Sequence[Part] = (),
+    loss: Loss | None = None,
     seed: int = 0,
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
 ) -> nn.Module:
-    """A retrained copy of `model`. The loss is distillation, plus cross-entropy given labels."""
+    """A retrained copy of `model`. The loss is distillation, at the outputs of `parts` if there
+    are any, plus the user's `loss`, or else cross-entropy given class labels."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("No parameter has requires_grad=True, so there is nothing to retrain.")
-    student, objective = _student(model, original, example)
+    student, objective = _student(model, original, example, parts, loss)
     fit(
         student,
         objective,
@@ -51,14 +60,14 @@ def retrain(
         on_epoch=on_epoch,
         label="retraining",
     )
-    return match_state(working_copy(student), model)
+    return match_state(working_copy(student.network), model)
 
 
 def seconds_per_epoch(original: nn.Module, batches: EpochBatches) -> float:
     """Times training steps of the unpruned network, which bounds those of any cut of it."""
     with seeded(0):
         batch = next(iter(batches)).to(device_of(original))
-        student, objective = _student(original, original, batch)
+        student, objective = _student(original, original, batch, (), None)
         student.train().requires_grad_()
         seconds = []
         for _ in range(3):
@@ -70,18 +79,46 @@ def seconds_per_epoch(original: nn.Module, batches: EpochBatches) -> float:
     return min(seconds) * len(batches)
 
 
-def _student(model: nn.Module, original: nn.Module, example: Batch) -> tuple[nn.Module, Objective]:
+class _Student(nn.Module):
+    """Only norms, dropout and other innermost layers enter train mode.
+
+    So the network takes the path that its teacher does, without auxiliary heads or raw outputs.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        for part in self.network.modules():
+            if isinstance(part, _BatchNorm | nn.RNNBase) or not any(True for _ in part.children()):
+                part.training = mode and part is not self.network
+        return self
+
+
+def _student(
+    model: nn.Module, original: nn.Module, example: Batch, parts: Sequence[Part], loss: Loss | None
+) -> tuple[_Student, Objective]:
     student, teacher = working_copy(model), working_copy(original).to(device_of(model))
     for network in (student, teacher):
         prefer_channels_last(network, example)
 
     def objective(batch: Batch, _: Step) -> dict[str, Tensor]:
+        if parts:
+            found = next(parts_inputs(teacher, parts, [batch]), None)
+            if found is None:
+                # This batch took a path past the parts, so it has nothing to teach them.
+                return {"loss": torch.zeros((), requires_grad=True)}
+            batch = found
         with torch.no_grad():
-            reference = batch.feed(teacher)
-        output = batch.feed(student)
-        loss = distillation_loss(output, reference, batch.target)
-        if class_logits(output, batch.target) is not None:
-            loss = loss + label_loss(output, batch.target)
-        return {"loss": loss}
+            reference = batch.map(torch.clone).feed(as_captured(teacher, parts))
+        output = batch.feed(as_captured(student, parts))
+        total = distillation_loss(output, reference, batch.target)
+        if loss:
+            total = total + user_loss(loss, output, batch.target)
+        elif class_logits(output, batch.target) is not None:
+            total = total + label_loss(output, batch.target)
+        return {"loss": total}
 
-    return student, objective
+    return _Student(student), objective

@@ -1,100 +1,130 @@
 """Checking a cut on the user's real code against the gated network."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
-from graphs import PINNED, Coupling, Program, explain, run
+from graphs import Coupling, Program, as_captured, explain, gate_hook, run
 from pruning.choice import survivors
-from pruning.gates import gate_hook
 from pruning.surgery import cut
-from trainloop import Batch, device_of, float_outputs
+from trainloop import Batch, InputError, clone, device_of, float_outputs, seeded
 
 # A literal view(-1, n) can turn one batch size into another, so a single size proves little.
 _BATCH_SIZES = (2, 3)
 _TOLERANCE = 1e-3
-_SIZED_KINDS = {"reshape", "split", "split_with_sizes", "pad", "constant_pad_nd", "expand"}
 
 
-@torch.no_grad()
-def find_mismatch(
-    smaller: nn.Module, program: Program, coupling: Coupling, kept: Tensor, example: Batch
-) -> str | None:
-    """How the cut module differs from the program gated by `kept`, or None if it does not."""
-    for size in _BATCH_SIZES:
-        batch = example.resized(size).to(device_of(smaller))
-        # TF32 convolutions differ by more than a small wiring fault would.
-        with torch.backends.cudnn.flags(enabled=False):
-            expected = float_outputs(run(program, batch, gate_hook(coupling, kept)))
+@dataclass(frozen=True, eq=False)
+class Verifier:
+    """`example` is a batch for the program, and `whole_example` one for the model itself."""
+
+    model: nn.Module
+    program: Program
+    example: Batch
+    whole_example: Batch
+
+    @torch.no_grad()
+    def mismatch(
+        self, smaller: nn.Module, program: Program, coupling: Coupling, kept: Tensor
+    ) -> str | None:
+        """How the cut module differs from `program` gated by `kept`, or None if it does not."""
+        for size in _BATCH_SIZES:
+            batch = self.example.resized(size).to(device_of(smaller))
             try:
-                actual = float_outputs(batch.map(torch.clone).feed(smaller))
+                with _exact():
+                    stand_in = as_captured(clone(smaller, share_tensors=True), program.parts)
+                    actual = float_outputs(batch.map(torch.clone).feed(stand_in))
             except Exception as error:  # The user's forward may raise anything.
                 return explain(error)
-        if [x.shape for x in actual] != [x.shape for x in expected]:
-            return "the outputs change shape"
-        for new, old in zip(actual, expected, strict=True):
-            new, old = new.nan_to_num(0, 0, 0), old.nan_to_num(0, 0, 0)
-            if (new - old).norm() > _TOLERANCE * old.norm():
-                return "the outputs differ from the gated network's"
-    return None
+            with _exact():
+                expected = float_outputs(run(program, batch, gate_hook(coupling, kept)))
+            if [x.shape for x in actual] != [x.shape for x in expected]:
+                return "the outputs change shape"
+            for new, old in zip(actual, expected, strict=True):
+                new, old = new.nan_to_num(0, 0, 0), old.nan_to_num(0, 0, 0)
+                if (new - old).norm() > _TOLERANCE * old.norm():
+                    return "the outputs differ from the gated network's"
+        failures = (self._failure(smaller, training) for training in self._uncaptured_modes)
+        return next(filter(None, failures), None)
 
+    def find_faults(self, coupling: Coupling, kept: Tensor) -> list[tuple[Tensor, str]]:
+        """The families of sets whose part in this cut breaks the module, by bisection, and how."""
+        accepted = torch.ones_like(kept)
+        faults: list[tuple[Tensor, str]] = []
 
-def pin_what_breaks(
-    model: nn.Module, program: Program, coupling: Coupling, example: Batch
-) -> Coupling:
-    """Pin the channels whose width `forward` takes for granted.
+        def attempt(families: list[Tensor]) -> None:
+            trial, sets = accepted.clone(), torch.cat(families)
+            trial[sets] = kept[sets]
+            if (problem := self._try(coupling, trial)) is None:
+                accepted.copy_(trial)
+            elif len(families) == 1:
+                faults.append((sets, problem))
+            else:
+                attempt(families[: len(families) // 2])
+                attempt(families[len(families) // 2 :])
 
-    One trial cut covers all layers. If it fails, bisection finds the families at fault.
-    """
-    accepted = torch.ones(coupling.count, dtype=torch.bool)
-    faults: list[tuple[Tensor, str]] = []
-    removable = ~survivors(torch.arange(coupling.count), coupling)
+        families = [sets for sets in coupling.families if not kept[sets].all()]
+        if families and self._try(coupling, kept):
+            if problem := self._try(coupling, accepted):
+                name = type(self.model).__name__
+                raise InputError(
+                    f"{name} differs from its own capture, with nothing cut: {problem}"
+                )
+            attempt(families)
+        return faults
 
-    def attempt(families: list[Tensor]) -> None:
-        kept = accepted.clone()
-        for sets in families:
+    def pin_what_breaks(self, coupling: Coupling) -> Coupling:
+        """Pin the channels whose width `forward` takes for granted in ways that no rule saw."""
+        kept = torch.ones(coupling.count, dtype=torch.bool)
+        removable = ~survivors(torch.arange(coupling.count), coupling)
+        for sets in coupling.families:
             candidates = sets[removable[sets]]
             # An odd number, scattered, shows up sizes that hold only when halved or in order.
             kept[candidates[::3][: len(candidates) // 6 * 2 + 1]] = False
-        problem = find_mismatch(
-            cut(model, program, coupling, kept), program, coupling, kept, example
-        )
-        if problem is None:
-            accepted.copy_(kept)
-        elif len(families) == 1:
-            faults.append((families[0], _blame(program, coupling, families[0], problem)))
-        else:
-            attempt(families[: len(families) // 2])
-            attempt(families[len(families) // 2 :])
+        remaining = torch.arange(coupling.count)
+        for sets, problem in self.find_faults(coupling, kept):
+            broken = torch.isin(remaining, sets)
+            reason = f"forward takes their number as fixed; after a trial cut, {problem}"
+            coupling, remaining = coupling.pin(broken, reason), remaining[~broken]
+        return coupling
 
-    if coupling.count:
-        attempt(_families(coupling))
-    remaining = torch.arange(coupling.count)
-    for sets, reason in faults:
-        broken = torch.isin(remaining, sets)
-        coupling, remaining = coupling.pin(broken, reason), remaining[~broken]
-    return coupling
+    def _try(self, coupling: Coupling, kept: Tensor) -> str | None:
+        smaller = cut(self.model, self.program, coupling, kept)
+        return self.mismatch(smaller, self.program, coupling, kept)
+
+    @cached_property
+    def _uncaptured_modes(self) -> list[bool]:
+        """The values of `training` at which the model runs code that the program lacks.
+
+        Parameters that the program never reads are a sign of that, as in an auxiliary head.
+        """
+        modes = [False] if self.program.parts else []
+        unread = any(name not in self.program.tensors for name, _ in self.model.named_parameters())
+        return [*modes, True] if unread and not self._failure(self.model, True) else modes
+
+    @torch.no_grad()
+    def _failure(self, model: nn.Module, training: bool) -> str | None:
+        stand_in = clone(model, share_tensors=not training).train(training)
+        try:
+            with seeded(0):
+                self.whole_example.resized(2).to(device_of(model)).map(torch.clone).feed(stand_in)
+        except Exception as error:  # The user's forward may raise anything.
+            return f"{'in train mode, ' * training}{explain(error)}"
+        return None
 
 
-def _families(coupling: Coupling) -> list[Tensor]:
-    """The sets, grouped by the axes that they lie on."""
-    places: list[list[int]] = [[] for _ in range(coupling.count)]
-    for index, sets in enumerate(coupling.distinct_axes):
-        for member in sets[sets != PINNED].unique().tolist():
-            places[member].append(index)
-    families: dict[tuple[int, ...], list[int]] = {}
-    for member, axes in enumerate(places):
-        families.setdefault(tuple(axes), []).append(member)
-    return [torch.tensor(members) for members in families.values()]
-
-
-def _blame(program: Program, coupling: Coupling, sets: Tensor, problem: str) -> str:
-    suspects = [
-        str(op)
-        for op in program.ops
-        if op.kind in _SIZED_KINDS
-        and any(
-            torch.isin(on_axis, sets).any() for on_axis in coupling.axes.get(op.name, {}).values()
-        )
-    ]
-    where = f" at {' or '.join(dict.fromkeys(suspects))}" if suspects else ""
-    return f"forward takes their number as fixed{where}; after a trial cut: {problem}"
+@contextmanager
+def _exact() -> Iterator[None]:
+    """TF32 convolutions differ by more than a small wiring fault would, and attention's fast
+    path gives zeros at padding."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.backends.cudnn.flags(enabled=False), seeded(0):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)

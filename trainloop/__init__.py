@@ -1,27 +1,33 @@
 """Batches, the one training loop, metrics, checkpoints and devices."""
 
-from trainloop.batches import Batch, Batches, Unpack, tensors_in
+from trainloop.batches import Batch, Batches, Unpack, tensors_in, unpack_for
 from trainloop.devices import pick_device, seeded
 from trainloop.errors import InputError
 from trainloop.files import atomic, read_json, read_tensors, write_json, write_tensors, write_text
 from trainloop.loop import EpochBatches, EpochObserver, Objective, Step, fit
 from trainloop.metrics import (
     DISTILLATION_TEMPERATURE,
+    Loss,
+    Metric,
     Quality,
     class_logits,
     distillation_loss,
     float_outputs,
     label_loss,
+    measure_metric,
     measure_quality,
+    user_loss,
 )
 from trainloop.modules import (
     clone,
     device_of,
     dtype_of,
     in_mode,
+    integer_attributes,
     match_state,
     named_tensors,
     prefer_channels_last,
+    set_integer_attributes,
     working_copy,
 )
 from trainloop.progress import show_progress, track
@@ -35,6 +41,8 @@ __all__ = [
     "EpochBatches",
     "EpochObserver",
     "InputError",
+    "Loss",
+    "Metric",
     "Objective",
     "Quality",
     "RandomBatches",
@@ -52,8 +60,10 @@ __all__ = [
     "fit",
     "float_outputs",
     "in_mode",
+    "integer_attributes",
     "label_loss",
     "match_state",
+    "measure_metric",
     "measure_quality",
     "named_tensors",
     "pick_device",
@@ -61,10 +71,13 @@ __all__ = [
     "read_json",
     "read_tensors",
     "seeded",
+    "set_integer_attributes",
     "show_progress",
     "split",
     "tensors_in",
     "track",
+    "unpack_for",
+    "user_loss",
     "working_copy",
     "write_json",
     "write_tensors",

@@ -1,11 +1,13 @@
 """One form for the many ways in which users spell a batch."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from trainloop.errors import InputError
@@ -110,3 +112,36 @@ class Batches:
             return len(self.data)  # type: ignore[arg-type]
         except TypeError:
             return sum(1 for _ in self.data)
+
+
+def unpack_for(model: nn.Module, unpack: Unpack | None) -> Unpack | None:
+    """The user's `unpack`, or else one that also reads a detector's lists of images.
+
+    Tensors (3, H, W) for a forward that takes one argument are taken as such a list. They
+    are padded to one size and stacked, as detectors do themselves.
+    """
+    parameters = inspect.signature(model.forward).parameters.values()
+    if unpack or [p.kind for p in parameters if p.default is p.empty] != [
+        inspect.Parameter.POSITIONAL_OR_KEYWORD
+    ]:
+        return unpack
+
+    def stack_images(raw: Any) -> Any:
+        images = raw[0] if isinstance(raw, tuple | list) and len(raw) == 2 else raw
+        if isinstance(images, tuple) and len(images) == 1 and isinstance(images[0], list):
+            [images] = images
+        listed = isinstance(images, tuple | list) and len(images) > 0
+        if not listed or not all(_is_image(item) for item in images):
+            return raw
+        height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
+        return torch.stack(
+            [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images]
+        )
+
+    return stack_images
+
+
+def _is_image(item: Any) -> bool:
+    return (
+        isinstance(item, Tensor) and item.ndim == 3 and len(item) == 3 and min(item.shape[1:]) >= 32
+    )

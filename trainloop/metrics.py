@@ -1,6 +1,6 @@
 """Losses and accuracy."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,12 @@ from trainloop.modules import device_of, in_mode
 from trainloop.progress import track
 
 DISTILLATION_TEMPERATURE = 4.0
+
+Loss = Callable[[Any, Any], Tensor]
+"""From a batch's output and target to its mean loss."""
+
+Metric = Callable[[Any, Any], float | Tensor]
+"""From a batch's output and target to its mean score."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,24 @@ def label_loss(output: Any, target: Any) -> Tensor:
             f"The data has label {int(target.max())}, and the network {logits.shape[1]} classes."
         )
     return F.cross_entropy(logits, target.to(logits.device, torch.long))
+
+
+def user_loss(loss: Loss, output: Any, target: Any) -> Tensor:
+    value = loss(output, target)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise InputError(
+            "loss(output, target) must return a tensor of one value: the batch's mean."
+        )
+    return value.reshape(())
+
+
+@torch.no_grad()
+def measure_metric(model: nn.Module, metric: Metric, batches: Sequence[Batch]) -> float:
+    """The metric's mean over the samples."""
+    with in_mode(model, training=False):
+        on_device = (batch.to(device_of(model)).map(torch.clone) for batch in batches)
+        total = sum(len(b) * float(metric(b.feed(model), b.target)) for b in on_device)
+    return total / sum(map(len, batches))
 
 
 @torch.no_grad()

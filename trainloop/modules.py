@@ -1,11 +1,12 @@
 """Working on a user's module without changing it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +30,32 @@ def dtype_of(module: nn.Module) -> torch.dtype:
     return next(floats, torch.float32)
 
 
-def clone(module: Module) -> Module:
+def integer_attributes(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """By submodule, the attributes that are an integer, or a tuple or list of integers."""
+
+    def is_integer(value: Any) -> bool:
+        return type(value) is int or isinstance(value, np.integer)
+
+    found: dict[str, dict[str, Any]] = {}
+    for path, part in module.named_modules():
+        for name, value in vars(part).items():
+            if is_integer(value):
+                found.setdefault(path, {})[name] = int(value)
+            elif type(value) in (tuple, list, torch.Size) and value and all(map(is_integer, value)):
+                found.setdefault(path, {})[name] = type(value)(map(int, value))
+    return found
+
+
+def set_integer_attributes(module: nn.Module, values: Mapping[str, Mapping[str, Any]]) -> None:
+    """Change those of `integer_attributes` that `values` names. Sequences keep their type."""
+    for path, attributes in integer_attributes(module).items():
+        for name, old in attributes.items():
+            new = type(old)(values.get(path, {}).get(name, old))
+            if new != old:
+                vars(module.get_submodule(path))[name] = new
+
+
+def clone(module: Module, *, share_tensors: bool = False) -> Module:
     """A deep copy. Cached results, such as a weight norm's weight, are copied detached."""
     if not isinstance(module, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not a {type(module).__name__}.")
@@ -39,7 +65,8 @@ def clone(module: Module) -> Module:
         for value in vars(part).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(module, cached)
+    shared = {id(t): t for t in named_tensors(module).values()} if share_tensors else {}
+    return copy.deepcopy(module, cached | shared)
 
 
 def working_copy(module: Module) -> Module:

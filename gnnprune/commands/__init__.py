@@ -1,1 +1,1 @@
-"""`train` and `evaluate`, and what they share."""
+"""The commands, and what they share."""

@@ -42,7 +42,12 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
             f"There are no weights for {settings.net} on {settings.data}. Give --weights, or train "
             f"them: python train.py --net {settings.net} --data {settings.data}"
         )
-    analysis = subject.analyse()
+    analysis = subject.analyse(settings.max_layer_ratio)
+    if analysis.program.parts:
+        raise InputError(
+            f"{analysis.program.why_parts}. So it has no ONNX file to time. "
+            "gnnprune.prune, in Python, prunes such a network in parts."
+        )
     budgets = [Budget(*budget) for budget in settings.budgets]
     refusals = _refusals(analysis, budgets)
 

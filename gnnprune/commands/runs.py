@@ -85,13 +85,13 @@ def check_unused(out: str | None) -> None:
 
 
 def start_run(command: str, settings: Common, out: str | None) -> Run:
-    folder = Path(out) if out else _new_folder(command, str(settings.net))
+    folder = Path(out) if out else new_folder(command, str(settings.net))
     run = Run(folder, command, asdict(settings), time.time())
     run.write()
     return run
 
 
-def _new_folder(command: str, net: str) -> Path:
+def new_folder(command: str, net: str) -> Path:
     label = re.sub(r"[^\w.-]", "_", net.rpartition(":")[2])
     stem = f"{command}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):

@@ -28,10 +28,12 @@ class Subject:
     origin: Origin
     settings: Common
 
-    def analyse(self) -> Analysis:
+    def analyse(self, max_layer_ratio: float | None = None) -> Analysis:
         size, seed = self.settings.calibration, self.settings.seed
         sample = draw_sample(self.train.sample(size, seed), size, seed=seed)
-        return analyse(self.model, sample, keep=self.settings.keep, seed=seed)
+        return analyse(
+            self.model, sample, keep=self.settings.keep, max_layer_ratio=max_layer_ratio, seed=seed
+        ).check_prunable()
 
     def describe_data(self) -> str:
         name = self.settings.data

@@ -43,7 +43,7 @@ class Sweep:
 
     @cached_property
     def _one_sample(self) -> Batch:
-        return self.analysis.sample[0].resized(1)
+        return self.analysis.signature.example.resized(1)
 
     def announce_retraining(self, budgets: int) -> None:
         if epochs := self.settings.retrain_epochs:
@@ -104,7 +104,7 @@ class Sweep:
 
         with tempfile.TemporaryDirectory() as folder:
             original = Path(folder) / ONNX_FILE
-            export_onnx(self.analysis.model, self.analysis.program.signature, original)
+            export_onnx(self.analysis.model, self.analysis.signature, original)
             files = [original, *dict.fromkeys(file_of(r, s) for r in record.runs for s in r.stages)]
             stopwatches = [onnx_stopwatch(file, self._one_sample) for file in files]
             times = dict(zip(files, time_interleaved(stopwatches), strict=True))
@@ -133,13 +133,13 @@ class Sweep:
         return replace(pruned, model=model)
 
     def _costs(self, model: nn.Module) -> Profile:
-        costs = count_costs(model, self.analysis.sample, _HARDWARE)
+        costs = count_costs(model, [self.analysis.signature.example], _HARDWARE)
         return replace(costs, gpu_ms=gpu_time(model, self._one_sample))
 
     def _measure(self, label: str, model: nn.Module, costs: Profile, channels: int) -> Stage:
         if not isinstance(model, QuantizedNetwork):
             model = clone(model)
-            prefer_channels_last(model, self.analysis.program.signature.example)
+            prefer_channels_last(model, self.analysis.signature.example)
         quality = measure_quality(model, self.subject.test, f"testing {label}")
         say(f"{label}: {quality.accuracy:.2f}%")
         return Stage(

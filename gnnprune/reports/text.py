@@ -1,6 +1,8 @@
-"""Plain-text tables."""
+"""Plain-text reports."""
 
 from collections.abc import Sequence
+
+from graphs import Part
 
 
 def align(rows: Sequence[Sequence[str]]) -> str:
@@ -10,3 +12,9 @@ def align(rows: Sequence[Sequence[str]]) -> str:
         "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
         for first, *others in rows
     )
+
+
+def describe_parts(parts: Sequence[Part], why: str) -> list[str]:
+    """A line on the parts that were captured, if the whole could not be."""
+    names = ", ".join(dict.fromkeys(part.module for part in parts))
+    return [f"{why}. So these parts are handled on their own: {names}."] if parts else []

@@ -1,16 +1,25 @@
 """Operators that treat each channel on its own."""
 
+from collections.abc import Sequence
+
 from graphs.kinds import ACTIVATIONS, COPIES, POOLS
-from graphs.program import Op
-from graphs.tracker import Axes, Rule, Tracker
+from graphs.program import Op, Ref
+from graphs.sizes import origin_of
+from graphs.stated import first_stated
+from graphs.tracker import Axes, Rule, Tracker, untracked
 
 
 def elementwise(op: Op, tracker: Tracker) -> Axes:
-    """Operands are aligned on their last axis. One that is broadcast ties nothing."""
-    shape = tracker.shape(op)
     operands = [item for item in (*op.args, *op.kwargs.values()) if tracker.is_tensor(item)]
+    return broadcast(op, tracker, tracker.shape(op), operands)
+
+
+def broadcast(
+    op: Op, tracker: Tracker, shape: Sequence[int], operands: Sequence[Ref], trailing: int = 0
+) -> Axes:
+    """Line operands up from their last axis but `trailing`. A broadcast axis ties nothing."""
     result = []
-    for axis in range(-len(shape), 0):
+    for axis in range(-len(shape), -trailing):
         lined_up = [
             tracker.axes(operand)[axis]
             for operand in operands
@@ -20,49 +29,110 @@ def elementwise(op: Op, tracker: Tracker) -> Axes:
     return result
 
 
-def per_channel(op: Op, tracker: Tracker) -> Axes:
-    """Batch norm and PReLU: each further tensor holds one value per index of axis 1."""
+def unchanged(op: Op, tracker: Tracker) -> Axes:
+    return tracker.axes(op.args[0])
+
+
+def scaling(op: Op, tracker: Tracker) -> Axes:
+    """A factor such as `q.shape[-1] ** -0.5` changes with the cut."""
+    if isinstance(op.args[1], int | float) and origin_of(factor := first_stated(op, op.args[1])):
+        tracker.scales.append((op, factor, 1 if op.kind == "mul" else -1))
+    return elementwise(op, tracker)
+
+
+def per_channel(op: Op, tracker: Tracker) -> Axes | list[Axes]:
+    """Batch norm, instance norm and PReLU: each further tensor has one value per index of axis 1.
+
+    Statistics, where they are taken, span the other axes. That is how weights are standardised.
+    """
     axes = tracker.axes(op.args[0])
     for vector in filter(tracker.is_tensor, op.args[1:]):
         if tracker.shape(vector) not in ((), (1,)):
             tracker.tie(op, axes[1], *tracker.axes(vector))
-    return axes
+    if op.argument("training"):
+        tracker.mix(op, op.args[0], 0, *range(2, len(axes)))
+    elif op.argument("use_input_stats"):
+        tracker.pin(f"{op} mixes them", *axes[2:])
+    return _first_result(op, tracker, axes)
+
+
+def per_channel_map(op: Op, tracker: Tracker) -> Axes:
+    """Channel c of the result comes from channel c of the first operand, in a map of any size."""
+    axes = tracker.axes(op.args[0])
+    tracker.pin(f"{op} mixes them", *axes[2:])
+    for name in op.reads[1:]:
+        tracker.pin_value(f"they steer {op}", name)
+    return [None, axes[1], *[None] * (len(tracker.shape(op)) - 2)]
 
 
 def spatial(op: Op, tracker: Tracker) -> Axes | list[Axes]:
     """Pooling and resizing mix the last one, two or three axes."""
     axes = tracker.axes(op.args[0])
-    rank = int(op.kind[-2])
+    rank = next(int(letter) for letter in op.kind if letter.isdigit())
     tracker.pin(f"{op} mixes them", *axes[-rank:])
     result = [*axes[:-rank], *[None] * rank]
-    returns_indices = isinstance(tracker.program.examples[op.name], tuple | list)
-    return [result, result] if returns_indices else result
+    return result if tracker.is_tensor_name(op.name) else [result, result]
 
 
-def reduction(op: Op, tracker: Tracker) -> Axes:
+def along(op: Op, tracker: Tracker) -> Axes | list[Axes]:
+    """Operators that work by position along `dim`, and leave the other axes alone."""
     axes = tracker.axes(op.args[0])
-    reduced = {axis % len(axes) for axis in op.argument("dim") or range(len(axes))}
-    tracker.pin(f"{op} mixes them", *(axes[axis] for axis in reduced))
-    if op.argument("keepdim"):
-        return [None if axis in reduced else ids for axis, ids in enumerate(axes)]
-    return [ids for axis, ids in enumerate(axes) if axis not in reduced]
+    named = (-2, -1) if op.kind in ("tril", "triu") else op.argument("dims", op.argument("dim"))
+    if named is None or named == []:
+        tracker.pin(f"{op} works on them by position", *axes)
+        return untracked(tracker.shape(op))
+    for axis in [named] if isinstance(named, int) else named:
+        tracker.pin(f"{op} works on them by position", axes[axis])
+        axes[axis] = None
+    if op.kind == "gather":
+        picks = tracker.axes(op.argument("index"))
+        same = zip(tracker.shape(op), tracker.shape(op.args[0]), strict=True)
+        for axis, (after, before) in enumerate(same):
+            axes[axis] = tracker.tie(op, picks[axis], axes[axis] if after == before else None)
+        tracker.pin(f"{op} works on them by position", *_lost(tracker.axes(op.args[0]), axes))
+    else:
+        for name in op.reads[1:]:
+            tracker.pin_value(f"they steer {op}", name)
+    return axes if tracker.is_tensor_name(op.name) else [axes, axes]
 
 
-def softmax(op: Op, tracker: Tracker) -> Axes:
-    axes = tracker.axes(op.args[0])
-    tracker.pin(f"{op} mixes them", axes[op.argument("dim")])
-    return axes
+def _lost(before: Axes, after: Axes) -> Axes:
+    return [old for old, new in zip(before, after, strict=True) if new is None]
+
+
+def _first_result(op: Op, tracker: Tracker, axes: Axes) -> Axes | list[Axes]:
+    if tracker.is_tensor_name(op.name):
+        return axes
+    return [axes] + [untracked(x.shape) for x in tracker.program.examples[op.name][1:]]
 
 
 _RESIZES = {
-    *("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
-    *("upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
+    *(
+        f"{mode}{rank}d"
+        for mode in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in "123"
+    ),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+}
+_LIKE = {f"{start}_like" for start in ("zeros", "ones", "empty", "full", "rand", "randn")}
+_UNTAGGED = {
+    *("where", "masked_fill", "copy", "fill", "zero", "floor_divide", "threshold", "square"),
+    *("hardshrink", "softshrink", "rsub", "clip", "__and__", "__or__", "isclose"),
+    *("true_divide", "multiply", "divide", "subtract", "negative", "absolute", "special_expit"),
 }
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys({*ACTIVATIONS, *COPIES, "where", "masked_fill"}, elementwise),
-    **dict.fromkeys({"batch_norm", "prelu"}, per_channel),
-    **dict.fromkeys(POOLS | _RESIZES, spatial),
-    **dict.fromkeys({"mean", "sum", "amax", "amin"}, reduction),
-    **dict.fromkeys({"softmax", "log_softmax"}, softmax),
+    **dict.fromkeys({*ACTIVATIONS, *_LIKE, *_UNTAGGED}, elementwise),
+    **dict.fromkeys(COPIES, unchanged),
+    **dict.fromkeys({"mul", "div"}, scaling),
+    **dict.fromkeys({"batch_norm", "_native_batch_norm_legit", "instance_norm"}, per_channel),
+    **dict.fromkeys(
+        {*POOLS, *(f"{pool}_with_indices" for pool in POOLS), *_RESIZES},
+        spatial,
+    ),
+    **dict.fromkeys({"roll", "flip", "cumsum", "cumprod", "sort", "topk", "tril", "triu"}, along),
+    **dict.fromkeys({"index_select", "gather"}, along),
+    "prelu": per_channel,
+    "grid_sampler": per_channel_map,
 }

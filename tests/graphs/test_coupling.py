@@ -2,7 +2,7 @@ import torch
 from torch import nn
 
 from gnnprune.zoo import CifarResNet, LeNet5, WideResNet
-from graphs import PINNED, basic_features, build_graph, couple
+from graphs import basic_features, build_graph, couple
 from tests.helpers import program_of
 
 IMAGES = torch.randn(2, 3, 32, 32)
@@ -18,11 +18,12 @@ def test_a_residual_stream_is_one_family_of_sets():
     assert coupling.count == streams + inside_blocks
 
 
-def test_a_padded_shortcut_couples_only_the_channels_between_its_zeros():
+def test_a_padded_shortcut_couples_the_channels_between_its_zeros_and_keeps_both_sides_equal():
     coupling = couple(program_of(CifarResNet(1), IMAGES))
     widened = filters(coupling, "layer2.0.conv2")
     assert torch.equal(widened[8:24], filters(coupling, "conv1"))
-    assert (widened[:8] == PINNED).all()
+    assert torch.equal(widened[:8], widened[24:])
+    assert len(widened.unique()) == 24
 
 
 def test_a_flattened_channel_owns_a_run_of_inputs():

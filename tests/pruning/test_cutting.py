@@ -3,8 +3,8 @@ import torch
 from torchvision.models import DenseNet
 
 from gnnprune.zoo import CifarResNet, LeNet5, WideResNet
-from graphs import run
-from pruning import BASELINE_SCORERS, Budget, UnreachableBudget, choose, cut, gate_hook, prune_to
+from graphs import gate_hook, run
+from pruning import BASELINE_SCORERS, Budget, UnreachableBudget, choose, cut, prune_to
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
 from trainloop import Batch, InputError
 

@@ -1,0 +1,109 @@
+"""Constructs that break pruning tools. `prune` itself compares each cut with the gated network."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import gnnprune
+from graphs import couple, gate_hook, run
+from pruning import Budget, Cost, choose, cut
+from tests.awkward import CASES
+from tests.helpers import as_if_trained, program_of, relative_error
+from tests.spellings import BLOCKS, chain
+from trainloop import Batch, float_outputs
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm` is deprecated|oneDNN)")
+
+
+def macs_by_torch(model, inputs):
+    """For one sample. The fused attention and LSTM kernels are off, as the counter misses them."""
+    with (
+        torch.backends.mkldnn.flags(enabled=False),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
+        model(*inputs)
+    return counter.get_total_flops() // 2 // len(inputs[0])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_awkward_network_is_pruned_trained_and_reloaded(name, tmp_path):
+    build, shapes = CASES[name]
+
+    def inputs(size):
+        return tuple(torch.randn(size, *shape[1:]) for shape in shapes)
+
+    model, data, x = as_if_trained(build()), [(inputs(8), None), (inputs(8), None)], inputs(5)
+    small = gnnprune.prune(model, data, max_macs=0.6)
+    assert type(small.model) is build
+    assert small.cut.macs == (macs_by_torch(model, x), macs_by_torch(small.model, x))
+    assert small.cut.macs[1] <= 0.6 * small.cut.macs[0]
+    assert not any("trial cut" in pin.reason for pin in small.cut.pins)
+
+    trained = gnnprune.retrain(small, data)
+    sum(y.sum() for y in float_outputs(trained.model.train()(*x))).backward()
+    assert all(p.grad is not None for p in trained.model.parameters() if p.requires_grad)
+    trained.save(tmp_path)
+    again = gnnprune.load(tmp_path, model=build())
+    torch.testing.assert_close(again(*x), trained.model.eval()(*x))
+    assert repr(again) == repr(trained.model)
+
+
+def check_cut_equals_gated(model):
+    """With the rules alone: no trial cut may pin what they get wrong."""
+    x = torch.randn(5, 3, 4, 4)
+    program = program_of(model, x)
+    coupling = couple(program)
+    cost = Cost.of("prune", model, program, coupling)
+    for _ in range(3):
+        kept = choose(torch.rand(coupling.count), coupling, cost, Budget("prune", 0.35))
+        gated = run(program, Batch((x,)), gate_hook(coupling, kept))
+        smaller = cut(model, program, coupling, kept)
+        assert relative_error(smaller(x), gated) < 1e-4
+        assert relative_error(model(x), gated) > 1e-3
+    return coupling
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_channels_are_cut_through_each_spelling(name):
+    coupling = check_cut_equals_gated(as_if_trained(chain(name)))
+    pinned = {pin.layer: pin.channels for pin in coupling.pins}
+    assert pinned == ({"2": 5, "1.inner": 4} if name == "literal slice" else {"2": 5})
+
+
+class Composed(nn.Module):
+    """Blocks in series, joined by residual sums, products and concatenations."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.stem, self.blocks = nn.Conv2d(3, 12, 1), nn.ModuleList()
+        self.joins = [draw.choice(["none", "add", "multiply", "concatenate"]) for _ in range(3)]
+        width = 12
+        for join in self.joins:
+            block = BLOCKS[draw.choice(sorted(BLOCKS))](width)
+            if block.inner.out_channels == width:
+                # Without layers of its own, its construct meets its neighbours' constraints.
+                block.inner = nn.Identity()
+            if block.outer.in_channels == 24 and join == "none":
+                block.outer, width = nn.Identity(), 24
+            self.blocks.append(block)
+            width *= 2 if join == "concatenate" else 1
+        self.head = nn.Conv2d(width, 5, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block, join in zip(self.blocks, self.joins, strict=True):
+            y = block(x)
+            if join == "concatenate":
+                y = torch.cat([x, y], 1)
+            x = x + y if join == "add" else x * y.sigmoid() if join == "multiply" else y
+        return self.head(x)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_random_composition_equals_its_gated_network(seed):
+    check_cut_equals_gated(as_if_trained(Composed(random.Random(seed))))
