@@ -12,13 +12,14 @@ import time
 from pathlib import Path
 
 import torch
-from public_networks import NAMES, build, inputs
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import gnnprune
 from trainloop import clone, float_outputs
+
+from public_networks import NAMES, build, inputs
 
 TARGET = 0.7
 TOOLS = ("gnnprune", "Torch-Pruning")

@@ -9,6 +9,13 @@ from torch import Tensor, nn
 
 from trainloop import float_outputs
 
+CRITERIA: dict[str, Callable[[], Any]] = {
+    "group L2": lambda: tp.importance.GroupMagnitudeImportance(p=2),
+    "group L1": lambda: tp.importance.GroupMagnitudeImportance(p=1),
+    "batch norm scale": tp.importance.BNScaleImportance,
+    "LAMP": tp.importance.LAMPImportance,
+    "FPGM": tp.importance.FPGMImportance,
+}
 _PROJECTIONS = ("qkv", "q", "kv", "q_lin", "k_lin", "v_lin", "to_qkv")
 _HEAD_COUNTS = ("num_heads", "n_heads")
 
@@ -38,9 +45,10 @@ def prune_in_steps(
     *,
     steps: int,
     ignored: list[nn.Module],
+    criterion: str = "group L2",
     global_pruning: bool = False,
 ) -> None:
-    """Cut `model` in place by group L2, a little at a time, until it is small enough."""
+    """Cut `model` in place by one of `CRITERIA`, a little at a time, until it is small enough."""
     attentions = {
         module: getattr(module, count)
         for module in model.modules()
@@ -56,7 +64,7 @@ def prune_in_steps(
     pruner = tp.pruner.BasePruner(
         model,
         x,
-        tp.importance.GroupMagnitudeImportance(p=2),
+        CRITERIA[criterion](),
         global_pruning=global_pruning,
         pruning_ratio=0.9,
         iterative_steps=steps,

@@ -15,8 +15,8 @@ from graphs import (
     Data,
     basic_features,
     build_graph,
-    fisher_per_cost,
     full_features,
+    per_cost,
     standardise,
 )
 from pruning import Analysis
@@ -28,18 +28,22 @@ _NAMES: dict[FeatureSet, tuple[str, ...]] = {"basic": BASIC_FEATURES, "full": FE
 
 @dataclass(frozen=True)
 class GNNScorer:
-    """With the full features, the network predicts a correction to the Fisher ranking."""
+    """With the full features, the network predicts a correction to the `residual` ranking.
+
+    Without `edges` it sees each set alone, which shows what the graph adds.
+    """
 
     network: GNNPrunningNet
     features: FeatureSet
+    edges: bool = True
 
     @classmethod
-    def untrained(cls, features: FeatureSet = "full") -> "GNNScorer":
+    def untrained(cls, features: FeatureSet = "full", *, edges: bool = True) -> "GNNScorer":
         network = GNNPrunningNet(len(_NAMES[features]))
         if features == "full":
-            # Training then starts from the Fisher ranking itself.
+            # Training then starts from the `residual` ranking itself.
             nn.init.zeros_(network.head.weight)
-        return cls(network, features)
+        return cls(network, features, edges)
 
     def graph(self, analysis: Analysis, price: Tensor) -> Data:
         """The PyG graph that the network reads. The full features come with a `prior`."""
@@ -51,7 +55,9 @@ class GNNScorer:
             features = full_features(program, coupling, statistics, price)
             graph = build_graph(program, coupling, features, statistics.neighbours)
             hubs = graph.num_nodes - coupling.count
-            graph.prior = F.pad(fisher_per_cost(statistics, price), (0, hubs))
+            graph.prior = F.pad(per_cost(statistics.residual_fisher, price), (0, hubs))
+        if not self.edges:
+            graph.edge_index = graph.edge_index[:, :0]
         return graph.to(device_of(self.network))
 
     def logits(self, graph: Data) -> Tensor:
@@ -69,6 +75,7 @@ class GNNScorer:
             "scorer",
             self.network.state_dict(),
             features=_NAMES[self.features],
+            edges=self.edges,
             width=self.network.out_channels,
             layers=len(self.network.convolutions),
         )
@@ -83,4 +90,4 @@ class GNNScorer:
         with torch.device("meta"):
             network = GNNPrunningNet(len(names), details["width"], details["layers"])
         network.load_state_dict(tensors, assign=True)
-        return cls(network, features)
+        return cls(network, features, details["edges"])

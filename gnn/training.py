@@ -1,46 +1,61 @@
-"""Training a scorer on one network."""
+"""Training one scorer on one network, or on several at once."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
 from gnn.loss import LossRecipe, ScorerLoss
-from gnn.scorer import FeatureSet, GNNScorer
+from gnn.scorer import GNNScorer
 from gnn.validation import choose_strength
 from pruning import Analysis
-from trainloop import Batch, EpochObserver, RandomBatches, Schedule, Step, device_of, fit, seeded
+from trainloop import Batch, EpochObserver, RandomBatches, Schedule, Step, device_of, fit
+
+
+@dataclass(frozen=True)
+class _InTurns:
+    """Step i of an epoch takes a batch for network i modulo their number."""
+
+    analyses: Sequence[Analysis]
+    steps: int
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        sources = [iter(RandomBatches(analysis.sample, self.steps)) for analysis in self.analyses]
+        return (next(sources[step % len(sources)]) for step in range(self.steps))
 
 
 def train_scorer(
-    analysis: Analysis,
-    features: FeatureSet,
+    scorer: GNNScorer,
+    analyses: Sequence[Analysis],
     recipe: LossRecipe,
     schedule: Schedule,
     *,
     steps: int,
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
-) -> GNNScorer:
-    """Each epoch takes `steps` batches of the calibration sample. The network stays frozen."""
-    with seeded(analysis.seed):
-        scorer = GNNScorer.untrained(features)
-    scorer.network.to(device_of(analysis.model))
-    graph = scorer.graph(analysis, analysis.price("macs"))
-    loss = ScorerLoss(analysis, recipe, schedule.epochs)
+) -> None:
+    """Train in place. An epoch takes `steps` batches of each network's calibration sample."""
+    scorer.network.to(device_of(analyses[0].model)).strength.fill_(1)
+    graphs = [scorer.graph(analysis, analysis.price("macs")) for analysis in analyses]
+    losses = [ScorerLoss(analysis, recipe, schedule.epochs) for analysis in analyses]
 
     def objective(batch: Batch, step: Step) -> dict[str, Tensor]:
-        return loss(scorer.logits(graph), batch, step)
+        turn = step.index % len(analyses)
+        return losses[turn](scorer.logits(graphs[turn]), batch, step)
 
     fit(
         scorer.network,
         objective,
-        RandomBatches(analysis.sample, steps),
+        _InTurns(analyses, steps * len(analyses)),
         schedule,
-        seed=analysis.seed,
+        seed=analyses[0].seed,
         checkpoint=checkpoint,
         on_epoch=on_epoch,
         label="training the scorer",
     )
-    if features == "full":
-        choose_strength(scorer, graph, analysis)
-    return scorer
+    if scorer.features == "full":
+        choose_strength(scorer, graphs, analyses)

@@ -1,10 +1,11 @@
-"""How far to trust a trained correction to the Fisher ranking.
+"""How far to trust a trained correction to the `residual` ranking.
 
 Training sees the gated network before refit, and refit repairs some cuts far better than others.
 So the correction's strength is chosen by the loss that is left after a real refit.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,19 +15,23 @@ from graphs import Data, gate_hook, run
 from pruning import Analysis, cut_to_limit, refit
 from trainloop import distillation_loss, first_samples, seeded, track
 
-STRENGTHS = (0.125, 0.25, 0.5, 1.0)
-_KEPT_MACS = (0.6, 0.35)
-_SAMPLES = 256
+STRENGTHS = (0.125, 0.35, 1.0)
+_KEPT_MACS = 0.45
+_SAMPLES = 192
 
 
 @torch.no_grad()
-def choose_strength(scorer: GNNScorer, graph: Data, analysis: Analysis) -> None:
+def choose_strength(
+    scorer: GNNScorer, graphs: Sequence[Data], analyses: Sequence[Analysis]
+) -> None:
     """Set the network's `strength` to the best of `STRENGTHS`, on calibration samples."""
     losses = {}
     for strength in track(STRENGTHS, "validating the scorer"):
         scorer.network.strength.fill_(strength)
-        scores = scorer.logits(graph)
-        losses[strength] = math.prod(loss_after_refit(analysis, scores, k) for k in _KEPT_MACS)
+        losses[strength] = math.prod(
+            loss_after_refit(analysis, scorer.logits(graph), _KEPT_MACS)
+            for graph, analysis in zip(graphs, analyses, strict=True)
+        )
     scorer.network.strength.fill_(min(losses, key=losses.__getitem__))
 
 
@@ -39,5 +44,5 @@ def loss_after_refit(analysis: Analysis, scores: Tensor, kept_macs: float) -> fl
     gates = gate_hook(coupling, kept)
     return sum(
         float(distillation_loss(run(fitted, batch, gates), run(program, batch), batch.target))
-        for batch in first_samples(reversed(analysis.sample), _SAMPLES)
+        for batch in first_samples(reversed(analysis.sample), 2 * _SAMPLES)
     )

@@ -67,9 +67,9 @@ def prune(
 ) -> Pruned:
     """Remove `ratio` of the channels, or keep at most a fraction of the MACs or parameters.
 
-    `scorer` is `gnn` (the bundled one), `fisher`, `l2`, `random`, a scorer file or the result of
-    `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output channels,
-    and none loses more than `max_layer_ratio`, a fraction or one for each regex.
+    `scorer` is `gnn` (the bundled one), `residual`, `fisher`, `l2`, `random`, a scorer file or the
+    result of `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output
+    channels, and none loses more than `max_layer_ratio`: a fraction, or one for each regex.
     `loss(output, target)` replaces distillation in scoring. `metric(output, target)` is reported
     before and after, on the calibration sample.
     """
@@ -82,6 +82,7 @@ def prune(
     analysis = analyse(
         model, sample, keep=keep, max_layer_ratio=max_layer_ratio, loss=loss, seed=seed
     ).check_prunable()
+    analysis = replace(analysis, refits=refit)
     before = measure_metric(analysis.model, metric, sample) if metric else None
     check_reachable(analysis.coupling, analysis.cost(budget.kind), budget)
     scores = score(analysis, analysis.price(budget.kind))
@@ -111,7 +112,7 @@ def train_scorer(
         checked, model = ScorerSettings(**settings), float_module(model)
     sample = draw_sample(data, calibration, seed=seed, unpack=unpack_for(model, unpack))
     analysis = analyse(model, sample, keep=keep, loss=loss, seed=seed).check_prunable()
-    return fit_scorer(analysis, checked)
+    return fit_scorer([analysis], checked)
 
 
 def inspect(

@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from gnnprune.settings import EvaluateSettings, InspectSettings, SettingsError, TrainSettings, flag
+from gnnprune.settings import (
+    PER_NETWORK,
+    EvaluateSettings,
+    InspectSettings,
+    SettingsError,
+    TrainSettings,
+    flag,
+    split_networks,
+)
 from gnnprune.shadowing import check_not_shadowed
 
 _COMMANDS = {
@@ -38,6 +46,8 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         for item in fields(settings):
+            if "help" not in item.metadata:
+                continue
             options: dict[str, Any] = {k: v for k, v in item.metadata.items() if k != "valid"}
             if item.default is False:
                 options["action"] = "store_true"
@@ -49,6 +59,8 @@ def build_parser() -> argparse.ArgumentParser:
                     else ",".join(map(str, item.default))
                 )
                 options["help"] += f" (default: {shown})"
+            if name == "train" and item.name in PER_NETWORK:
+                options["nargs"] = "+"
             command.add_argument(flag(item.name), **options)
         command.add_argument("--out", metavar="DIR", help="default: a new folder under ./runs")
         if name == "inspect":
@@ -74,6 +86,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         if isinstance(resume, str) and out not in (None, resume):
             raise SettingsError("--resume and --out name different folders.")
+        if command == "train":
+            given = split_networks(given)
         if not resume:
             _COMMANDS[command][0](**given)
         check_not_shadowed()

@@ -1,12 +1,13 @@
 """Finding a scorer by name, and training one from settings."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import gnn
 from gnnprune import bundled
 from gnnprune.settings import ScorerSettings
 from pruning import BASELINE_SCORERS, Analysis, Scorer
-from trainloop import EpochObserver, InputError, Schedule
+from trainloop import EpochObserver, InputError, Schedule, seeded
 
 
 def find_scorer(scorer: str | Path | Scorer) -> Scorer:
@@ -23,8 +24,20 @@ def find_scorer(scorer: str | Path | Scorer) -> Scorer:
     return gnn.GNNScorer.load(scorer)
 
 
+def starting_scorer(settings: ScorerSettings, seed: int) -> gnn.GNNScorer:
+    if settings.init is None:
+        with seeded(seed):
+            return gnn.GNNScorer.untrained(settings.features, edges=not settings.no_edges)
+    scorer = find_scorer(settings.init)
+    if not isinstance(scorer, gnn.GNNScorer):
+        raise InputError(f"--init takes bundled or a scorer file, not '{settings.init}'.")
+    if (scorer.features, scorer.edges) != (settings.features, not settings.no_edges):
+        raise InputError(f"--init {settings.init} was trained with other --features or --no-edges.")
+    return scorer
+
+
 def fit_scorer(
-    analysis: Analysis,
+    analyses: Sequence[Analysis],
     settings: ScorerSettings,
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
@@ -41,12 +54,14 @@ def fit_scorer(
     schedule = Schedule(
         settings.epochs, settings.lr, settings.opt, "steps" if settings.opt == "sgd" else "constant"
     )
-    return gnn.train_scorer(
-        analysis,
-        settings.features,
+    scorer = starting_scorer(settings, analyses[0].seed)
+    gnn.train_scorer(
+        scorer,
+        analyses,
         recipe,
         schedule,
         steps=settings.steps,
         checkpoint=checkpoint,
         on_epoch=on_epoch,
     )
+    return scorer

@@ -5,7 +5,7 @@ This file imports no torch, so that `--help` and typos are answered at once.
 
 import math
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ DEFAULT_SWEEP = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 DEFAULT_COMPRESSION = 0.18
 DEFAULT_CALIBRATION = 1024
 DEFAULT_ORIGINAL_EPOCHS = 10
+PER_NETWORK = ("net", "weights", "data")
 
 
 class SettingsError(ValueError):
@@ -165,6 +166,8 @@ class ScorerSettings(Checked):
     features: Literal["full", "basic"] = option(
         "full", "full, or basic: six numbers about each filter", one_of("full", "basic")
     )
+    no_edges: bool = option(False, "remove the graph's edges, to see what they add")
+    init: str | None = option(None, "start from a scorer: bundled, or a file (default: a new one)")
     gates: Literal["hard", "soft"] = option(
         "hard",
         "hard cuts at a sampled budget, soft multiplies by the scores",
@@ -191,11 +194,15 @@ class TrainSettings(ScorerSettings, Common):
         type=int,
         metavar="EPOCHS",
     )
+    others: tuple[dict[str, str], ...] = field(default=(), metadata={"valid": None})
+    """The `PER_NETWORK` options of each further network. They have no flag of their own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.weights and self.train_original:
             raise SettingsError("--train-original makes new weights, so it excludes --weights.")
+        if self.others and self.train_original:
+            raise SettingsError("--train-original takes a single network.")
 
 
 @dataclass(frozen=True)
@@ -207,6 +214,17 @@ class InspectSettings(Common):
         nargs="+",
         type=int,
     )
+
+
+def split_networks(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From lists of networks, weights and data to the first network's options and `others`."""
+    lists = {name: given[name] for name in PER_NETWORK if name in given}
+    count = len(lists.get("net", [DEFAULT_NET]))
+    for name, values in lists.items():
+        if len(values) != count and (name, len(values)) != ("data", 1):
+            raise SettingsError(f"{flag(name)} has {len(values)} values for {count} network(s).")
+    first, *others = ({n: v[index % len(v)] for n, v in lists.items()} for index in range(count))
+    return {**given, **first, **({"others": others} if others else {})}
 
 
 def _budget(help: str, valid: Range) -> Any:
@@ -230,7 +248,8 @@ class EvaluateSettings(Common):
         metavar="FRACTION",
     )
     scorer: str = option(
-        "gnn", "gnn (the run's scorer, else the bundled one), bundled, fisher, l2, random or a file"
+        "gnn",
+        "gnn (the run's, else the bundled one), bundled, residual, fisher, l2, random or a file",
     )
     run: str | None = option(
         None, "a train.py folder (default: the newest finished one that fits)", metavar="DIR"

@@ -15,7 +15,7 @@ FEATURES = (
     *BASIC_FEATURES,
     *("filter norm", "reader norm", "activation mean", "activation deviation", "active"),
     *("redundancy", "fisher", "cost", "fisher per cost", "fisher within layer"),
-    *("writers", "width", "depth"),
+    *("residual fisher per cost", "residual share", "writers", "width", "depth"),
 )
 
 
@@ -60,8 +60,9 @@ def full_features(
         *(_log(elements), bias, _log(filter_norm), _log(reader_norm)),
         statistics.mean / statistics.deviation.clamp_min(1e-8),
         *(_log(statistics.deviation), statistics.active, statistics.redundancy),
-        *(fisher, _log(cost), fisher_per_cost(statistics, cost)),
+        *(fisher, _log(cost), per_cost(statistics.fisher, cost)),
         fisher - over_writers(layer_fisher),
+        *(per_cost(statistics.residual_fisher, cost), _log(statistics.residual_fisher) - fisher),
         _log(torch.as_tensor(writers)),
         _log(over_writers(lambda site: constant(site, len(site.sets)))),
         over_writers(lambda site: constant(site, program.position[site.op.name])),
@@ -69,9 +70,9 @@ def full_features(
     return standardise(torch.stack(columns, 1))
 
 
-def fisher_per_cost(statistics: ChannelStatistics, cost: Tensor) -> Tensor:
-    """log(Fisher information / cost), shape (S,), centred on its median."""
-    ratio = _log(statistics.fisher) - _log(cost)
+def per_cost(information: Tensor, cost: Tensor) -> Tensor:
+    """log(information / cost), shape (S,), centred on its median."""
+    ratio = _log(information) - _log(cost)
     return ratio - ratio.median()
 
 

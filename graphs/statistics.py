@@ -1,14 +1,16 @@
 """What the calibration sample shows about each channel set."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from graphs.coupling import PINNED, Coupling, Site, collect
+from graphs.coupling import Coupling, Site, collect
 from graphs.gating import gated_sites, operand_of, run_gated
+from graphs.moments import Moments
 from graphs.program import Op, Program
 from graphs.runner import run
 from graphs.tracing import explain
@@ -23,23 +25,20 @@ from trainloop import (
     user_loss,
 )
 
-NEIGHBOURS = 4
-_ROWS_PER_BATCH = 1024
-# Correlations are found within blocks of this many sets, which bounds their memory.
-_BLOCK = 1024
-
 
 @dataclass(frozen=True)
 class ChannelStatistics:
     """Each tensor is (S,), but for `neighbours` (2, E): pairs of strongly correlated sets.
 
-    Activations are taken where layers read them. `fisher` is the expected square of the
-    distillation loss's gradient with respect to a gate on the set, which is proportional to the
-    loss that removing the set causes, to second order. `redundancy` is the strongest absolute
-    correlation with another set.
+    Activations are taken where layers read them. `fisher` is the expected square of the loss's
+    gradient with respect to a gate on the set, which is proportional to the loss that removing
+    the set causes, to second order. `residual_fisher` is the same for a gate on only that part of
+    the set which more important sets cannot predict, and so which refit cannot restore.
+    `redundancy` is the strongest absolute correlation with another set.
     """
 
     fisher: Tensor
+    residual_fisher: Tensor
     mean: Tensor
     deviation: Tensor
     active: Tensor
@@ -50,121 +49,101 @@ class ChannelStatistics:
 def measure_channels(
     program: Program, coupling: Coupling, sample: Sequence[Batch], loss: Loss | None = None
 ) -> ChannelStatistics:
-    """One forward and one backward pass over the sample. Uses torch's seed.
+    """One and a half passes, forward and backward, over the sample. Uses torch's seed.
 
     The Fisher information is that of `loss` if there is one. Otherwise it needs no labels.
     """
-    moments = {site.op: _Moments(site) for site in coupling.readers if site.is_prunable}
-    fisher = torch.zeros(coupling.count)
-    for batch in track(sample, "measuring channels"):
-        fisher += _gate_gradients(program, coupling, moments, batch, loss).square().sum(0)
-    if not fisher.isfinite().all():
-        raise InputError("The network gives NaN or infinity on the calibration data.")
+    moments = {site.op: Moments(site) for site in coupling.readers if site.is_prunable}
+    probe = _Probe(program, coupling, moments, loss)
+    first_half = sample[: math.ceil(len(sample) / 2)]
+    fisher = probe.fisher(track(first_half, "measuring channels"), with_residuals=False)[0]
 
     totals = torch.zeros(5, coupling.count)
     pairs = [torch.empty(2, 0, dtype=torch.long)]
     for reader in moments.values():
         for block in reader.blocks:
-            values, neighbours = block.summarise()
-            totals[:, block.sets] += torch.cat([values, torch.ones(1, len(block.sets))])
+            sets, values, neighbours = block.summarise(fisher)
+            totals[:, sets] += torch.cat([values, torch.ones(1, len(sets))])
             pairs.append(neighbours)
     mean, deviation, active, redundancy = totals[:4] / totals[4].clamp_min(1)
-    fisher /= sum(len(batch) for batch in sample)
-    return ChannelStatistics(fisher, mean, deviation, active, redundancy, torch.cat(pairs, 1))
+
+    again, residual = probe.fisher(track(sample, "measuring redundancy"), with_residuals=True)
+    return ChannelStatistics(
+        (fisher + 2 * again) / 3, residual, mean, deviation, active, redundancy, torch.cat(pairs, 1)
+    )
 
 
-class _Block:
-    """Running first and second moments of some sets' activations."""
+class _Probe:
+    """Runs batches with a gate of its own for each sample at each site."""
 
-    def __init__(self, sets: Tensor) -> None:
-        self.sets = sets
-        self.rows = 0
-        self.sums = torch.zeros(len(sets))
-        self.active = torch.zeros(len(sets))
-        self.products = torch.zeros(len(sets), len(sets))
+    def __init__(
+        self, program: Program, coupling: Coupling, moments: dict[Op, Moments], loss: Loss | None
+    ) -> None:
+        self.program, self.moments, self.loss = program, moments, loss
+        self.count, self.sites = coupling.count, gated_sites(coupling)
 
-    def add(self, values: Tensor) -> None:
-        self.rows += len(values)
-        self.sums += values.sum(0).cpu()
-        self.active += (values > 0).sum(0).cpu()
-        self.products += (values.T @ values).cpu()
+    def fisher(self, batches: Iterable[Batch], *, with_residuals: bool) -> Tensor:
+        """(2, S): plain and residual. Without residuals, this feeds the moments that give them."""
+        total, samples = torch.zeros(2, self.count), 0
+        for batch in batches:
+            total += self._gradients(batch, with_residuals).square().sum(1)
+            samples += len(batch)
+        if not total.isfinite().all():
+            raise InputError("The network gives NaN or infinity on the calibration data.")
+        return total / samples
 
-    def summarise(self) -> tuple[Tensor, Tensor]:
-        """Mean, deviation, active fraction and redundancy (4, n), and correlated pairs (2, E)."""
-        mean = self.sums / self.rows
-        covariance = self.products / self.rows - mean.outer(mean)
-        deviation = covariance.diagonal().clamp_min(0).sqrt()
-        correlation = (covariance / deviation.outer(deviation).clamp_min(1e-12)).abs().clamp_max(1)
-        strength, index = correlation.fill_diagonal_(0).topk(min(NEIGHBOURS, len(self.sets)))
-        pairs = torch.stack([self.sets[index], self.sets[:, None].expand_as(index)])
-        values = torch.stack([mean, deviation, self.active / self.rows, strength[:, 0]])
-        return values, pairs[:, strength > 0]
+    @torch.enable_grad()
+    def _gradients(self, batch: Batch, with_residuals: bool) -> Tensor:
+        """(2, N, S): each sample's gradients with respect to each set's two gates."""
+        gates: list[tuple[Site, Tensor, tuple[int, ...]]] = []
 
+        def attach_gates(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if op.name not in self.sites:
+                return op.target(*args, **kwargs)
+            placed = []
+            for site in self.sites[op.name]:
+                gate = self._gate(site, operand_of(site, op, args), len(batch))
+                placed.append((site, gate))
+                gates.append((site, gate, (0,) if op in self.moments else (0, 1)))
+            if op in self.moments and with_residuals:
+                shift = torch.zeros_like(gate, requires_grad=True)
+                gates.append((site, shift, (1,)))
+                residual = self.moments[op].unpredictable(args[0].detach())
+                args = (torch.addcmul(args[0], residual, shift), *args[1:])
+            elif op in self.moments:
+                self.moments[op].add(args[0].detach())
+            return run_gated(op, args, kwargs, placed)
 
-class _Moments:
-    """The activations that one layer reads."""
-
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self.sets = site.sets[site.sets != PINNED].unique()
-        self.blocks = [_Block(sets) for sets in self.sets.split(_BLOCK)]
-        local = torch.searchsorted(self.sets, site.sets)
-        self.local_sets = torch.where(site.sets == PINNED, PINNED, local)
-        self.copies = collect(torch.ones(len(local)), self.local_sets, len(self.sets))
-
-    def add(self, activations: Tensor) -> None:
-        rows = activations.movedim(self.site.axis, -1).reshape(-1, len(self.site.sets))
-        rows = rows[torch.randperm(len(rows))[:_ROWS_PER_BATCH]]
-        values = collect(rows, self.local_sets, len(self.sets)) / self.copies.to(rows.device)
-        for block, part in zip(self.blocks, values.split(_BLOCK, 1), strict=True):
-            block.add(part)
-
-
-@torch.enable_grad()
-def _gate_gradients(
-    program: Program,
-    coupling: Coupling,
-    moments: dict[Op, _Moments],
-    batch: Batch,
-    loss: Loss | None,
-) -> Tensor:
-    """Each sample's gradient (N, S) with respect to a gate on each set. Also feeds `moments`."""
-    sites = gated_sites(coupling)
-    gates: list[tuple[Site, Tensor]] = []
-
-    def attach_gates(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op.name not in sites:
-            return op.target(*args, **kwargs)
-        if op in moments:
-            moments[op].add(args[0].detach())
-        for site in sites[op.name]:
-            x = operand_of(site, op, args)
-            # Where samples have no axis of their own they share a gate. Their random directions
-            # are independent, so the square of the summed gradient has the same expectation.
-            per_sample = site.operand in program.activations and len(x) == len(batch)
-            own_axes = (0, site.axis) if per_sample else (site.axis,)
-            shape = [size if index in own_axes else 1 for index, size in enumerate(x.shape)]
-            gates.append((site, x.new_ones(shape, requires_grad=True)))
-        return run_gated(op, args, kwargs, gates[-len(sites[op.name]) :])
-
-    output = run(program, batch, attach_gates)
-    if loss:
-        projection = len(batch) * user_loss(loss, output, batch.to(gates[0][1].device).target)
-    else:
-        projection = _random_projection(output, batch.target)
-    total = torch.zeros(len(batch), coupling.count)
-    if not projection.requires_grad:
+        output = run(self.program, batch, attach_gates)
+        total = torch.zeros(2, len(batch), self.count)
+        if not gates:
+            return total
+        if self.loss:
+            target = batch.to(gates[0][1].device).target
+            projection = len(batch) * user_loss(self.loss, output, target)
+        else:
+            projection = _random_projection(output, batch.target)
+        if not projection.requires_grad:
+            return total
+        try:
+            leaves = [gate for _, gate, _ in gates]
+            gradients = torch.autograd.grad(projection, leaves, materialize_grads=True)
+        except RuntimeError as error:
+            raise InputError(
+                f"The network has no gradient: {explain(error)}. The scorer 'l2' needs none."
+            ) from error
+        for (site, _, kinds), gradient in zip(gates, gradients, strict=True):
+            rows = collect(gradient.reshape(-1, len(site.sets)).cpu(), site.sets, self.count)
+            total[list(kinds), : len(rows)] += rows
         return total
-    try:
-        gradients = torch.autograd.grad(projection, [g for _, g in gates], materialize_grads=True)
-    except RuntimeError as error:
-        raise InputError(
-            f"The network has no gradient: {explain(error)}. The scorer 'l2' needs none."
-        ) from error
-    for (site, _), gradient in zip(gates, gradients, strict=True):
-        rows = collect(gradient.reshape(-1, len(site.sets)).cpu(), site.sets, coupling.count)
-        total[: len(rows)] += rows
-    return total
+
+    def _gate(self, site: Site, x: Tensor, samples: int) -> Tensor:
+        # Where samples have no axis of their own they share a gate. Their random directions
+        # are independent, so the square of the summed gradient has the same expectation.
+        per_sample = site.operand in self.program.activations and len(x) == samples
+        own_axes = (0, site.axis) if per_sample else (site.axis,)
+        shape = [size if index in own_axes else 1 for index, size in enumerate(x.shape)]
+        return x.new_ones(shape, requires_grad=True)
 
 
 def _random_projection(output: Any, target: Any) -> Tensor:

@@ -28,7 +28,8 @@ class Analysis:
     """An fp32 copy of a network, its program and coupling, and a calibration sample.
 
     `signature` is the model's own. It differs from the program's if only parts were captured.
-    `loss` is the user's, if scores are to follow that and not distillation.
+    `loss` is the user's, if scores are to follow that and not distillation. Unless the cut
+    `refits`, nothing of a removed channel is restored, and the statistics say so.
     """
 
     model: nn.Module
@@ -39,12 +40,14 @@ class Analysis:
     verifier: Verifier
     seed: int
     loss: Loss | None = None
+    refits: bool = True
     _costs: dict[Kind, Cost] = field(default_factory=dict)
 
     @cached_property
     def statistics(self) -> ChannelStatistics:
         with seeded(self.seed):
-            return measure_channels(self.program, self.coupling, self.sample, self.loss)
+            found = measure_channels(self.program, self.coupling, self.sample, self.loss)
+        return found if self.refits else replace(found, residual_fisher=found.fisher)
 
     def cost(self, kind: Kind) -> Cost:
         if kind not in self._costs:

@@ -10,13 +10,15 @@ from torch.nn import functional as F
 from graphs import TRANSPOSED_CONVOLUTIONS, Op
 
 
-def input_rows(op: Op, x: Tensor, kernel: Sequence[int], places: tuple[Tensor, ...]) -> Tensor:
+def input_rows(
+    op: Op, x: Tensor, kernel: Sequence[int], places: tuple[Tensor, ...], channels: Tensor
+) -> Tensor:
     """(n, C, prod(kernel)): what a convolution or linear layer multiplies at n output places.
 
-    `places` indexes every axis of the output but its channels.
+    `places` indexes every axis of the output but its channels. `channels` masks the input's.
     """
     if not kernel:
-        return x[places][..., None]
+        return x[places][:, channels, None]
     rank = len(kernel)
     stride, dilation = (_per_axis(op.argument(name), rank) for name in ("stride", "dilation"))
     spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel, strict=True)]
@@ -31,12 +33,14 @@ def input_rows(op: Op, x: Tensor, kernel: Sequence[int], places: tuple[Tensor, .
         extra = zip(spans, sides, _per_axis(op.argument("output_padding"), rank), strict=True)
         sides = [(span - 1 - side, span - 1 - side + more) for span, (side, _), more in extra]
         x, stride = _spread(x, stride), [1] * rank
-    windows = F.pad(x, [amount for side in reversed(sides) for amount in side])
-    channel_axis = x.ndim - rank - 1
+    # With the channels last, each tap of a window is one run of memory.
+    x = x.movedim(-rank - 1, -1)
+    x = x if channels.all() else x.index_select(-1, channels.nonzero().flatten().to(x.device))
+    windows = F.pad(x, [0, 0, *(amount for side in reversed(sides) for amount in side)])
     for axis in range(rank):
-        windows = windows.unfold(channel_axis + 1 + axis, spans[axis], stride[axis])
+        windows = windows.unfold(x.ndim - rank - 1 + axis, spans[axis], stride[axis])
         windows = windows[..., :: dilation[axis]]
-    rows = windows.movedim(channel_axis, x.ndim - 1)[places].flatten(2)
+    rows = windows[places].flatten(2)
     return rows.flip(2) if transposed else rows
 
 

@@ -22,7 +22,7 @@ from graphs import (
     spread,
 )
 from pruning.patches import input_rows, random_places
-from pruning.ridge import fit_ridge
+from pruning.ridge import Targets, fit_ridge
 from pruning.weights import LayerWeight
 from trainloop import Batch, track
 
@@ -56,17 +56,21 @@ def refit(
     """
     gates = gate_hook(coupling, kept)
     sample = cacheable(program, sample)
-    originals = pruned = [Execution.start(program, batch) for batch in sample]
+    pruned = [Execution.start(program, batch) for batch in sample]
+    originals = list(pruned)
+    positions = [program.position[site.op.name] for site in coupling.readers]
     fitted, changed = program, set()
     for site in track(coupling.readers, "refitting"):
         if (weight := LayerWeight.of(site.op, program)) is None:
             continue
         position = program.position[site.op.name]
-        originals = [execution.advance(program, position) for execution in originals]
         pruned = [execution.advance(fitted, position, gates) for execution in pruned]
         problem = _Problem(site, weight, coupling, kept, program)
-        for batch, original, execution in zip(sample, originals, pruned, strict=True):
-            problem.observe(batch, original, execution, fitted, gates, len(sample))
+        following = next((p for p in positions if p > position), len(program.ops))
+        for index, batch in enumerate(sample):
+            original = originals[index].advance(program, position)
+            at_aim = problem.observe(batch, original, pruned[index], fitted, gates, len(sample))
+            originals[index] = at_aim if at_aim.position <= following else original
         if correction := problem.solve(fitted):
             fitted = fitted.with_tensors(correction)
             changed.add(site.op.name)
@@ -93,6 +97,10 @@ def _find_aim(site: Site, program: Program) -> _Aim:
     return aim
 
 
+def _zeroes_negatives(op: Op) -> bool:
+    return op.kind in ("relu", "relu6") or (op.kind == "hardtanh" and op.args[1] == 0)
+
+
 class _Problem:
     """One reader's regression: its kept inputs against the error at its aim."""
 
@@ -116,7 +124,7 @@ class _Problem:
         self.rows = min(_MAX_ROWS, _MAX_MATRIX_ELEMENTS // columns)
         self.samples_seen = 0
         self.variance = 0.0
-        self.observed: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.observed: list[tuple[Tensor, ...]] = []
 
     def observe(
         self,
@@ -126,40 +134,61 @@ class _Problem:
         fitted: Program,
         gates: Override,
         batches: int,
-    ) -> None:
+    ) -> Execution:
+        """Add some of this batch's rows. Returns the original's execution, advanced to the aim."""
         op, axis, name = self.site.op, self.site.axis, self.aim.op.name
         stop = fitted.position[name] + 1
-        wanted = original.advance(self.original, stop).values[name]
-        error = (wanted - pruned.advance(fitted, stop, gates).values[name]).movedim(axis, -1)
-        x = pruned.resolve(fitted, op.args[0])
-        if error.ndim == 1:
-            return
+        at_aim = original.advance(self.original, stop)
+        wanted = at_aim.values[name].movedim(axis, -1)
+        if wanted.ndim == 1:
+            return at_aim
+        actual = pruned.advance(fitted, stop, gates).values[name].movedim(axis, -1)
         real = real_positions(fitted, batch, op.args[0].name, axis)
-        real = real if real is not None and real.shape == error.shape[:-1] else None
-        places = random_places(error.shape[:-1], max(1, self.rows // batches), real)
-        rows = input_rows(op, x, self.kernel, places)[:, self.inputs]
+        real = real if real is not None and real.shape == wanted.shape[:-1] else None
+        places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
+        rows = input_rows(op, pruned.resolve(fitted, op.args[0]), self.kernel, places, self.inputs)
         healthy = original.resolve(self.original, op.args[0])
-        healthy = healthy if real is None or self.kernel else healthy[places]
+        healthy = healthy[:4] if real is None or self.kernel else healthy[places]
         self.variance += float(healthy.var(correction=0)) / batches
         held_out = (self.samples_seen + places[0]) % _HELD_OUT_EVERY == 1
-        self.samples_seen += len(error)
-        self.observed.append((rows.flatten(1), error[places][:, self.outputs], held_out))
+        self.samples_seen += len(wanted)
+        ends = (values[places][:, self.outputs] for values in (wanted, actual))
+        self.observed.append((rows.flatten(1), *ends, held_out))
+        return at_aim
+
+    def _targets(self, wanted: Tensor, actual: Tensor) -> Targets:
+        """The changes in the layer's own output that would cancel the error at the aim."""
+        scale = self.aim.scale[self.outputs]
+        # A channel that its batch norm all but silences must not get huge weights.
+        inverse = scale / (scale.square() + 1e-4 * self.aim.scale.square().mean() + 1e-30)
+        exact = (wanted - actual) * inverse
+        follower = self.original.only_user(self.aim.op.name)
+        if follower is None or not _zeroes_negatives(follower):
+            return Targets(exact, exact, exact, scale)
+        silent = wanted <= 0
+        near = torch.where(silent, -actual * inverse, exact)
+        far = torch.where(silent, -math.inf * torch.ones_like(scale).copysign(scale), exact)
+        return Targets(exact, near.minimum(far), near.maximum(far), scale)
 
     def solve(self, fitted: Program) -> dict[str, Tensor]:
         """The corrected tensors by name, or nothing if a correction does not help."""
         if not self.observed:
             return {}
-        x, error, held_out = (torch.cat(parts) for parts in zip(*self.observed, strict=True))
-        scale = self.aim.scale[self.outputs]
-        # A channel that its batch norm all but silences must not get huge weights.
-        target = error * scale / (scale.square() + 1e-4 * self.aim.scale.square().mean() + 1e-30)
-        groups = zip(
-            *(part.chunk(self.weight.layout.groups, -1) for part in (x, target, scale)), strict=True
-        )
-        with_bias = self.aim.offset is not None
+        x, wanted, actual, held_out = (torch.cat(p) for p in zip(*self.observed, strict=True))
+        self.observed.clear()
+        if torch.equal(wanted, actual):
+            return {}
+        targets, groups = self._targets(wanted, actual), self.weight.layout.groups
+        width, with_bias = wanted.shape[1] // groups, self.aim.offset is not None
         fits = [
-            fit_ridge(a, b, held_out, weight, variance=self.variance, with_bias=with_bias)
-            for a, b, weight in groups
+            fit_ridge(
+                columns,
+                targets.take(columns=slice(group * width, (group + 1) * width)),
+                held_out,
+                variance=self.variance,
+                with_bias=with_bias,
+            )
+            for group, columns in enumerate(x.chunk(groups, 1))
         ]
         helpful = [fit for fit in fits if fit]
         if len(helpful) < len(fits):

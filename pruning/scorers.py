@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from graphs import fisher_per_cost, relative_norms
+from graphs import per_cost, relative_norms
 from pruning.analysis import Analysis
 
 Scorer = Callable[[Analysis, Tensor], Tensor]
@@ -14,7 +14,12 @@ Scorer = Callable[[Analysis, Tensor], Tensor]
 
 def fisher(analysis: Analysis, price: Tensor) -> Tensor:
     """The loss that a set prevents, per unit of what it costs."""
-    return fisher_per_cost(analysis.statistics, price)
+    return per_cost(analysis.statistics.fisher, price)
+
+
+def residual(analysis: Analysis, price: Tensor) -> Tensor:
+    """Like `fisher`, for the loss that is left after refit. The GNN starts from this ranking."""
+    return per_cost(analysis.statistics.residual_fisher, price)
 
 
 def l2(analysis: Analysis, price: Tensor) -> Tensor:
@@ -27,4 +32,9 @@ def random(analysis: Analysis, price: Tensor) -> Tensor:
     return torch.rand(len(price), generator=torch.Generator().manual_seed(analysis.seed))
 
 
-BASELINE_SCORERS: dict[str, Scorer] = {"fisher": fisher, "l2": l2, "random": random}
+BASELINE_SCORERS: dict[str, Scorer] = {
+    "fisher": fisher,
+    "residual": residual,
+    "l2": l2,
+    "random": random,
+}

@@ -20,10 +20,12 @@ from trainloop.schedule import Schedule
 
 @dataclass(frozen=True)
 class Step:
-    """Where training stands: the epoch, from 0, and the fraction of all steps done."""
+    """Where training stands: the epoch, the fraction of all steps done, and the step's place in
+    its epoch. Both counts start at 0."""
 
     epoch: int
     progress: float
+    index: int = 0
 
 
 class EpochBatches(Protocol):
@@ -93,7 +95,7 @@ def fit(
             seen = defaultdict(list)
             with seeded(seed * 100_003 + epoch):
                 for index, batch in enumerate(batches):
-                    step = Step(epoch, min((epoch * steps + index + 0.5) / total, 1.0))
+                    step = Step(epoch, min((epoch * steps + index + 0.5) / total, 1.0), index)
                     for name, value in take_step(batch, step).items():
                         seen[name].append(value)
                     bar.update()

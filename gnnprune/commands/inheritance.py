@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from gnnprune.commands.runs import ORIGINAL_FILE, Run, check_named_again, runs_of
-from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, Source
+from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, PER_NETWORK, Source
 from trainloop import InputError
-
-_IDENTITY = ("net", "weights", "data")
 
 
 def with_training_run(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +46,7 @@ def _newest_fitting(given: Mapping[str, Any]) -> Run | None:
     for run in runs_of("train"):
         supplied = _supplied_by(run)
         if run.finished and all(
-            given.get(name, supplied[name]) == supplied[name] for name in _IDENTITY
+            given.get(name, supplied[name]) == supplied[name] for name in PER_NETWORK
         ):
             return run
     return None

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,10 +66,11 @@ def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
     def absolute(path: str) -> str:
         return str(Path(path).expanduser().resolve())
 
-    rules: dict[str, Callable[[str], str]] = {
+    rules: dict[str, Callable[[Any], Any]] = {
         "net": lambda name: find_architecture(name).name,
         "data": canonical_name,
-        "scorer": lambda name: absolute(name) if Path(name).is_file() else name,
+        **dict.fromkeys(("scorer", "init"), lambda n: absolute(n) if Path(n).is_file() else n),
+        "others": lambda others: [canonical(other) for other in others],
         **dict.fromkeys(("weights", "data_dir", "run"), absolute),
     }
     return {name: rules[name](value) if name in rules else value for name, value in given.items()}
@@ -126,11 +127,12 @@ def run_to_resume(command: str, given: Mapping[str, Any], out: str | None) -> Ru
         raise InputError(
             f"{run.folder} cannot resume with other settings: {'; '.join(differences)}."
         )
-    check_named_again(run, given)
+    check_named_again(run, given, run.settings.get("others", ()))
     return run
 
 
-def check_named_again(run: Run, given: Mapping[str, Any]) -> None:
+def check_named_again(run: Run, given: Mapping[str, Any], others: Sequence[Any] = ()) -> None:
     """Code is run only if the command line names it, never because a file does."""
-    if is_user_code(run.settings["net"]) and "net" not in given:
-        raise InputError(f"{run.folder} used your own code. Add --net {run.settings['net']}")
+    nets = [run.settings["net"], *(other["net"] for other in others)]
+    if any(map(is_user_code, nets)) and ("net" not in given or (others and "others" not in given)):
+        raise InputError(f"{run.folder} used your own code. Add --net {' '.join(nets)}")

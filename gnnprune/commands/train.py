@@ -1,6 +1,7 @@
 """`train.py`: train the scorer, and before it the original if there are no weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from gnnprune.commands.runs import (
@@ -16,11 +17,11 @@ from gnnprune.commands.subject import Subject, open_subject
 from gnnprune.commands.terminal import say
 from gnnprune.original import train_original
 from gnnprune.reports.curves import Curves, open_curves
-from gnnprune.scoring import fit_scorer
+from gnnprune.scoring import fit_scorer, starting_scorer
 from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, DEFAULT_ORIGINAL_EPOCHS, TrainSettings
 from gnnprune.zoo import is_user_code
 from pruning import Analysis
-from trainloop import write_tensors
+from trainloop import InputError, write_tensors
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
@@ -33,9 +34,11 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         check_unused(out)
     defaults = earlier.settings if earlier else {"net": DEFAULT_NET, "data": DEFAULT_DATA}
     settings = TrainSettings(**{**defaults, **given})
+    starting_scorer(settings, settings.seed)
     subject = open_subject(settings, random_weights=bool(settings.train_original))
     # With random weights too, so that a network that cannot be pruned is refused before training.
     analysis = subject.analyse()
+    others = [_analyse_other(settings, other) for other in settings.others]
 
     this = earlier or start_run("train", settings, out)
     say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
@@ -43,10 +46,17 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         if subject.weights is None:
             _train_original(subject, settings, this, curves)
             analysis = subject.analyse()
-        _train_scorer(analysis, settings, this, curves)
+        _train_scorer([analysis, *others], settings, this, curves)
     this.finish()
     net = f" --net {settings.net}" if is_user_code(str(settings.net)) else ""
     say(f"Done. Next: python evaluate.py --run {this.folder}{net} --prune 0.5")
+
+
+def _analyse_other(settings: TrainSettings, other: Mapping[str, Any]) -> Analysis:
+    subject = open_subject(replace(settings, **other))
+    if subject.weights is None:
+        raise InputError(f"There are no weights for {other['net']} on {subject.settings.data}.")
+    return subject.analyse()
 
 
 def _train_original(subject: Subject, settings: TrainSettings, this: Run, curves: Curves) -> None:
@@ -73,8 +83,10 @@ def _train_original(subject: Subject, settings: TrainSettings, this: Run, curves
     write_tensors(this.folder / ORIGINAL_FILE, "weights", subject.model.state_dict())
 
 
-def _train_scorer(analysis: Analysis, settings: TrainSettings, this: Run, curves: Curves) -> None:
-    say(f"Training the scorer on {analysis.coupling.count:,} prunable channels.")
+def _train_scorer(
+    analyses: list[Analysis], settings: TrainSettings, this: Run, curves: Curves
+) -> None:
+    say(f"Training the scorer on {sum(a.coupling.count for a in analyses):,} prunable channels.")
 
     def report(epoch: int, means: Mapping[str, float]) -> None:
         lines = {
@@ -86,8 +98,8 @@ def _train_scorer(analysis: Analysis, settings: TrainSettings, this: Run, curves
         figures = ", ".join(f"{name} {value:.4f}" for name, value in lines.items())
         say(f"epoch {epoch + 1}/{settings.epochs}: {figures}")
 
-    scorer = fit_scorer(analysis, settings, this.checkpoint("scorer"), report)
+    scorer = fit_scorer(analyses, settings, this.checkpoint("scorer"), report)
     if scorer.features == "full":
         strength = float(scorer.network.strength)
-        say(f"After refit, the GNN's correction to the Fisher ranking does best at {strength:g}x.")
+        say(f"After refit, the GNN's correction to its prior does best at {strength:g}x.")
     scorer.save(this.folder / SCORER_FILE)

@@ -14,11 +14,13 @@ def test_a_score_depends_on_the_nodes_neighbours():
     assert (before != after).tolist() == [True, True, False]
 
 
-def test_an_untrained_scorer_ranks_as_fisher_does():
+def test_an_untrained_scorer_gives_the_residual_ranking():
     analysis = analysed(convnet())
     price = analysis.price("macs")
-    ours, fisher = (s(analysis, price) for s in (GNNScorer.untrained(), BASELINE_SCORERS["fisher"]))
-    assert torch.equal(ours.argsort(), fisher.argsort())
+    ours, residual = (
+        s(analysis, price) for s in (GNNScorer.untrained(), BASELINE_SCORERS["residual"])
+    )
+    assert torch.equal(ours.argsort(), residual.argsort())
 
 
 @pytest.mark.parametrize("features", ["basic", "full"])

@@ -100,7 +100,9 @@ def test_opt_chooses_the_optimizer_and_its_schedule(analysis, opt, kind, drops):
         steps.append({"kind": type(optimizer).__name__, **optimizer.param_groups[0]})
 
     with register_optimizer_step_pre_hook(record):
-        fit_scorer(analysis, ScorerSettings(epochs=10, steps=1, opt=opt, lr=0.5, features="basic"))
+        fit_scorer(
+            [analysis], ScorerSettings(epochs=10, steps=1, opt=opt, lr=0.5, features="basic")
+        )
     assert [step["lr"] for step in steps] == pytest.approx([0.5 * 0.2**n for n in drops])
     assert steps[0]["kind"] == kind
     if opt == "sgd":
@@ -112,12 +114,18 @@ def test_opt_chooses_the_optimizer_and_its_schedule(analysis, opt, kind, drops):
     "change",
     [
         *({"use_temp": True}, {"use_steps": True}, {"gamma1": 1.0}, {"gamma2": 1.0}),
-        *({"gates": "soft"}, {"sparsity": "classic"}, {"data_term": "labels"}, {"lr": 0.01}),
+        *(
+            {"gates": "soft"},
+            {"sparsity": "classic"},
+            {"data_term": "labels"},
+            {"lr": 0.01},
+            {"no_edges": True},
+        ),
     ],
 )
 def test_each_setting_reaches_training(analysis, change):
     base = ScorerSettings(epochs=3, steps=1, features="basic")
-    first, again, other = (fit_scorer(analysis, s) for s in (base, base, replace(base, **change)))
+    first, again, other = (fit_scorer([analysis], s) for s in (base, base, replace(base, **change)))
     assert same_weights(first.network, again.network)
     assert not same_weights(first.network, other.network)
 
@@ -128,6 +136,6 @@ def test_a_scorer_learns_from_scratch_which_channels_are_idle():
         model[0].weight[::2] *= 0.01
         model[0].bias.zero_()
     analysis = analysed(model, list(torch.randn(4, 32, 16)))
-    scorer = fit_scorer(analysis, ScorerSettings(epochs=2, steps=30, features="basic"))
+    scorer = fit_scorer([analysis], ScorerSettings(epochs=2, steps=30, features="basic"))
     scores = scorer(analysis, analysis.price("macs"))[analysis.coupling.axes["0.weight"][0]]
     assert scores[::2].max() < scores[1::2].min()

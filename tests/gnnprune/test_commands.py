@@ -9,9 +9,11 @@ import torch
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 import gnnprune
-from gnnprune.bundled import DEMO_DATA
+from gnn import GNNScorer
+from gnnprune.bundled import DEMO_DATA, SCORER
 from gnnprune.cli import main
 from gnnprune.commands import sweep, train
+from gnnprune.zoo import CifarResNet
 
 TRAIN = "train --net lenet5 --data small.npz --train-original 12 --epochs 3 --steps 2"
 TRAIN += " --calibration 96 --device cpu"
@@ -126,6 +128,8 @@ def test_a_resumed_sweep_skips_what_is_finished(home, monkeypatch, capsys):
     [
         ("train --net resnt20", "Did you mean resnet20?"),
         ("train --data cifar-10", "Did you mean cifar10?"),
+        ("train --net lenet5 resnet20 --weights a.pt", "1 values for 2 network"),
+        ("train --init fisher", "--init takes bundled or a scorer file"),
         ("train --opt rmsprop", "--opt must be adam or sgd"),
         ("train --out runs/trained", "already holds"),
         ("train --net missing.py:Net", "does not exist"),
@@ -142,3 +146,15 @@ def test_a_mistake_exits_with_status_2_and_writes_nothing(home, options, cause, 
     assert command(options) == 2
     assert cause in capsys.readouterr().err
     assert [path.name for path in (home / "runs").iterdir()] == ["trained"]
+
+
+def test_a_scorer_is_trained_on_several_networks_from_the_bundled_one(home, tmp_path, capsys):
+    torch.save(CifarResNet(3, 10, 1).state_dict(), tmp_path / "resnet.pt")
+    weights = f"runs/trained/original.safetensors {tmp_path}/resnet.pt"
+    options = "--data small.npz --epochs 1 --steps 1 --calibration 16 --init bundled --lr 1e-5"
+    assert command(f"train --net lenet5 resnet20 --weights {weights} {options} --out both") == 0
+    assert "on 602 prunable channels" in capsys.readouterr().out
+    trained, start = (
+        GNNScorer.load(f).network.head.weight for f in ("both/scorer.safetensors", SCORER)
+    )
+    assert 0 < (trained - start).abs().max() < 1e-4

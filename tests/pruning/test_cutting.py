@@ -72,3 +72,17 @@ def test_a_channel_with_almost_no_weights_ranks_last(name):
     analysis = analysed(model)
     scores = BASELINE_SCORERS[name](analysis, analysis.price("macs"))
     assert scores.argmin() == analysis.coupling.axes["0.weight"][0][5]
+
+
+def test_of_two_copies_the_residual_scorer_drops_one_and_keeps_the_other():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Tanh(), torch.nn.Linear(4, 8))
+    with torch.no_grad():
+        model[0].weight[0], model[0].bias[0] = model[0].weight[1], model[0].bias[1]
+        model[2].weight[:, :2] *= 4
+    analysis = analysed(model, list(torch.randn(8, 32, 8)))
+    price, copies = analysis.price("macs"), analysis.coupling.axes["0.weight"][0][:2].tolist()
+    fisher, residual = (
+        BASELINE_SCORERS[n](analysis, price).argsort() for n in ("fisher", "residual")
+    )
+    assert sorted(fisher[2:].tolist()) == sorted(copies)
+    assert sorted(residual[[0, 3]].tolist()) == sorted(copies)

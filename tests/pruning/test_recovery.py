@@ -4,6 +4,7 @@ from torch import nn
 
 from gnnprune.zoo import CifarResNet
 from pruning import Budget, prune_to, retrain
+from pruning.ridge import Targets, fit_ridge
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
 from trainloop import Batch, Batches, Schedule
 
@@ -45,3 +46,31 @@ def test_retraining_without_labels_moves_towards_the_original():
     smaller, _ = prune_to(analysed(model, data), torch.rand(32), Budget("prune", 0.5), refit=False)
     trained = retrain(smaller, model, Batches(data), Batch((x,)), Schedule(10, 0.02))
     assert relative_error(trained(x), model(x)) < 0.5 * relative_error(smaller(x), model(x))
+
+
+def test_a_target_behind_a_relu_may_be_any_negative_value():
+    x, truth = torch.randn(2048, 4), torch.randn(4, 1)
+    y = (x @ truth).clamp_min(0)
+    low, held_out = y.masked_fill(y == 0, -torch.inf), torch.arange(2048) % 8 == 0
+    plain, relaxed = (
+        fit_ridge(x, Targets(y, bound, y, torch.ones(1)), held_out, variance=1, with_bias=True)
+        for bound in (y, low)
+    )
+    assert relative_error(relaxed.weights, truth) < 0.5 * relative_error(plain.weights, truth)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda: nn.ConvTranspose2d(4, 5, 3, stride=2, padding=1, output_padding=1),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 5, 3)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.ConvTranspose2d(4, 5, 2)),
+    ],
+)
+def test_transposed_and_normalised_weights_are_refitted(reader):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), reader())
+    with torch.no_grad():
+        model[0].weight[0], model[0].bias[0] = 2 * model[0].weight[1], 2 * model[0].bias[1]
+    analysis, x = analysed(model), torch.randn(8, 3, 8, 8)
+    scores = torch.ones(4).index_fill(0, analysis.coupling.axes["0.weight"][0][:1], 0)
+    assert relative_error(prune_to(analysis, scores, Budget("prune", 0.25))[0](x), model(x)) < 0.01

@@ -1,0 +1,53 @@
+"""Time and memory from a module to its PyG graph, and how both grow with depth.
+
+That covers capture, coupling, the trial cut, and the full features from two images.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import time
+
+import torch
+from torch import nn
+from torchvision import models
+
+from gnn import GNNScorer
+from gnnprune.zoo import CifarResNet
+from pruning import analyse
+from trainloop import Batch
+
+NETWORKS = ("resnet50", "vit_b_16", "ResNet-56", "ResNet-542")
+
+
+def measure(name: str) -> str:
+    side = 224
+    model: nn.Module
+    if name.startswith("ResNet-"):
+        model, side = CifarResNet((int(name.removeprefix("ResNet-")) - 2) // 6), 32
+    else:
+        model = models.get_model(name)
+    with torch.no_grad():
+        # A classifier that starts at zero would pass no gradient.
+        next(reversed([p for p in model.parameters() if p.ndim == 2])).normal_(std=0.02)
+    sample = [Batch((torch.randn(2, 3, side, side),))]
+    start = time.perf_counter()
+    analysis = analyse(model, sample)
+    graph = GNNScorer.untrained().graph(analysis, analysis.price("macs"))
+    seconds = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return f"| {name} | {graph.num_nodes:,} | {graph.num_edges:,} | {seconds:.1f} | {peak:.2f} |"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "name", nargs="?", choices=NETWORKS, help="default: each, in its own process"
+    )
+    if name := parser.parse_args().name:
+        print(measure(name))
+    else:
+        print("| Network | Nodes | Edges | Seconds | Peak GB |\n|---|---|---|---|---|", flush=True)
+        for name in NETWORKS:
+            subprocess.run([sys.executable, __file__, name], check=True)
