@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import onnxruntime
+import torch
 
 from gnnprune.cli import main
 from gnnprune.data import Preprocessing, open_dataset
@@ -15,6 +16,7 @@ from gnnprune.reports.text import align
 def onnx_accuracy(path: Path, data: str) -> float:
     """Percent correct on the test split, preprocessed as the file's own metadata says."""
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options)
     stored = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])

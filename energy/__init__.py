@@ -2,7 +2,7 @@
 
 from energy.counts import FLOAT_BITS, Counts, LayerCounts, count_operations
 from energy.hardware import BitAwareModel, HardwareModel
-from energy.macs import count_macs, mac_terms
+from energy.macs import count_macs, mac_terms, samples_in
 from energy.timing import Stopwatch, onnx_stopwatch, time_interleaved, torch_stopwatch
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "count_operations",
     "mac_terms",
     "onnx_stopwatch",
+    "samples_in",
     "time_interleaved",
     "torch_stopwatch",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from energy.macs import count_macs
+from energy.macs import count_macs, mac_terms, samples_in
 from graphs import (
     ACTIVATIONS,
     COPIES,
@@ -72,7 +72,8 @@ def count_operations(
     uncounted: set[str] = set()
 
     def record(op: Op, args: tuple[Any, ...], output: Any) -> None:
-        if op.kind in _FREE or op.name not in program.activations or not tensors_in(output):
+        matters = op.name in program.activations or mac_terms(op, program)
+        if op.kind in _FREE or not matters or not tensors_in(output):
             return
         names = [name for name in op.reads if isinstance(program.examples[name], Tensor)]
         operands = dict(zip(names, tensors_in(args), strict=False))
@@ -92,7 +93,10 @@ def count_operations(
             LayerCounts(
                 op.layer,
                 op.kind,
-                **{name: count // len(batch) for name, count in per_sample.items()},
+                **{
+                    name: count // samples_in(op, program, len(batch))
+                    for name, count in per_sample.items()
+                },
                 weights=sum(operands[name].numel() for name in weights),
                 input_bits=widest(inputs),
                 output_bits=widest([op.name]),

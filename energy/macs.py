@@ -13,6 +13,9 @@ from graphs import (
     contraction_of,
 )
 
+# As in a spectral norm. torch's own counter leaves them out too.
+_VECTOR_PRODUCTS = ("mv", "dot", "vdot")
+
 Factor = tuple[str, int]
 """A value's name, and one of its axes."""
 
@@ -37,7 +40,7 @@ def mac_terms(op: Op, program: Program) -> list[list[Factor]]:
         stored = op.argument("params") or op.args[2:4]
         weights = [weight for weight in stored if program.example(weight).ndim == 2]
         return [axes(op.args[0], leading) + axes(weight) for weight in weights]
-    if product := contraction_of(op, program):
+    if op.kind not in _VECTOR_PRODUCTS and (product := contraction_of(op, program)):
         summed = {
             label: (operand.name, axis)
             for operand, labels in product.operands
@@ -52,3 +55,9 @@ def count_macs(op: Op, program: Program, shape_of: Callable[[str], tuple[int, ..
     """MACs for the batch at which `shape_of` gives each value's shape."""
     terms = mac_terms(op, program)
     return sum(math.prod(shape_of(name)[axis] for name, axis in term) for term in terms)
+
+
+def samples_in(op: Op, program: Program, batch_size: int) -> int:
+    """How many samples share the operator's work. One that reads no input costs a lone sample as
+    much as a batch, and is counted so."""
+    return batch_size if op.name in program.activations else 1

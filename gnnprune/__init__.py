@@ -12,14 +12,18 @@ if TYPE_CHECKING:
     from gnnprune.results import Pruned, Quantized
     from gnnprune.saved import load
     from graphs import register_rule
+    from quant import LayerQuantizer, QBits, Quantizer
     from trainloop import InputError
 
 __all__ = [
     "InputError",
     "Inspection",
+    "LayerQuantizer",
     "Profile",
     "Pruned",
+    "QBits",
     "Quantized",
+    "Quantizer",
     "inspect",
     "load",
     "profile",
@@ -29,7 +33,11 @@ __all__ = [
     "retrain",
     "train_scorer",
 ]
-_HOMES = {"load": "gnnprune.saved", "register_rule": "graphs"}
+_HOMES = {
+    "load": "gnnprune.saved",
+    "register_rule": "graphs",
+    **dict.fromkeys(("LayerQuantizer", "QBits", "Quantizer"), "quant"),
+}
 
 
 def __getattr__(name: str) -> Any:

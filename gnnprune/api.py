@@ -4,7 +4,7 @@
 tensor, a tuple of tensors or a mapping of keyword arguments. `unpack` converts any other form.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,19 +17,21 @@ from energy import BitAwareModel, HardwareModel
 from gnn import GNNScorer
 from gnnprune.inspection import Inspection
 from gnnprune.profiling import Profile, Runtime, count_costs, with_times
+from gnnprune.quantizing import QuantizationJob
 from gnnprune.results import Pruned, Quantized, Result
 from gnnprune.saved import Origin
 from gnnprune.scoring import find_scorer, fit_scorer
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
     EvaluateSettings,
+    QuantizationSettings,
     ScorerSettings,
     SettingsError,
-    check_quantization,
 )
-from gnnprune.stages import float_module, prune_stage, quantize_stage
+from gnnprune.stages import float_module, prune_stage
 from graphs import Signature
 from pruning import Budget, LayerRatios, Scorer, analyse, check_reachable
+from quant import Quantizer, read_overrides
 from trainloop import (
     Batches,
     InputError,
@@ -144,14 +146,7 @@ def retrain(
     if loss and result.parts:
         raise InputError(f"loss= needs a network that is captured whole. {result.cut.why_parts}")
     schedule = Schedule(epochs, lr)
-    if isinstance(data, Iterator):
-        if epochs > 1:
-            raise InputError(
-                f"{epochs} epochs need data that can be read again, such as a DataLoader or a "
-                "list. A generator can be read only once."
-            )
-        # The schedule needs the number of steps before the first one.
-        data = list(data)
+    data = _rereadable(data, epochs)
     unpack = unpack_for(result.model, unpack)
     model = pruning.retrain(
         result.model,
@@ -176,21 +171,41 @@ def quantize(
     model: Pruned | nn.Module,
     data: Iterable[Any],
     *,
-    precisions: Sequence[int] = EvaluateSettings.precisions,
+    precisions: Sequence[int] | None = None,
     compression: float | None = None,
+    quantizer: Quantizer | None = None,
+    overrides: Mapping[str, Mapping[str, Any]] | str | Path | None = None,
     unpack: Unpack | None = None,
     calibration: int = DEFAULT_CALIBRATION,
     seed: int = 0,
+    **settings: Any,
 ) -> Quantized:
-    """Give each layer's weights one of `precisions`, the base one first. Activations get 8 bits.
+    """Give each layer's weights one of `precisions`, the base one first: (8, 4) unless told.
 
     The weight bits stay within `compression` of their fp32 size: 0.18 unless told, and no limit
-    with a single precision.
+    with a single precision. A `quantizer` without `precisions` gives every layer its own bits.
+    `overrides` are a quantizer's, or their YAML file. `settings` are the command line's, such as
+    `ip_method=`, `no_reconstruction=`, `qat_epochs=` and `bit_sparsity=`.
     """
+    if precisions is None:
+        precisions = () if quantizer else QuantizationSettings.precisions
+    elif not precisions:
+        raise InputError("precisions= needs at least one bit width.")
+    if overrides is not None:
+        if quantizer:
+            raise InputError("Give the overrides to the quantizer, or give no quantizer.")
+        rules = overrides if isinstance(overrides, Mapping) else read_overrides(overrides)
+        quantizer = Quantizer(overrides=rules)
     with _as_input_error():
-        compression = check_quantization(precisions, compression)
+        source = "from Python" if quantizer else None
+        checked = QuantizationSettings(tuple(precisions), compression, overrides=source, **settings)
+    batches = None
+    if checked.training_epochs:
+        data = _rereadable(data, checked.training_epochs)
+        batches = Batches(data, unpack)
     sample = draw_sample(data, calibration, seed=seed, unpack=unpack)
-    return quantize_stage(model, sample, precisions, compression)
+    job = QuantizationJob.start(model, sample, checked, quantizer=quantizer, seed=seed)
+    return job.build(job.best_policy(), batches)
 
 
 def profile(
@@ -208,6 +223,18 @@ def profile(
     sample = draw_sample(data, 2, unpack=unpack_for(module, unpack))
     costs = count_costs(module, sample, hardware or BitAwareModel())
     return with_times(costs, module, Signature.of(sample), runtime)
+
+
+def _rereadable(data: Iterable[Any], epochs: int) -> Iterable[Any]:
+    if not isinstance(data, Iterator):
+        return data
+    if epochs > 1:
+        raise InputError(
+            f"{epochs} epochs need data that can be read again, such as a DataLoader or a list. "
+            "A generator can be read only once."
+        )
+    # The schedule needs the number of steps before the first one.
+    return list(data)
 
 
 @contextmanager

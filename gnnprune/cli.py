@@ -3,14 +3,17 @@
 import argparse
 import importlib
 import sys
+import warnings
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from gnnprune.settings import (
     PER_NETWORK,
+    AllocateSettings,
     EvaluateSettings,
     InspectSettings,
+    QuantizeSettings,
     SettingsError,
     TrainSettings,
     flag,
@@ -21,6 +24,8 @@ from gnnprune.shadowing import check_not_shadowed
 _COMMANDS = {
     "train": (TrainSettings, "Train the GNN that scores a network's channels."),
     "evaluate": (EvaluateSettings, "Prune, retrain, quantize, profile and report."),
+    "quantize": (QuantizeSettings, "Quantize a network, at one compression or a sweep of them."),
+    "allocate": (AllocateSettings, "Give each layer its bits, from files of sensitivities."),
     "inspect": (
         InspectSettings,
         "Show what can be pruned, what cannot and why, and draw the graph.",
@@ -46,33 +51,33 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         for item in fields(settings):
-            if "help" not in item.metadata:
-                continue
-            options: dict[str, Any] = {k: v for k, v in item.metadata.items() if k != "valid"}
-            if item.default is False:
-                options["action"] = "store_true"
-            elif item.default not in (None, ()):
-                options.setdefault("type", type(item.default))
-                shown = (
-                    item.default
-                    if not isinstance(item.default, tuple)
-                    else ",".join(map(str, item.default))
-                )
-                options["help"] += f" (default: {shown})"
-            if name == "train" and item.name in PER_NETWORK:
-                options["nargs"] = "+"
-            command.add_argument(flag(item.name), **options)
+            if "help" in item.metadata:
+                _add_option(command, item, several=name == "train" and item.name in PER_NETWORK)
         command.add_argument("--out", metavar="DIR", help="default: a new folder under ./runs")
-        if name == "inspect":
-            continue
-        command.add_argument(
-            "--resume",
-            nargs="?",
-            const=True,
-            metavar="DIR",
-            help="continue the run in DIR or --out, or else the newest unfinished one",
-        )
+        if name not in ("inspect", "allocate"):
+            command.add_argument(
+                "--resume",
+                nargs="?",
+                const=True,
+                metavar="DIR",
+                help="continue the run in DIR or --out, or else the newest unfinished one",
+            )
     return parser
+
+
+def _add_option(command: argparse.ArgumentParser, item: Field[Any], *, several: bool) -> None:
+    options: dict[str, Any] = {k: v for k, v in item.metadata.items() if k != "valid"}
+    if item.default is False:
+        options["action"] = "store_true"
+    elif item.default not in (None, ()):
+        options.setdefault("type", type(item.default))
+        parts = item.default if isinstance(item.default, tuple) else [item.default]
+        options["help"] += f" (default: {','.join(map(str, parts))})"
+    if several:
+        options["nargs"] = "+"
+    command.add_argument(
+        item.name if options.pop("positional", False) else flag(item.name), **options
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -104,7 +109,8 @@ def _run(command: str, given: dict[str, Any], out: str | None, resume: bool) -> 
     from trainloop import InputError, show_progress
 
     try:
-        with show_progress():
+        with show_progress(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
             importlib.import_module(f"gnnprune.commands.{command}").run(given, out, resume)
     except (InputError, SettingsError, OSError) as error:
         return _refuse(error)

@@ -11,7 +11,7 @@ from gnnprune.reports.text import align, describe_parts
 from gnnprune.saved import Origin, describe_sizes, save_model
 from graphs import Part, Signature, export_onnx
 from pruning import Cut
-from quant import Quantization
+from quant import Quantization, Sensitivities
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,9 +87,14 @@ class Pruned(Result):
 
 @dataclass(frozen=True, repr=False)
 class Quantized(Result):
-    """`model` is a `QuantizedNetwork`. `sizes` are those of the float network behind it."""
+    """`model` is a `QuantizedNetwork`, or with no bits at all a copy of the module.
+
+    `asked` is the compression, and `sizes` are those of the float network.
+    """
 
     quantization: Quantization
+    asked: float | None
+    sensitivities: Sensitivities
     sizes: dict[str, Any]
     cut: Cut | None
 
@@ -97,15 +102,22 @@ class Quantized(Result):
         return self.sizes | ({"pruning": _describe(self.cut)} if self.cut else {})
 
     def __repr__(self) -> str:
-        report = self.quantization
-        rows = []
-        for layer in report.sensitivities:
-            bits = report.bits[layer.layer]
-            name = layer.layer.removesuffix(".weight")
-            rows.append([name, f"{layer.elements:,}", str(bits), f"{layer.cost(bits):.2g}"])
-        asked = "" if report.asked is None else f" (at most {report.asked:g} asked)"
-        table = align([["layer", "weights", "bits", "rise in loss"], *rows])
-        return f"Quantized to {report.achieved:.4f} of the fp32 weight bits{asked}\n\n{table}"
+        report, found = self.quantization, self.sensitivities
+        trials = {layer.layer: layer.outcomes for layer in found.layers}
+        rows = [["layer", "weights", "weight bits", "input bits", "rise in loss"]]
+        for layer in report.layers:
+            widths = (str(bits or "float") for bits in (layer.bits.weights, layer.bits.activations))
+            trial = trials.get(layer.layer, {}).get(layer.bits.weights or 0)
+            rise = f"{trial.loss - found.baseline.loss:.2g}" if trial else ""
+            rows.append([layer.layer, f"{layer.elements:,}", *widths, rise])
+        asked = "" if self.asked is None else f" (at most {self.asked:g} asked)"
+        unit = "weight bits" if report.objective.budget == "weights" else "bit operations"
+        ones = (
+            "" if report.set_bits is None else f", with {report.set_bits:.2f} set bits per weight"
+        )
+        return (
+            f"Quantized to {report.achieved:.4f} of the fp32 {unit}{asked}{ones}\n\n{align(rows)}"
+        )
 
 
 def _describe(cut: Cut) -> dict[str, Any]:

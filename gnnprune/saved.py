@@ -93,6 +93,6 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
     )
     program = fold(capture(working_copy(model), Signature.from_json(recipe["inputs"])))
     saved = recipe["quantization"]
-    plan = Plan(saved["weight_bits"], tuple(saved["activations"]))
+    plan = Plan(saved["weight_bits"], tuple(saved["activations"]), saved["input_bits"])
     params = sum(parameter.numel() for parameter in model.parameters())
     return QuantizedNetwork.from_packed(program, plan, tensors, params)

@@ -1,15 +1,12 @@
 """The steps that the Python API and `evaluate.py` share, from one result to the next."""
 
-from collections.abc import Sequence
-
 from torch import Tensor, nn
 
 from gnnprune.results import Pruned, Quantized
-from gnnprune.saved import Origin, describe_sizes
-from graphs import Signature
+from gnnprune.saved import Origin
 from pruning import Analysis, Budget, prune_to
-from quant import QuantizedNetwork, quantize_network
-from trainloop import Batch, InputError
+from quant import QuantizedNetwork
+from trainloop import InputError
 
 
 def prune_stage(
@@ -17,19 +14,6 @@ def prune_stage(
 ) -> Pruned:
     model, cut = prune_to(analysis, scores, budget, refit=refit)
     return Pruned(model, analysis.signature, origin, cut, analysis.model, analysis.program.parts)
-
-
-def quantize_stage(
-    source: Pruned | nn.Module,
-    sample: Sequence[Batch],
-    precisions: Sequence[int],
-    compression: float | None,
-) -> Quantized:
-    pruned = source if isinstance(source, Pruned) else None
-    model = float_module(source)
-    network, report = quantize_network(model, sample, precisions, compression)
-    origin, cut = (pruned.origin, pruned.cut) if pruned else (Origin(), None)
-    return Quantized(network, Signature.of(sample), origin, report, describe_sizes(model), cut)
 
 
 def float_module(source: object) -> nn.Module:

@@ -2,7 +2,7 @@
 
 from graphs.capture import capture
 from graphs.contractions import contraction_of
-from graphs.coupling import PINNED, Coupling, Pin, Site, spread
+from graphs.coupling import PINNED, Coupling, Pin, Site, layer_of, spread
 from graphs.features import (
     BASIC_FEATURES,
     FEATURES,
@@ -87,6 +87,7 @@ __all__ = [
     "find_padding",
     "full_features",
     "gate_hook",
+    "layer_of",
     "measure_channels",
     "micro_batches",
     "networkx_view",

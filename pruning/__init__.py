@@ -3,6 +3,7 @@
 from pruning.analysis import Analysis, analyse
 from pruning.budget import Budget, Cost, UnreachableBudget
 from pruning.choice import check_reachable, choose, cut_to_limit
+from pruning.patches import input_rows, random_places
 from pruning.pipeline import Cut, LayerCut, prune_to
 from pruning.protection import LayerRatios
 from pruning.refitting import refit
@@ -25,7 +26,9 @@ __all__ = [
     "choose",
     "cut",
     "cut_to_limit",
+    "input_rows",
     "prune_to",
+    "random_places",
     "refit",
     "replace_tensors",
     "retrain",

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from energy import mac_terms
+from energy import mac_terms, samples_in
 from graphs import Coupling, Program, spread
 from trainloop import InputError
 
@@ -72,11 +72,13 @@ class Cost:
             return cls(coupling.count, sizes)
         terms = []
         for op in program.ops:
-            for term in mac_terms(op, program) if op.name in program.activations else ():
+            for term in mac_terms(op, program):
                 macs = math.prod(program.examples[name].shape[axis] for name, axis in term)
                 axes = [coupling.axes.get(name, {}).get(axis) for name, axis in term]
                 shrinking = [sets for sets in axes if sets is not None]
-                terms.append((macs // len(program.signature.example), shrinking))
+                terms.append(
+                    (macs // samples_in(op, program, len(program.signature.example)), shrinking)
+                )
         return cls(coupling.count, terms)
 
     def __call__(self, kept: Tensor) -> int:

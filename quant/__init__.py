@@ -1,17 +1,37 @@
 """The quantizer, per-layer sensitivities and the integer program that gives each layer its bits."""
 
-from quant.allocation import Sensitivity, allocate
+from quant.allocation import Option, Problem, allocate, distinct_policies
 from quant.folding import fold
 from quant.network import QuantizedNetwork
-from quant.pipeline import Quantization, quantize_network
+from quant.objective import Objective, expected_outcome
+from quant.overrides import read_overrides
+from quant.pipeline import Quantization, Quantizing
 from quant.placement import Plan
+from quant.quantizer import LayerQuantizer, QBits, Quantizer
+from quant.sensitivity import Outcome, Sensitivities, judge
+from quant.sensitivity_files import read_sensitivities, write_sensitivities
+from quant.training import Training
 
 __all__ = [
+    "LayerQuantizer",
+    "Objective",
+    "Option",
+    "Outcome",
     "Plan",
+    "Problem",
+    "QBits",
     "Quantization",
     "QuantizedNetwork",
-    "Sensitivity",
+    "Quantizer",
+    "Quantizing",
+    "Sensitivities",
+    "Training",
     "allocate",
+    "distinct_policies",
+    "expected_outcome",
     "fold",
-    "quantize_network",
+    "judge",
+    "read_overrides",
+    "read_sensitivities",
+    "write_sensitivities",
 ]

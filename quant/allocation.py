@@ -1,67 +1,105 @@
 """The integer program that gives each layer its bits."""
 
 import math
+import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import pulp
 
-from energy import FLOAT_BITS
 from trainloop import InputError
 
-_SMALLEST_RISE = 1e-6
+SMALLEST_RISE = 1e-6
 # HiGHS calls wrong answers optimal when costs lie near its tolerances, so they are scaled up.
 _LARGEST_COST = 1e4
 _ATTEMPTS = 100
+_DRAWS_PER_POLICY = 10
 
 
 @dataclass(frozen=True)
-class Sensitivity:
-    """A layer's number of weights, and its rise in loss at each precision, the base one first."""
+class Option:
+    """What a precision costs a layer in quality, and takes of the budget."""
 
-    layer: str
-    elements: int
-    rises: Mapping[int, float]
-
-    def cost(self, bits: int) -> float:
-        """Leaving the base precision is never free, whatever the noise in a measurement says."""
-        return 0.0 if bits == next(iter(self.rises)) else max(self.rises[bits], _SMALLEST_RISE)
+    cost: float
+    size: int
 
 
-def allocate(layers: Sequence[Sensitivity], compression: float) -> dict[str, int]:
-    """One precision per layer: minimise sum(cost) with sum(elements * bits) <= C * fp32 bits."""
-    float_bits = FLOAT_BITS * sum(layer.elements for layer in layers)
-    budget = math.floor(Fraction(str(compression)) * float_bits)
-    smallest = sum(layer.elements * min(layer.rises) for layer in layers)
-    if smallest > budget:
-        raise InputError(
-            f"A compression of {compression:g} cannot be met: the smallest is "
-            f"{smallest / float_bits:g}."
-        )
+@dataclass(frozen=True)
+class Problem:
+    """Each layer's options by precision. Sizes are judged against `float_size`, that of fp32.
+    `fixed_size` is taken by layers that have no choice."""
 
-    problem = pulp.LpProblem("bits", pulp.LpMinimize)
-    picks = {
-        (index, bits): problem.add_variable(f"pick_{index}_{bits}", cat="Binary")
-        for index, layer in enumerate(layers)
-        for bits in layer.rises
-    }
-    costs = {(index, bits): layers[index].cost(bits) for index, bits in picks}
-    sizes = {(index, bits): layers[index].elements * bits for index, bits in picks}
-    scale = _LARGEST_COST / (max(costs.values()) or 1)
-    problem += pulp.lpSum(scale * costs[key] * pick for key, pick in picks.items())
-    problem += pulp.lpSum(sizes[key] / budget * pick for key, pick in picks.items()) <= 1
-    for index, layer in enumerate(layers):
-        problem += pulp.lpSum(picks[index, bits] for bits in layer.rises) == 1
+    options: Mapping[str, Mapping[int, Option]]
+    float_size: int
+    fixed_size: int = 0
+
+    def compression(self, policy: Mapping[str, int]) -> float:
+        used = sum(self.options[layer][bits].size for layer, bits in policy.items())
+        return (self.fixed_size + used) / self.float_size
+
+    def cost(self, policy: Mapping[str, int]) -> float:
+        return sum(self.options[layer][bits].cost for layer, bits in policy.items())
+
+    def room(self, compression: float) -> int:
+        """The size that the free layers may take. Raises an error if that is too little."""
+        room = math.floor(Fraction(str(compression)) * self.float_size) - self.fixed_size
+        least = sum(min(x.size for x in options.values()) for options in self.options.values())
+        if least > room:
+            # Rounded up, so that the figure in the message can be met.
+            smallest = math.ceil(Fraction(least + self.fixed_size, self.float_size) * 10**6) / 10**6
+            raise InputError(
+                f"A compression of {compression:g} cannot be met: the smallest is {smallest:g}."
+            )
+        return room
+
+
+def allocate(problem: Problem, compression: float) -> dict[str, int]:
+    """One precision per layer: the least summed cost whose summed size is within the budget."""
+    room = problem.room(compression)
+    options = {(n, bits): x for n, own in problem.options.items() for bits, x in own.items()}
+    if not options:
+        return {}
+    program = pulp.LpProblem("bits", pulp.LpMinimize)
+    picks = {key: program.add_variable(f"pick_{i}", cat="Binary") for i, key in enumerate(options)}
+    scale = _LARGEST_COST / (max(option.cost for option in options.values()) or 1)
+    program += pulp.lpSum(scale * options[key].cost * pick for key, pick in picks.items())
+    program += (
+        pulp.lpSum(options[key].size / max(room, 1) * pick for key, pick in picks.items()) <= 1
+    )
+    for layer, own in problem.options.items():
+        program += pulp.lpSum(picks[layer, bits] for bits in own) == 1
 
     solver = pulp.HiGHS(msg=False, gapRel=0, gapAbs=0, mip_feasibility_tolerance=1e-9)
     for _ in range(_ATTEMPTS):
-        problem.solve(solver)
+        program.solve(solver)
         chosen = [key for key, pick in picks.items() if (pick.value() or 0) > 0.5]
-        if len(chosen) != len(layers):
+        if len(chosen) != len(problem.options):
             break
-        if sum(sizes[key] for key in chosen) <= budget:
-            return {layers[index].layer: bits for index, bits in chosen}
+        if sum(options[key].size for key in chosen) <= room:
+            return dict(chosen)
         # Within the solver's tolerance, but over the budget in integers: rule this answer out.
-        problem += pulp.lpSum(picks[key] for key in chosen) <= len(layers) - 1
+        program += pulp.lpSum(picks[key] for key in chosen) <= len(chosen) - 1
     raise RuntimeError("HiGHS found no bit widths within a budget that can be met.")
+
+
+def distinct_policies(
+    problem: Problem, compression: float, *, count: int, sigma: float, seed: int
+) -> Sequence[dict[str, int]]:
+    """The optimum, then other optima with each cost times 1 + sigma N(0, 1).
+
+    There may be fewer than `count`: the search gives up after ten draws for each one asked.
+    """
+    draw, policies = random.Random(seed), [allocate(problem, compression)]
+
+    def noisy(option: Option) -> Option:
+        cost = max(option.cost * draw.gauss(1, sigma), SMALLEST_RISE)
+        return replace(option, cost=cost) if option.cost else option
+
+    for _ in range(_DRAWS_PER_POLICY * count if sigma else 0):
+        if len(policies) == count:
+            break
+        options = {n: {b: noisy(x) for b, x in own.items()} for n, own in problem.options.items()}
+        if (policy := allocate(replace(problem, options=options), compression)) not in policies:
+            policies.append(policy)
+    return policies

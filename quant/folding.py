@@ -9,7 +9,7 @@ from graphs import Execution, Op, Program, Ref, batch_norm_scale, weight_layout
 
 @torch.no_grad()
 def fold(program: Program) -> Program:
-    return _fold_batch_norms(_freeze_weights(program))
+    return _with_biases(_fold_batch_norms(_freeze_weights(program)))
 
 
 def _freeze_weights(program: Program) -> Program:
@@ -53,3 +53,21 @@ def _fold_batch_norms(program: Program) -> Program:
         tensors[shift_name], examples[shift_name] = shift, shift.to("meta")
         ops[norm.name] = replace(op.with_argument(2, Ref(shift_name)), name=norm.name)
     return replace(program, tensors=tensors, examples=examples).with_ops(ops.values())
+
+
+def _with_biases(program: Program) -> Program:
+    """A layer that is used once and has no bias gets one of zeros, for bias correction to fill."""
+    ops, tensors, examples = [], dict(program.tensors), dict(program.examples)
+    for op in program.ops:
+        if (
+            (layout := weight_layout(op, program))
+            and op.args[2] is None
+            and program.owns(op, op.args[1])
+        ):
+            name = f"{op.args[1].name}:bias"
+            tensors[name] = tensors[op.args[1].name].new_zeros(
+                examples[op.name].shape[layout.channel_axis]
+            )
+            examples[name], op = tensors[name].to("meta"), op.with_argument(2, Ref(name))
+        ops.append(op)
+    return replace(program, tensors=tensors, examples=examples).with_ops(ops)

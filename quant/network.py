@@ -64,7 +64,8 @@ class QuantizedNetwork(nn.Module):
                 if program.only_user(name) is not op:
                     break
                 bits[name] = ACTIVATION_BITS
-        return bits
+        narrow = self.plan.input_bits.items()
+        return bits | {f"{name}:input:quantized": width for name, width in narrow if width}
 
     def packed_tensors(self) -> dict[str, Tensor]:
         tensors = dict(self.program.tensors)
@@ -76,7 +77,7 @@ class QuantizedNetwork(nn.Module):
     def from_packed(
         cls, folded: Program, plan: Plan, packed: Mapping[str, Tensor], float_params: int
     ) -> "QuantizedNetwork":
-        unknown = {*plan.weight_bits, *plan.activations} - folded.examples.keys()
+        unknown = {*plan.weight_bits, *plan.activations, *plan.input_bits} - folded.examples.keys()
         if unknown := unknown or folded.tensors.keys() - plan.weight_bits.keys() - packed.keys():
             raise InputError(f"The model differs from the saved one at {min(unknown)}.")
         tensors = dict(packed)

@@ -1,62 +1,198 @@
-"""Fold, measure, allocate, calibrate and round."""
+"""Fold, calibrate, measure, allocate, reconstruct and train."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor, nn
 
 from energy import FLOAT_BITS
-from graphs import Signature, capture, micro_batches
-from quant.allocation import Sensitivity, allocate
-from quant.calibration import calibrate
+from graphs import Program, Signature, capture, micro_batches
+from quant.allocation import Problem
+from quant.calibration import Range, calibrate
 from quant.folding import fold
+from quant.layers import Layer, find_layers
 from quant.network import QuantizedNetwork
-from quant.placement import Plan, activations_to_quantize, weight_axes
-from quant.rounding import quantize_weight
-from quant.sensitivity import measure_sensitivities
-from trainloop import Batch, InputError, first_samples, working_copy
+from quant.objective import Objective
+from quant.placement import Plan, make_plan, place_quantizers
+from quant.quantizer import QBits, Quantizer
+from quant.reconstruction import reconstruct
+from quant.rounding import round_bias
+from quant.sensitivity import LayerTrials, Outcome, Sensitivities, measure_sensitivities
+from quant.training import Training, set_bits, train_quantized
+from trainloop import Batch, InputError, clone, first_samples, seeded, working_copy
 
 SENSITIVITY_SAMPLES = 256
 
 
 @dataclass(frozen=True)
-class Quantization:
-    """The compression asked for, if any, and each layer's sensitivity and bits."""
+class LayerBits:
+    """`set_bits` is the mean per weight, and None for float weights."""
 
-    asked: float | None
-    sensitivities: tuple[Sensitivity, ...]
-    bits: dict[str, int]
+    layer: str
+    elements: int
+    bits: QBits
+    set_bits: float | None
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What each layer got. `achieved` is in the terms of the objective's budget."""
+
+    objective: Objective
+    achieved: float
+    layers: tuple[LayerBits, ...]
 
     @property
-    def achieved(self) -> float:
-        """Weight bits over fp32 weight bits."""
-        used = sum(layer.elements * self.bits[layer.layer] for layer in self.sensitivities)
-        return used / (FLOAT_BITS * sum(layer.elements for layer in self.sensitivities))
+    def bits(self) -> dict[str, int]:
+        return {layer.layer: layer.bits.weights or FLOAT_BITS for layer in self.layers}
+
+    @property
+    def set_bits(self) -> float | None:
+        """The mean over all integer weights."""
+        counted = [(x.elements, x.set_bits) for x in self.layers if x.set_bits is not None]
+        total = sum(elements for elements, _ in counted)
+        return sum(elements * mean for elements, mean in counted) / total if total else None
 
 
-def quantize_network(
-    model: nn.Module, sample: Sequence[Batch], precisions: Sequence[int], compression: float | None
-) -> tuple[QuantizedNetwork, Quantization]:
-    """Quantize a copy of `model`. With no `compression`, every layer takes `precisions[0]`."""
-    program = fold(capture(working_copy(model), Signature.of(sample)))
-    sample = micro_batches(program, sample)
-    axes = weight_axes(program)
-    if not axes:
-        raise InputError(f"{type(model).__name__} has no convolution or linear layer to quantize.")
-    if compression is None or len(precisions) == 1:
-        layers = [Sensitivity(n, program.tensors[n].numel(), {precisions[0]: 0.0}) for n in axes]
-    else:
-        few = first_samples(sample, SENSITIVITY_SAMPLES)
-        layers = measure_sensitivities(program, precisions, few)
-    bits = allocate(layers, 1.0 if compression is None else compression)
+class Quantizing:
+    """One network and calibration sample, measured once for any number of budgets.
 
-    tensors: dict[str, Tensor] = {}
-    for name, axis in axes.items():
-        codes, scale = quantize_weight(program.tensors[name], bits[name], axis)
-        tensors |= {f"{name}:codes": codes, f"{name}:scale": scale}
-    grids = calibrate(program, activations_to_quantize(program), sample)
-    for name, (scale, zero_point) in grids.items():
-        tensors |= {f"{name}:scale": scale, f"{name}:zero_point": zero_point}
-    params = sum(parameter.numel() for parameter in model.parameters())
-    network = QuantizedNetwork(program, Plan(bits, tuple(grids)), tensors, params)
-    return network, Quantization(compression, tuple(layers), bits)
+    Layers whose weight bits no override fixes choose among `precisions`, the base one first. With
+    no precisions, every layer takes the quantizer's bits.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sample: Sequence[Batch],
+        quantizer: Quantizer,
+        precisions: Sequence[int],
+        objective: Objective,
+        *,
+        reconstruction: bool = True,
+        seed: int = 0,
+    ) -> None:
+        self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
+        self.program = fold(capture(working_copy(model), Signature.of(sample)))
+        self.sample = micro_batches(self.program, sample)
+        self.layers = find_layers(self.program, model, quantizer)
+        if not self.layers:
+            raise InputError(
+                f"{type(model).__name__} has no convolution or linear layer to quantize."
+            )
+        if not reconstruction:
+            self.layers = [
+                replace(x, quantizer=replace(x.quantizer, reconstruct=False)) for x in self.layers
+            ]
+        self.choices = {
+            layer.name: {bits: self._at(layer, bits) for bits in precisions}
+            for layer in self.layers
+            if precisions and "bits_weights" not in layer.overridden
+        }
+        self._precisions = tuple(precisions)
+
+    def check_budget(self, compression: float) -> None:
+        """Raise an error before any measurement, if the budget cannot be met."""
+        self._problem(self._unmeasured()).room(compression)
+
+    @cached_property
+    def sensitivities(self) -> Sensitivities:
+        if len(self._precisions) < 2 or not self.choices:
+            return self._unmeasured()
+        few = first_samples(self.sample, SENSITIVITY_SAMPLES)
+        with seeded(self.seed):
+            return measure_sensitivities(self.program, self.layers, self.choices, self._ranges, few)
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self._problem(self.sensitivities)
+
+    def build(
+        self, policy: Mapping[str, int], training: Training | None = None
+    ) -> tuple[nn.Module, Quantization]:
+        """The network with each free layer at its precision in `policy`."""
+        bits = {layer.name: layer.quantizer.bits for layer in self.layers}
+        bits |= {name: self.choices[name][precision] for name, precision in policy.items()}
+        if not any(widths.any for widths in bits.values()):
+            return clone(self.model), self._report(bits, policy, {})
+        plan, grids = self._calibrated(bits)
+        staged = place_quantizers(self.program, replace(plan, weight_bits={})).with_tensors(grids)
+        with seeded(self.seed):
+            staged = reconstruct(self.program, staged, self.layers, plan.weight_bits, self.sample)
+        if training and plan.weight_bits:
+            staged = train_quantized(self.program, staged, self.layers, plan.weight_bits, training)
+        tensors = {**staged.tensors, **self._rounded_biases(staged, bits)}
+        tensors = {name: t for name, t in tensors.items() if name not in plan.weight_bits}
+        params = sum(parameter.numel() for parameter in self.model.parameters())
+        network = QuantizedNetwork(self.program, plan, tensors, params)
+        return network, self._report(bits, policy, tensors)
+
+    def _at(self, layer: Layer, precision: int) -> QBits:
+        bits = replace(layer.quantizer.bits, weights=precision)
+        follows = self.objective.layer_activations and "bits_activations" not in layer.overridden
+        return replace(bits, activations=precision) if follows else bits
+
+    def _unmeasured(self) -> Sensitivities:
+        nothing, (base, *others) = Outcome(0.0, 0.0), self._precisions or (FLOAT_BITS,)
+        free = (layer for layer in self.layers if layer.name in self.choices)
+        trials = (
+            LayerTrials(x.name, x.elements, x.macs, dict.fromkeys(others, nothing)) for x in free
+        )
+        return Sensitivities(base, nothing, tuple(trials))
+
+    def _problem(self, found: Sensitivities) -> Problem:
+        fixed = [layer for layer in self.layers if layer.name not in self.choices]
+        sizes = [(layer.elements, layer.macs, layer.quantizer.bits) for layer in fixed]
+        return self.objective.problem(found, self.choices, sizes)
+
+    @cached_property
+    def _ranges(self) -> dict[str, Range]:
+        """For every value that any policy may round."""
+        widest = dict.fromkeys((layer.name for layer in self.layers), QBits())
+        names = make_plan(self.program, self.layers, widest, additions=True).activations
+        with seeded(self.seed):
+            return calibrate(self.program, names, self.sample)
+
+    def _calibrated(self, bits: Mapping[str, QBits]) -> tuple[Plan, dict[str, Tensor]]:
+        """The plan, less any value that holds a mask, and the grids of its activations."""
+        additions = self.quantizer.default.activations is not None
+        plan = make_plan(self.program, self.layers, bits, additions=additions)
+        grids = {
+            name: self._ranges[name].grid() for name in plan.activations if name in self._ranges
+        }
+        plan = replace(plan, activations=tuple(grids), input_bits=dict(plan.input_bits))
+        narrow = {}
+        for name, width in plan.input_bits.items():
+            source = self.program.ops[self.program.position[name]].args[0].name
+            narrow[name] = width if source in plan.activations else None
+            if width and narrow[name]:
+                grids[f"{name}:input"] = self._ranges[source].grid(width)
+        tensors = {}
+        for name, (scale, zero_point) in grids.items():
+            tensors |= {f"{name}:scale": scale, f"{name}:zero_point": zero_point}
+        return replace(plan, input_bits=narrow), tensors
+
+    def _rounded_biases(self, staged: Program, bits: Mapping[str, QBits]) -> dict[str, Tensor]:
+        biases, tensors = {}, staged.tensors
+        for layer in self.layers:
+            if (bias := layer.bias(staged)) and (width := bits[layer.name].bias):
+                source = staged.ops[staged.position[layer.calls[0].name]].args[0].name
+                names = (source.replace(":quantized", ":scale"), f"{layer.weight}:scale")
+                step = None
+                if len(layer.calls) == 1 and all(name in tensors for name in names):
+                    step = tensors[names[0]] * tensors[names[1]]
+                    step = step if step.shape == tensors[bias].shape else None
+                biases[bias] = round_bias(tensors[bias], width, step)
+        return biases
+
+    def _report(
+        self, bits: Mapping[str, QBits], policy: Mapping[str, int], tensors: Mapping[str, Tensor]
+    ) -> Quantization:
+        layers = []
+        for layer in self.layers:
+            codes = tensors.get(f"{layer.weight}:codes")
+            ones = None if codes is None else float(set_bits(codes).float().mean())
+            layers.append(LayerBits(layer.name, layer.elements, bits[layer.name], ones))
+        achieved = self._problem(self._unmeasured()).compression(policy)
+        return Quantization(self.objective, achieved, tuple(layers))

@@ -1,5 +1,6 @@
 """Small networks and data that many tests share."""
 
+import onnxruntime
 import torch
 from torch import nn
 
@@ -56,3 +57,11 @@ def relative_error(actual, expected):
 def same_weights(first, second):
     one, other = first.state_dict(), second.state_dict()
     return one.keys() == other.keys() and all(torch.equal(one[n], other[n]) for n in one)
+
+
+def run_onnx(path, **inputs):
+    options = onnxruntime.SessionOptions()
+    # Without this, full-range int8 weights saturate on processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    feed = {name: tensor.numpy() for name, tensor in inputs.items()}
+    return torch.from_numpy(onnxruntime.InferenceSession(path, options).run(None, feed)[0])

@@ -33,6 +33,8 @@ from trainloop.modules import (
 from trainloop.progress import show_progress, track
 from trainloop.sampling import RandomBatches, draw_sample, first_samples, split
 from trainloop.schedule import Schedule
+from trainloop.tables import Row, read_table, write_table
+from trainloop.text import read_text
 
 __all__ = [
     "DISTILLATION_TEMPERATURE",
@@ -46,6 +48,7 @@ __all__ = [
     "Objective",
     "Quality",
     "RandomBatches",
+    "Row",
     "Schedule",
     "Step",
     "Unpack",
@@ -69,7 +72,9 @@ __all__ = [
     "pick_device",
     "prefer_channels_last",
     "read_json",
+    "read_table",
     "read_tensors",
+    "read_text",
     "seeded",
     "set_integer_attributes",
     "show_progress",
@@ -80,6 +85,7 @@ __all__ = [
     "user_loss",
     "working_copy",
     "write_json",
+    "write_table",
     "write_tensors",
     "write_text",
 ]

@@ -10,6 +10,7 @@ from gnnprune.commands.runs import SCORER_FILE, canonical, check_unused, run_to_
 from gnnprune.commands.subject import open_subject
 from gnnprune.commands.sweep import Sweep
 from gnnprune.commands.terminal import say
+from gnnprune.quantizing import QuantizationJob
 from gnnprune.reports.curves import write_sweep
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
 from gnnprune.reports.table import closing_table
@@ -48,6 +49,10 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
             f"{analysis.program.why_parts}. So it has no ONNX file to time. "
             "gnnprune.prune, in Python, prunes such a network in parts."
         )
+    if settings.precisions and (settings.overrides or settings.ip_budget == "bops"):
+        # Mistakes in these show only beside the layers, and must not wait for the pruning.
+        job = QuantizationJob.start(analysis.model, analysis.sample, settings)
+        job.quantizing.check_budget(settings.target or 1.0)
     budgets = [Budget(*budget) for budget in settings.budgets]
     refusals = _refusals(analysis, budgets)
 

@@ -19,7 +19,15 @@ RUNS = Path("runs")
 RUN_FILE = "gnnprune-run.json"
 SCORER_FILE = "scorer.safetensors"
 ORIGINAL_FILE = "original.safetensors"
-_OWN_ENTRIES = (RUN_FILE, SCORER_FILE, ORIGINAL_FILE, "results.json", "tensorboard", "checkpoints")
+_OWN_ENTRIES = (
+    RUN_FILE,
+    SCORER_FILE,
+    ORIGINAL_FILE,
+    "results.json",
+    "results.tsv",
+    "tensorboard",
+    "checkpoints",
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
         "data": canonical_name,
         **dict.fromkeys(("scorer", "init"), lambda n: absolute(n) if Path(n).is_file() else n),
         "others": lambda others: [canonical(other) for other in others],
-        **dict.fromkeys(("weights", "data_dir", "run"), absolute),
+        **dict.fromkeys(("weights", "data_dir", "run", "overrides", "model"), absolute),
     }
     return {name: rules[name](value) if name in rules else value for name, value in given.items()}
 

@@ -28,11 +28,14 @@ class Subject:
     origin: Origin
     settings: Common
 
-    def analyse(self, max_layer_ratio: float | None = None) -> Analysis:
+    def sample(self) -> list[Batch]:
         size, seed = self.settings.calibration, self.settings.seed
-        sample = draw_sample(self.train.sample(size, seed), size, seed=seed)
+        return draw_sample(self.train.sample(size, seed), size, seed=seed)
+
+    def analyse(self, max_layer_ratio: float | None = None) -> Analysis:
+        keep, seed = self.settings.keep, self.settings.seed
         return analyse(
-            self.model, sample, keep=self.settings.keep, max_layer_ratio=max_layer_ratio, seed=seed
+            self.model, self.sample(), keep=keep, max_layer_ratio=max_layer_ratio, seed=seed
         ).check_prunable()
 
     def describe_data(self) -> str:

@@ -13,16 +13,25 @@ from gnnprune.commands.runs import Run
 from gnnprune.commands.subject import Subject
 from gnnprune.commands.terminal import say
 from gnnprune.profiling import Profile, count_costs, gpu_time
+from gnnprune.quantizing import QuantizationJob
 from gnnprune.reports.machine import describe_machine
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.results import Pruned, Result
 from gnnprune.saved import ONNX_FILE
-from gnnprune.settings import EvaluateSettings, check_quantization
-from gnnprune.stages import prune_stage, quantize_stage
+from gnnprune.settings import EvaluateSettings
+from gnnprune.stages import prune_stage
 from graphs import export_onnx
 from pruning import Analysis, Budget, Scorer, UnreachableBudget, retrain, seconds_per_epoch
-from quant import QuantizedNetwork
-from trainloop import Batch, Schedule, clone, device_of, measure_quality, prefer_channels_last
+from quant import QuantizedNetwork, write_sensitivities
+from trainloop import (
+    Batch,
+    InputError,
+    Schedule,
+    clone,
+    device_of,
+    measure_quality,
+    prefer_channels_last,
+)
 
 _HARDWARE = BitAwareModel()
 _TIMING = "median per sample at batch 1; CPU: ONNX Runtime on one thread; GPU: PyTorch"
@@ -86,8 +95,15 @@ class Sweep:
             stages["retrained"] = self._measure(f"{name} retrained", pruned.model, costs, channels)
         _write(pruned, self.run.folder / name / "pruned")
         if settings.precisions:
-            compression = check_quantization(settings.precisions, settings.compression)
-            tiny = quantize_stage(pruned, self.analysis.sample, settings.precisions, compression)
+            job = QuantizationJob.start(pruned, self.analysis.sample, settings, seed=settings.seed)
+            batches = self.subject.train.for_training(settings.batch_size)
+            try:
+                policy = job.best_policy()
+            except InputError as error:
+                say(str(error))
+                return BudgetRun(budget, name, stages, error=str(error))
+            tiny = job.build(policy, batches, self.run.checkpoint(f"{name}-quantized"))
+            write_sensitivities(self.run.folder / name, tiny.sensitivities)
             costs = self._costs(tiny.model)
             stages["quantized"] = self._measure(f"{name} quantized", tiny.model, costs, channels)
             _write(tiny, self.run.folder / name / "quantized")

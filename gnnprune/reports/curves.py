@@ -1,7 +1,5 @@
 """Curves, written to TensorBoard and to a CSV alike."""
 
-import csv
-import io
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +8,7 @@ from pathlib import Path
 from torch.utils.tensorboard import SummaryWriter
 
 from gnnprune.reports.record import Record
-from trainloop import write_text
+from trainloop import write_table
 
 _CHARTS = {
     "Network accuracy": "accuracy",
@@ -31,9 +29,7 @@ class Curves:
         self._writer.add_scalars(chart, dict(lines), round(step))
         self._writer.flush()
         self._rows += [(chart, line, f"{step:g}", value) for line, value in lines.items()]
-        text = io.StringIO()
-        csv.writer(text).writerows(self._rows)
-        write_text(self._csv_path, text.getvalue())
+        write_table(self._csv_path, self._rows)
 
 
 @contextmanager

@@ -62,3 +62,12 @@ def test_stopwatches_take_turns_and_give_medians():
 
     assert time_interleaved([stopwatch("a", 30.0), stopwatch("b", 40.0)]) == [30, 40]
     assert calls[-4:] == ["a", "b", "a", "b"]
+
+
+def test_a_layer_that_reads_no_input_counts_in_full():
+    class WithTable(nn.ModuleList):
+        def forward(self, x):
+            return self[0](x) + self[1](torch.ones(1, 5))
+
+    model = WithTable([nn.Linear(4, 3), nn.Linear(5, 3)])
+    assert gnnprune.profile(model, [torch.ones(2, 4)], runtime="torch").macs == 12 + 15

@@ -1,21 +1,12 @@
-import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import gnnprune
-from tests.helpers import convnet, images, relative_error, same_weights
+from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
 from trainloop import clone
 
 X = images()[0][0][:5]
-
-
-def run_onnx(path, x):
-    options = onnxruntime.SessionOptions()
-    # Without this, full-range int8 weights saturate on processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(path, options)
-    return torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
 
 
 @pytest.mark.parametrize("scorer", ["gnn", "fisher", "l2", "random"])
@@ -54,7 +45,10 @@ def test_results_are_saved_and_exported_with_their_current_weights(tmp_path):
         result.save(tmp_path / name)
         result.export_onnx(tmp_path / f"{name}.onnx")
         assert torch.equal(gnnprune.load(tmp_path / name, model=convnet())(X), result.model(X))
-        assert relative_error(run_onnx(tmp_path / f"{name}.onnx", X), result.model(X)) < tolerance
+        assert (
+            relative_error(run_onnx(tmp_path / f"{name}.onnx", input=X), result.model(X))
+            < tolerance
+        )
 
 
 def test_loading_needs_an_instance_of_the_saved_class(tmp_path):

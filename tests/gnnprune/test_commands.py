@@ -1,5 +1,6 @@
 import csv
 import json
+import warnings
 from contextlib import chdir
 
 import numpy as np
@@ -138,6 +139,10 @@ def test_a_resumed_sweep_skips_what_is_finished(home, monkeypatch, capsys):
         ("evaluate --compression 0.1", "the smallest is 0.125. Try --precisions 8,4,3"),
         ("evaluate --net ResNet20", "There are no weights for ResNet20"),
         ("evaluate --net ResNet20 --weights runs/trained/original.safetensors", "does not fit"),
+        ("quantize --min-compression 0.2", "both --min-compression and --max-compression"),
+        ("quantize --num-exp 3", "needs a --sigma"),
+        ("quantize --ip-budget bops", "needs a --compression"),
+        ("allocate missing.csv", "does not exist"),
         ("evaluate --run swept", "not by train"),
         ("evaluate --max-macs 0.0001", "the least is"),
     ],
@@ -158,3 +163,47 @@ def test_a_scorer_is_trained_on_several_networks_from_the_bundled_one(home, tmp_
         GNNScorer.load(f).network.head.weight for f in ("both/scorer.safetensors", SCORER)
     )
     assert 0 < (trained - start).abs().max() < 1e-4
+
+
+def read_tsv(path):
+    with path.open() as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+def test_a_pruned_model_is_swept_and_its_csv_files_give_the_same_policies(home, capsys):
+    sweep = "--min-compression 0.06 --max-compression 0.16 --compression-step 0.05"
+    source = "--model swept/prune-0.5/pruned --data small.npz --calibration 96 --device cpu"
+    assert command(f"quantize {source} --precisions 8;4;2 {sweep} --out bits") == 0
+    assert "0.06 cannot be met: the smallest is 0.0625" in capsys.readouterr().out
+    rows = read_tsv(home / "bits/results.tsv")
+    assert [row["target"] for row in rows] == ["0.11", "0.16"]
+    for row in rows:
+        assert float(row["achieved compression"]) <= float(row["target"])
+        assert float(row["measured accuracy"]) > 50
+        assert list(gnnprune.load(row["saved path"]).plan.weight_bits.values()) == json.loads(
+            row["policy"]
+        )
+
+    assert command(f"allocate bits {sweep} --out solved") == 0
+    shared = (
+        "achieved compression",
+        "expected accuracy",
+        "expected loss",
+        "policy",
+        "configuration",
+    )
+    solved = read_tsv(home / "solved/results.tsv")
+    assert [[r[c] for c in shared] for r in solved] == [[r[c] for c in shared] for r in rows]
+
+
+def test_evaluate_takes_overrides_and_trains_with_quantization(home, tmp_path, capsys):
+    (tmp_path / "bits.yaml").write_text("conv1: {bits_weights: 5}\nconv9: {bits_weights: 2}")
+    options = (
+        f"--overrides {tmp_path}/bits.yaml --bit-sparsity 1 --ip-method acc --retrain-epochs 0"
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        assert command(f"{EVALUATE} --prune 0.5 {options} --out overridden") == 0
+    assert "warning: The override 'conv9' matches no layer" in capsys.readouterr().err
+    assert gnnprune.load("overridden/prune-0.5/quantized").plan.weight_bits["conv1.weight"] == 5
+    assert (home / "overridden/prune-0.5/sensitivity-4bit.csv").exists()

@@ -2,7 +2,6 @@
 
 import networkx as nx
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -11,7 +10,7 @@ from torch import nn
 import gnnprune
 from gnnprune.cli import main
 from tests.awkward import HardCodedView
-from tests.helpers import convnet, images, relative_error, same_weights
+from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
 from tests.spellings import chain
 
 MAPS = list(torch.randn(2, 16, 3, 4, 4, generator=torch.Generator().manual_seed(0)))
@@ -74,11 +73,7 @@ def test_a_varying_length_is_no_channel_and_stays_free_in_onnx(tmp_path):
     assert not any(name.startswith("input:") for name in tiny.model.plan.activations)
     for result in (small, tiny):
         result.export_onnx(tmp_path / "model.onnx")
-        options = onnxruntime.SessionOptions()
-        options.add_session_config_entry("session.x64quantprecision", "1")
-        session = onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
-        feed = {slot.name: other[slot.name].numpy() for slot in session.get_inputs()}
-        exported = torch.from_numpy(session.run(None, feed)[0])
+        exported = run_onnx(tmp_path / "model.onnx", **other)
         assert relative_error(exported, small.model(**other)) < 0.1
 
 

@@ -1,14 +1,20 @@
 import math
+from collections import Counter
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
 
+import gnnprune
 from gnnprune.zoo import CifarResNet
 from graphs import run
-from quant import fold, quantize_network
+from quant import fold
+from quant.least_squares import fit_codes
 from quant.packing import pack, unpack
 from quant.rounding import dequantize, quantize_weight
+from quant.training import set_bits
 from tests.helpers import as_if_trained, convnet, images, program_of, relative_error
 from trainloop import Batch, draw_sample
 
@@ -38,7 +44,7 @@ def test_folding_removes_batch_norms_and_keeps_the_outputs():
 
 def test_residual_additions_read_quantized_values():
     model, sample = as_if_trained(CifarResNet(1)), draw_sample(images(), 64)
-    network, _ = quantize_network(model, sample, (8,), None)
+    network = gnnprune.quantize(model, sample, precisions=(8,)).model
     additions = [op for op in network.program.ops if op.kind == "add"]
     assert [[name.endswith(":quantized") for name in op.reads] for op in additions] == [[1, 1]] * 3
     assert 0 < relative_error(sample[0].feed(network), sample[0].feed(model)) < 0.03
@@ -50,5 +56,81 @@ def test_the_layer_that_matters_least_gets_the_fewest_bits():
             return self["loud"](x) + 0.01 * self["quiet"](x)
 
     model = Branches({"quiet": nn.Linear(32, 32), "loud": nn.Linear(32, 32)})
-    _, report = quantize_network(model, draw_sample([torch.randn(64, 32)], 64), (8, 2), 5 / 32)
-    assert report.bits == {"loud.weight": 8, "quiet.weight": 2}
+    tiny = gnnprune.quantize(model, [torch.randn(64, 32)], precisions=(8, 2), compression=5 / 32)
+    assert tiny.quantization.bits == {"loud": 8, "quiet": 2}
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_fitted_codes_beat_the_nearest_ones_on_correlated_inputs(groups):
+    mixing = torch.randn(groups, 20, 130)
+    gram, weights = mixing.mT @ mixing + 0.5 * torch.eye(130), torch.randn(groups, 6, 130)
+    codes, scales = fit_codes(weights, gram, 3)
+    nearest = dequantize(*quantize_weight(weights.flatten(0, 1), 3, 0), 0).view_as(weights)
+    fitted, plain = (
+        ((w - weights) @ gram * (w - weights)).sum() for w in (codes * scales, nearest)
+    )
+    assert set(codes.unique().tolist()) <= set(range(-4, 4))
+    assert fitted < 0.3 * plain
+
+
+def test_reconstruction_lowers_the_error_on_new_inputs():
+    model, data = as_if_trained(CifarResNet(1)), images(17)
+    x = data.pop()[0]
+    on, off = (
+        gnnprune.quantize(model, data, precisions=(3,), no_reconstruction=n) for n in (False, True)
+    )
+    assert relative_error(on.model(x), model(x)) < 0.7 * relative_error(off.model(x), model(x))
+
+
+def test_bias_correction_keeps_the_mean_output():
+    model, x = nn.Sequential(nn.Linear(32, 8, bias=False)), torch.rand(512, 32) + 1
+    tiny = gnnprune.quantize(model, [x], precisions=(2,), no_reconstruction=True)
+    assert relative_error(tiny.model(x).mean(0), model(x).mean(0)) < 0.02
+
+
+def test_quantized_training_moves_towards_the_float_network():
+    model, data = (
+        nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)),
+        list(torch.randn(40, 32, 8)),
+    )
+    options = {"precisions": (3,), "no_reconstruction": True, "layer_activations": True}
+    before, after = (gnnprune.quantize(model, data, qat_epochs=n, **options) for n in (0, 8))
+    x = torch.randn(512, 8)
+    assert relative_error(after.model(x), model(x)) < 0.95 * relative_error(
+        before.model(x), model(x)
+    )
+
+
+def test_bit_pruning_lowers_the_set_bits():
+    assert set_bits(torch.tensor([0, 1, -3, 127, -128])).tolist() == [0, 1, 2, 7, 1]
+    model, data, x = convnet(), images(100, 8), images()[0][0]
+    dense, sparse = (
+        gnnprune.quantize(model, data, precisions=(8,), bit_sparsity=s) for s in (0, 1)
+    )
+    codes = sparse.model.program.tensors["3.weight:codes"]
+    assert sparse.quantization.layers[1].set_bits == pytest.approx(
+        float(set_bits(codes).float().mean())
+    )
+    assert sparse.quantization.set_bits < 0.8 * dense.quantization.set_bits
+    assert relative_error(sparse.model(x), model(x)) < 0.1
+
+
+def test_a_budget_of_bit_operations_counts_both_widths():
+    tiny = gnnprune.quantize(
+        convnet(), images(), compression=0.04, ip_budget="bops", layer_activations=True
+    )
+    counts = [layer.counts for layer in gnnprune.profile(tiny, images(), runtime="torch").layers]
+    used = sum(c.macs * c.weight_bits * c.input_bits for c in counts)
+    assert {(c.weight_bits, c.input_bits) for c in counts if c.macs} == {(8, 8), (4, 4)}
+    assert tiny.quantization.achieved == used / (32 * 32 * sum(c.macs for c in counts)) <= 0.04
+
+
+def test_onnx_runtime_fuses_the_export_into_integer_kernels(tmp_path):
+    tiny = gnnprune.quantize(as_if_trained(CifarResNet(1)), images(), precisions=(4,))
+    tiny.export_onnx(tmp_path / "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
+    kinds = Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
+    assert (kinds["QLinearConv"], kinds["QLinearAdd"], kinds["Conv"]) == (7, 3, 0)

@@ -1,0 +1,58 @@
+"""`results.tsv`: a row for each policy of a compression sweep."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gnnprune.reports.text import align
+from quant import Outcome
+from trainloop import write_table
+
+POLICIES_FILE = "results.tsv"
+_COLUMNS = (
+    *("target", "experiment", "saved path", "achieved compression", "expected accuracy"),
+    *("expected loss", "measured accuracy", "measured loss", "policy", "configuration"),
+)
+
+
+@dataclass(frozen=True)
+class PolicyRow:
+    """`bits` are each layer's weight bits. With no model there is no `path` and no `measured`."""
+
+    target: float | None
+    experiment: int
+    achieved: float
+    bits: Mapping[str, int]
+    expected: Outcome | None
+    measured: Outcome | None = None
+    path: str | None = None
+
+    def cells(self) -> list[object]:
+        widths = sorted(set(self.bits.values()), reverse=True)
+        configuration = {w: [name for name, bits in self.bits.items() if bits == w] for w in widths}
+        figures = [
+            None if value is None else f"{value:.6g}"
+            for outcome in (self.expected, self.measured)
+            for value in ((outcome.accuracy, outcome.loss) if outcome else (None, None))
+        ]
+        return [
+            *(self.target, self.experiment, self.path, self.achieved),
+            *(figure and float(figure) for figure in figures),
+            *(json.dumps(list(self.bits.values())), json.dumps(configuration)),
+        ]
+
+
+def write_policies(folder: Path, rows: Sequence[PolicyRow]) -> None:
+    write_table(folder / POLICIES_FILE, [_COLUMNS, *(row.cells() for row in rows)], "\t")
+
+
+def policies_table(rows: Sequence[PolicyRow]) -> str:
+    """The columns that hold figures."""
+    table = [_COLUMNS, *(row.cells() for row in rows)]
+    shown = [i for i in (0, 1, 3, 4, 5, 6, 7) if any(cells[i] is not None for cells in table[1:])]
+
+    def text(cell: object) -> str:
+        return "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell)
+
+    return align([[text(cells[i]) for i in shown] for cells in table])

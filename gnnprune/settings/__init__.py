@@ -1,0 +1,51 @@
+"""Every setting, declared once. The parser and the saved settings follow from these classes.
+
+This package imports no torch, so that `--help` and typos are answered at once.
+"""
+
+from gnnprune.settings.common import (
+    DEFAULT_CALIBRATION,
+    DEFAULT_DATA,
+    DEFAULT_NET,
+    Common,
+    InspectSettings,
+    Source,
+)
+from gnnprune.settings.evaluation import EvaluateSettings
+from gnnprune.settings.options import SettingsError, flag
+from gnnprune.settings.quantization import (
+    AllocateSettings,
+    AllocationSettings,
+    QuantizationSettings,
+    QuantizeSettings,
+    SweepSettings,
+)
+from gnnprune.settings.training import (
+    DEFAULT_ORIGINAL_EPOCHS,
+    PER_NETWORK,
+    ScorerSettings,
+    TrainSettings,
+    split_networks,
+)
+
+__all__ = [
+    "DEFAULT_CALIBRATION",
+    "DEFAULT_DATA",
+    "DEFAULT_NET",
+    "DEFAULT_ORIGINAL_EPOCHS",
+    "PER_NETWORK",
+    "AllocateSettings",
+    "AllocationSettings",
+    "Common",
+    "EvaluateSettings",
+    "InspectSettings",
+    "QuantizationSettings",
+    "QuantizeSettings",
+    "ScorerSettings",
+    "SettingsError",
+    "Source",
+    "SweepSettings",
+    "TrainSettings",
+    "flag",
+    "split_networks",
+]

@@ -1,0 +1,53 @@
+"""How a setting is declared and checked."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+class SettingsError(ValueError):
+    """A setting is out of range, or contradicts another."""
+
+
+@dataclass(frozen=True)
+class Range:
+    description: str
+    holds: Callable[[Any], bool]
+
+
+POSITIVE = Range("above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = Range("0 or more", lambda value: 0 <= value < math.inf)
+FINITE = Range("a finite number", math.isfinite)
+SEED = Range("from 0 to 4294967295", lambda value: 0 <= value < 2**32)
+REMOVED = Range("a fraction from 0 to below 1", lambda value: 0 <= value < 1)
+KEPT = Range("a fraction above 0 and at most 1", lambda value: 0 < value <= 1)
+
+
+def one_of(*choices: str) -> Range:
+    return Range(" or ".join(choices), choices.__contains__)
+
+
+def option(default: Any, help: str, valid: Range | None = None, **parser_options: Any) -> Any:
+    return field(default=default, metadata={"help": help, "valid": valid, **parser_options})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Checks each field against its range."""
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value, valid = getattr(self, item.name), item.metadata["valid"]
+            if isinstance(value, list):
+                value = tuple(value)
+                object.__setattr__(self, item.name, value)
+            for part in value if isinstance(value, tuple) else [value]:
+                if valid and part is not None and not valid.holds(part):
+                    raise SettingsError(
+                        f"{flag(item.name)} must be {valid.description}, not {part}."
+                    )

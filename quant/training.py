@@ -1,0 +1,107 @@
+"""Quantization-aware training, and bit pruning."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from graphs import Program, run
+from quant.layers import Layer
+from quant.rounding import code_range, dequantize
+from trainloop import Batch, EpochBatches, Schedule, Step, distillation_loss, fit
+
+_PEAK_RATE = 1e-3
+# Biases are in the activations' units, where a step of the weights' size would be too large.
+_BIAS_STEP = 0.3
+# Makes a bit sparsity of 1 about as strong as the noise in the gradient of the data term.
+_PULL = 1e5
+
+
+@dataclass(frozen=True)
+class Training:
+    """`bit_sparsity` weighs a penalty on set bits. `checkpoint` lets the training resume."""
+
+    batches: EpochBatches
+    epochs: int
+    bit_sparsity: float = 0.0
+    seed: int = 0
+    checkpoint: Path | None = None
+
+
+def set_bits(codes: Tensor) -> Tensor:
+    """The ones in each code's magnitude: the additions that shift-and-add hardware spends on it."""
+    magnitudes = codes.long().abs()
+    return sum(((magnitudes >> place) & 1 for place in range(8)), torch.zeros_like(magnitudes))
+
+
+@cache
+def sparser_codes(bits: int) -> Tensor:
+    """For each code q, from the lowest: the c with the least set_bits(c) + ((c - q) / reach)^2."""
+    low, high = code_range(bits)
+    codes, reach = torch.arange(low, high + 1), max(1.2, 2**bits / 64)
+    return codes[(set_bits(codes) + ((codes - codes[:, None]) / reach).square()).argmin(1)]
+
+
+class _FloatCopy(nn.Module):
+    """Each weight as a float, in units of its largest code, and each bias as an offset."""
+
+    def __init__(self, staged: Program, layers: Sequence[Layer], bits: Mapping[str, int]) -> None:
+        super().__init__()
+        self.staged, self.layers, self.bits = staged, layers, bits
+        self.bias_names = [bias for layer in layers if (bias := layer.bias(staged))]
+        self.offsets = nn.ParameterList(
+            torch.zeros_like(staged.tensors[n]) for n in self.bias_names
+        )
+        self.weights = nn.ParameterList(
+            staged.tensors[f"{x.weight}:codes"] / 2 ** (bits[x.weight] - 1) for x in layers
+        )
+
+    def tensors(self) -> tuple[dict[str, Tensor], Tensor]:
+        """The tensors with rounded weights, and the mean squared distance to sparser codes."""
+        stored = self.staged.tensors
+        offsets = zip(self.bias_names, self.offsets, strict=True)
+        tensors = {name: stored[name] + _BIAS_STEP * offset for name, offset in offsets}
+        distance = torch.zeros((), device=self.weights[0].device)
+        for layer, weight in zip(self.layers, self.weights, strict=True):
+            bits = self.bits[layer.weight]
+            ideal, (low, high) = weight * 2 ** (bits - 1), code_range(bits)
+            codes = ideal.detach().round().clamp(low, high)
+            target = sparser_codes(bits).to(codes)[codes.long() - low]
+            distance = distance + ((ideal - target) / 2 ** (bits - 1)).square().sum()
+            scale, axis = stored[f"{layer.weight}:scale"], layer.layout.filter_axis
+            tensors[layer.weight] = dequantize(codes + (ideal - ideal.detach()), scale, axis)
+            tensors[f"{layer.weight}:codes"] = codes.to(torch.int8)
+        return tensors, distance / sum(layer.elements for layer in self.layers)
+
+
+def train_quantized(
+    folded: Program,
+    staged: Program,
+    layers: Sequence[Layer],
+    weight_bits: Mapping[str, int],
+    training: Training,
+) -> Program:
+    """Distil `staged` from the float network, with straight-through rounding and fixed scales."""
+    copy = _FloatCopy(staged, [x for x in layers if x.weight in weight_bits], weight_bits)
+
+    def objective(batch: Batch, step: Step) -> dict[str, Tensor]:
+        with torch.no_grad():
+            reference = run(folded, batch)
+        tensors, distance = copy.tensors()
+        loss = distillation_loss(run(staged.with_tensors(tensors), batch), reference, batch.target)
+        return {"loss": loss + _PULL * training.bit_sparsity * step.progress * distance}
+
+    fit(
+        copy,
+        objective,
+        training.batches,
+        Schedule(training.epochs, _PEAK_RATE, "adam"),
+        seed=training.seed,
+        checkpoint=training.checkpoint,
+        label="quantized training",
+    )
+    with torch.no_grad():
+        return staged.with_tensors(copy.tensors()[0])
