@@ -20,7 +20,7 @@ from graphs import (
     standardise,
 )
 from pruning import Analysis
-from trainloop import InputError, device_of, read_tensors, write_tensors
+from trainloop import InputError, device_of, read_tensors, reading, write_tensors
 
 FeatureSet = Literal["basic", "full"]
 _NAMES: dict[FeatureSet, tuple[str, ...]] = {"basic": BASIC_FEATURES, "full": FEATURES}
@@ -83,11 +83,12 @@ class GNNScorer:
     @classmethod
     def load(cls, path: str | Path) -> "GNNScorer":
         tensors, details = read_tensors(Path(path), "scorer")
-        names = tuple(details["features"])
-        features = next((name for name, known in _NAMES.items() if known == names), None)
-        if features is None:
-            raise InputError(f"{path} needs features that this release lacks. Upgrade gnnprune.")
-        with torch.device("meta"):
-            network = GNNPrunningNet(len(names), details["width"], details["layers"])
-        network.load_state_dict(tensors, assign=True)
-        return cls(network, features, details["edges"])
+        with reading(Path(path)):
+            names = tuple(details["features"])
+            features = next((name for name, known in _NAMES.items() if known == names), None)
+            if features is None:
+                raise InputError(f"{path} needs features that this release lacks.")
+            with torch.device("meta"):
+                network = GNNPrunningNet(len(names), details["width"], details["layers"])
+            network.load_state_dict(tensors, assign=True)
+            return cls(network, features, details["edges"])

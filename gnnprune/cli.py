@@ -1,122 +1,86 @@
 """The command line. Nothing heavy is imported until the options are known to be sound."""
 
-import argparse
+import errno
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import Field, fields
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-from gnnprune.settings import (
-    PER_NETWORK,
-    AllocateSettings,
-    EvaluateSettings,
-    InspectSettings,
-    QuantizeSettings,
-    SettingsError,
-    TrainSettings,
-    flag,
-    split_networks,
-)
+from gnnprune.parser import COMMANDS, parse, switches_of
+from gnnprune.settings import BUDGETS, SettingsError, names_code
 from gnnprune.shadowing import check_not_shadowed
-
-_COMMANDS = {
-    "train": (TrainSettings, "Train the GNN that scores a network's channels."),
-    "evaluate": (EvaluateSettings, "Prune, retrain, quantize, profile and report."),
-    "quantize": (QuantizeSettings, "Quantize a network, at one compression or a sweep of them."),
-    "allocate": (AllocateSettings, "Give each layer its bits, from files of sensitivities."),
-    "inspect": (
-        InspectSettings,
-        "Show what can be pruned, what cannot and why, and draw the graph.",
-    ),
-}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise SettingsError(message)
-
-
-def build_parser() -> argparse.ArgumentParser:
-    """Options that are not given are left out of the result, so a resumed run can supply them."""
-    parser = _Parser(prog="gnnprune", description="Make a trained network smaller and faster.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, (settings, summary) in _COMMANDS.items():
-        command = commands.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-        )
-        for item in fields(settings):
-            if "help" in item.metadata:
-                _add_option(command, item, several=name == "train" and item.name in PER_NETWORK)
-        command.add_argument("--out", metavar="DIR", help="default: a new folder under ./runs")
-        if name not in ("inspect", "allocate"):
-            command.add_argument(
-                "--resume",
-                nargs="?",
-                const=True,
-                metavar="DIR",
-                help="continue the run in DIR or --out, or else the newest unfinished one",
-            )
-    return parser
-
-
-def _add_option(command: argparse.ArgumentParser, item: Field[Any], *, several: bool) -> None:
-    options: dict[str, Any] = {k: v for k, v in item.metadata.items() if k != "valid"}
-    if item.default is False:
-        options["action"] = "store_true"
-    elif item.default not in (None, ()):
-        options.setdefault("type", type(item.default))
-        parts = item.default if isinstance(item.default, tuple) else [item.default]
-        options["help"] += f" (default: {','.join(map(str, parts))})"
-    if several:
-        options["nargs"] = "+"
-    command.add_argument(
-        item.name if options.pop("positional", False) else flag(item.name), **options
-    )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 2 for a mistake in the input, 130 after Ctrl-C."""
     try:
-        given = vars(build_parser().parse_args(arguments))
-        command, out, resume = (
-            given.pop("command"),
-            given.pop("out", None),
-            given.pop("resume", None),
-        )
+        command, given = parse(sys.argv[1:] if arguments is None else arguments)
+        out, resume, config = (given.pop(name, None) for name in ("out", "resume", "config"))
         if isinstance(resume, str) and out not in (None, resume):
             raise SettingsError("--resume and --out name different folders.")
-        if command == "train":
-            given = split_networks(given)
-        if not resume:
-            _COMMANDS[command][0](**given)
+        if not resume and not config:
+            COMMANDS[command].settings(**given)
         check_not_shadowed()
     except (SettingsError, ImportError) as error:
         return _refuse(error)
     try:
-        return _run(command, given, resume if isinstance(resume, str) else out, bool(resume))
+        return _run(
+            command, given, config, resume if isinstance(resume, str) else out, bool(resume)
+        )
     except KeyboardInterrupt:
         print("\nInterrupted. Add --resume to continue.", file=sys.stderr)
         return 130
 
 
-def _run(command: str, given: dict[str, Any], out: str | None, resume: bool) -> int:
-    from trainloop import InputError, show_progress
+def _run(
+    command: str, given: dict[str, Any], config: str | None, out: str | None, resume: bool
+) -> int:
+    from gnnprune.commands.terminal import warn
+    from trainloop import InputError, joined, launched_ranks, show_progress
 
     try:
-        with show_progress(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+        if launched_ranks() > 1 and command not in ("train", "evaluate"):
+            raise InputError(f"{command} runs in one process, and not under torchrun.")
+        if config:
+            given = _with_config(command, given, Path(config))
+        with joined(), show_progress(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: warn(message)
             importlib.import_module(f"gnnprune.commands.{command}").run(given, out, resume)
-    except (InputError, SettingsError, OSError) as error:
+    except (InputError, SettingsError) as error:
         return _refuse(error)
+    except OSError as error:
+        advice = " Free some space, and add --resume." if error.errno == errno.ENOSPC else ""
+        return _refuse(f"{error}.{advice}")
     return 0
 
 
-def _refuse(error: Exception) -> int:
-    print(f"error: {error}", file=sys.stderr)
+def _with_config(command: str, given: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The file's options, under those of the command line."""
+    from gnnprune.commands.config import read_config
+
+    arguments, keys = read_config(path, command, switches_of(command))
+    try:
+        _, stored = parse([command, *arguments])
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from None
+    if misplaced := stored.keys() & {"out", "resume", "config"}:
+        raise SettingsError(f"{path}: --{min(misplaced)} belongs on the command line.")
+    if "net" in given:
+        stored.pop("others", None)
+    if missing := names_code(stored, given):
+        raise SettingsError(
+            f"{path} would run code, so the command line must say so. Add {missing}"
+        )
+    if given.keys() & BUDGETS:
+        stored = {name: value for name, value in stored.items() if name not in BUDGETS}
+    # A replay uses the training run that the file names, or none, and never the newest one.
+    return {**({"run": None} if "run" in keys else {}), **stored, **given}
+
+
+def _refuse(error: object) -> int:
+    rank = os.environ.get("RANK", "0")
+    print(f"error{f' on rank {rank}' if rank != '0' else ''}: {error}", file=sys.stderr)
     return 2

@@ -19,6 +19,7 @@ from trainloop import (
     named_tensors,
     read_json,
     read_tensors,
+    reading,
     seeded,
     set_integer_attributes,
     working_copy,
@@ -66,8 +67,13 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
     folder = Path(folder)
     recipe = read_json(folder / RECIPE_FILE)
     tensors, _ = read_tensors(folder / WEIGHTS_FILE, "model")
-    if not {"network", "shapes", "inputs"} <= recipe.keys():
-        raise InputError(f"{folder / RECIPE_FILE} is damaged: it lacks part of the recipe.")
+    with reading(folder / RECIPE_FILE):
+        return _rebuild(folder, recipe, tensors, model)
+
+
+def _rebuild(
+    folder: Path, recipe: dict[str, Any], tensors: dict[str, Tensor], model: nn.Module | None
+) -> nn.Module:
     if model is not None:
         model = clone(model)
     elif recipe["network"]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gnn
 from gnnprune import bundled
-from gnnprune.settings import ScorerSettings
+from gnnprune.settings import ScorerSettings, did_you_mean
 from pruning import BASELINE_SCORERS, Analysis, Scorer
 from trainloop import EpochObserver, InputError, Schedule, seeded
 
@@ -19,8 +19,11 @@ def find_scorer(scorer: str | Path | Scorer) -> Scorer:
     if name in BASELINE_SCORERS:
         return BASELINE_SCORERS[name]
     if not Path(scorer).is_file():
-        names = ", ".join(["gnn", "bundled", *BASELINE_SCORERS])
-        raise InputError(f"The scorer '{scorer}' is not a file, nor one of {names}.")
+        names = ["gnn", "bundled", *BASELINE_SCORERS]
+        hint = did_you_mean(name, names)
+        raise InputError(
+            f"The scorer '{scorer}' is not a file, nor one of {', '.join(names)}.{hint}"
+        )
     return gnn.GNNScorer.load(scorer)
 
 

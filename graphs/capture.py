@@ -28,6 +28,8 @@ from trainloop import (
     named_tensors,
 )
 
+LARGEST_GRAPH = 50_000
+
 
 class NotCapturable(InputError):
     """The module runs, but `torch.export` cannot follow it."""
@@ -40,6 +42,11 @@ def capture(model: nn.Module, signature: Signature) -> Program:
     """
     example = signature.example.to(device_of(model))
     record = _run_eagerly(model, example)
+    if len(record.calls) > LARGEST_GRAPH:
+        raise InputError(
+            f"{type(model).__name__} makes {len(record.calls):,} calls to torch, and the most that "
+            f"we capture is {LARGEST_GRAPH:,}."
+        )
     # Whatever forward caches while it is traced stays on this stand-in.
     flat = FlatNetwork(clone(model, share_tensors=True), example, around=TagCalls)
     free = tuple(dict.fromkeys(axes, Dim.AUTO) for axes in signature.free_axes)

@@ -9,7 +9,7 @@ from quant.pipeline import Quantization, Quantizing
 from quant.placement import Plan
 from quant.quantizer import LayerQuantizer, QBits, Quantizer
 from quant.sensitivity import Outcome, Sensitivities, judge
-from quant.sensitivity_files import read_sensitivities, write_sensitivities
+from quant.sensitivity_files import read_sensitivities, sensitivity_file, write_sensitivities
 from quant.training import Training
 
 __all__ = [
@@ -33,5 +33,6 @@ __all__ = [
     "judge",
     "read_overrides",
     "read_sensitivities",
+    "sensitivity_file",
     "write_sensitivities",
 ]

@@ -6,43 +6,22 @@ from typing import Any
 import yaml
 
 from quant.quantizer import BIT_KEYS
-from trainloop import InputError, read_text
+from trainloop import InputError, read_yaml, yaml_entries
 
 _NONE = ("", "~", "null", "none")
 
 
 def read_overrides(path: str | Path) -> dict[str, dict[str, Any]]:
     """A mapping from patterns to settings, in order. It may stand under the key `overrides`."""
-    try:
-        # Nodes, because a layer called 0.10 or on is no number and no boolean.
-        root = yaml.compose(read_text(Path(path)), yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        problem = " ".join(str(error).replace('"<unicode string>"', "the file").split())
-        raise InputError(f"{path} is not valid YAML: {problem}") from error
-    patterns = _entries(root, path, "patterns to settings")
+    path = Path(path)
+    patterns = yaml_entries(read_yaml(path), path, "patterns to settings")
     if [key.lower() for key in patterns] == ["overrides"]:
-        patterns = _entries(*patterns.values(), path=path, expected="patterns to settings")
+        patterns = yaml_entries(next(iter(patterns.values())), path, "patterns to settings")
     overrides = {}
     for pattern, node in patterns.items():
-        settings = _entries(node, path, f"'{pattern}' to keys such as bits_weights")
-        overrides[pattern] = dict(_setting(*setting, path=path) for setting in settings.items())
+        settings = yaml_entries(node, path, f"'{pattern}' to keys such as bits_weights")
+        overrides[pattern] = dict(_setting(key, value, path) for key, value in settings.items())
     return overrides
-
-
-def _entries(node: Any, path: str | Path, expected: str) -> dict[str, Any]:
-    if not isinstance(node, yaml.MappingNode):
-        line = f", line {node.start_mark.line + 1}," if node else ""
-        raise InputError(f"{path}{line} must map {expected}.")
-    merged, entries = {}, {}
-    for key, value in node.value:
-        if not isinstance(key, yaml.ScalarNode) or key.value in entries:
-            line = key.start_mark.line + 1
-            raise InputError(f"{path}, line {line}: the key is repeated, or needs quotes.")
-        if key.value == "<<":
-            merged |= _entries(value, path, expected)
-        else:
-            entries[key.value] = value
-    return merged | entries
 
 
 def _setting(key: str, node: Any, path: str | Path) -> tuple[str, Any]:

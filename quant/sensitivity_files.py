@@ -13,6 +13,10 @@ _REPLACED = "replaced precision"
 _IN_NAME = re.compile(r"(?:^|[^a-z0-9])(?:w(\d)|a\dw(\d)|(\d)[-_ ]?bits?)(?![0-9])", re.IGNORECASE)
 
 
+def sensitivity_file(bits: int) -> str:
+    return f"sensitivity-{bits}bit.csv"
+
+
 def write_sensitivities(folder: Path, found: Sensitivities) -> list[Path]:
     """The first row is the baseline."""
     paths = []
@@ -23,7 +27,7 @@ def write_sensitivities(folder: Path, found: Sensitivities) -> list[Path]:
             (found.base, x.layer, *_cells(x.outcomes[bits]), x.elements, x.macs, bits)
             for x in found.layers
         ]
-        paths.append(folder / f"sensitivity-{bits}bit.csv")
+        paths.append(folder / sensitivity_file(bits))
         write_table(paths[-1], rows)
     return paths
 

@@ -3,7 +3,18 @@
 from trainloop.batches import Batch, Batches, Unpack, tensors_in, unpack_for
 from trainloop.devices import pick_device, seeded
 from trainloop.errors import InputError
-from trainloop.files import atomic, read_json, read_tensors, write_json, write_tensors, write_text
+from trainloop.files import (
+    FORMAT,
+    TEMPORARY_PREFIX,
+    atomic,
+    check_format,
+    read_json,
+    read_tensors,
+    reading,
+    write_json,
+    write_tensors,
+    write_text,
+)
 from trainloop.loop import EpochBatches, EpochObserver, Objective, Step, fit
 from trainloop.metrics import (
     DISTILLATION_TEMPERATURE,
@@ -31,13 +42,24 @@ from trainloop.modules import (
     working_copy,
 )
 from trainloop.progress import show_progress, track
+from trainloop.ranks import (
+    adopt_leaders_tensors,
+    agreed,
+    is_leader,
+    joined,
+    launched_ranks,
+    own_rows,
+)
 from trainloop.sampling import RandomBatches, draw_sample, first_samples, split
 from trainloop.schedule import Schedule
 from trainloop.tables import Row, read_table, write_table
 from trainloop.text import read_text
+from trainloop.yaml_files import read_yaml, yaml_entries
 
 __all__ = [
     "DISTILLATION_TEMPERATURE",
+    "FORMAT",
+    "TEMPORARY_PREFIX",
     "Batch",
     "Batches",
     "EpochBatches",
@@ -52,7 +74,10 @@ __all__ = [
     "Schedule",
     "Step",
     "Unpack",
+    "adopt_leaders_tensors",
+    "agreed",
     "atomic",
+    "check_format",
     "class_logits",
     "clone",
     "device_of",
@@ -64,17 +89,23 @@ __all__ = [
     "float_outputs",
     "in_mode",
     "integer_attributes",
+    "is_leader",
+    "joined",
     "label_loss",
+    "launched_ranks",
     "match_state",
     "measure_metric",
     "measure_quality",
     "named_tensors",
+    "own_rows",
     "pick_device",
     "prefer_channels_last",
     "read_json",
     "read_table",
     "read_tensors",
     "read_text",
+    "read_yaml",
+    "reading",
     "seeded",
     "set_integer_attributes",
     "show_progress",
@@ -88,4 +119,5 @@ __all__ = [
     "write_table",
     "write_tensors",
     "write_text",
+    "yaml_entries",
 ]

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainloop.files import read_tensors, write_tensors
+from trainloop.files import read_tensors, reading, write_tensors
 
 History = list[dict[str, float]]
 
@@ -29,6 +29,7 @@ def load_checkpoint(path: Path, module: nn.Module, optimizer: Optimizer) -> Hist
         else:
             index, name = name.split("/", 1)
             states.setdefault(int(index), {})[name] = tensor
-    module.load_state_dict(weights)
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
-    return details["history"]
+    with reading(path):
+        module.load_state_dict(weights)
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
+        return details["history"]

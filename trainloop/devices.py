@@ -1,17 +1,20 @@
 """Where tensors live, and the random state that goes with it."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from trainloop.errors import InputError
+from trainloop.ranks import launched_ranks
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The named device, or a GPU where there is one."""
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """The named device, or a GPU where there is one. Under `torchrun`, each rank has its own."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cuda" and launched_ranks() > 1:
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
         device = torch.device(name)
     except RuntimeError as error:
@@ -20,6 +23,8 @@ def pick_device(name: str | None) -> torch.device:
         raise InputError(f"Device '{name}' is not supported. Use cpu or cuda.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"Device '{name}' is not here: {torch.cuda.device_count()} GPUs found.")
+    if device.index is not None and device.type == "cuda":
+        torch.cuda.set_device(device)
     return device
 
 

@@ -2,29 +2,42 @@
 
 import json
 import os
+import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from trainloop.errors import InputError
+from trainloop.ranks import is_leader
 
 FORMAT = 1
+TEMPORARY_PREFIX = ".partial-"
 _HEADER_KEY = "gnnprune"
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` only if the block finishes."""
+    """Yield a temporary path that replaces `path` only if the block finishes, and on rank 0."""
+    if not is_leader():
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder) / path.name
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{os.getpid()}.{path.name}")
+    temporary = path.with_name(f"{TEMPORARY_PREFIX}{os.getpid()}.{path.name}")
     try:
         yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"{path} could not be written: {error.strerror}") from error
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -46,9 +59,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], **details: Any) -> None:
     """Write a safetensors file whose header holds the format, the `kind` and the details."""
-    header = json.dumps({"format": FORMAT, "kind": kind, **details})
     # The copies also separate tied weights, which safetensors refuses.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    header = json.dumps({"format": FORMAT, "kind": kind, "crc32": _checksum(copies), **details})
     with atomic(path) as temporary:
         temporary.write_bytes(save(copies, {_HEADER_KEY: header}))
 
@@ -66,7 +79,37 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
     details = _parse(header, path) if header else {}
     if details.get("kind") != kind:
         raise InputError(f"{path} is not a gnnprune {kind} file.")
+    if "crc32" in details and details["crc32"] != _checksum(tensors):
+        raise InputError(f"{path} is damaged: its checksum does not match.")
     return tensors, details
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Around code that takes a file's content apart, and fails if a part is missing or odd."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
+        raise InputError(f"{path} is damaged, or does not fit: {problem}") from error
+
+
+def check_format(version: object, path: Path) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{path} was not written by gnnprune: it has no format version.")
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade gnnprune."
+        )
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 def _parse(text: str | bytes, path: Path) -> dict[str, Any]:
@@ -74,11 +117,5 @@ def _parse(text: str | bytes, path: Path) -> dict[str, Any]:
         content = json.loads(text)
     except ValueError as error:
         raise InputError(f"{path} is damaged: {error}") from error
-    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
-        raise InputError(f"{path} was not written by gnnprune: it has no format version.")
-    if content["format"] > FORMAT:
-        raise InputError(
-            f"{path} has format {content['format']}, and this release reads up to {FORMAT}. "
-            "Upgrade gnnprune."
-        )
+    check_format(content.get("format") if isinstance(content, dict) else None, path)
     return content

@@ -1,5 +1,6 @@
 """The one training loop: originals, scorers and pruned networks all go through it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,13 +9,15 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from trainloop.batches import Batch
 from trainloop.checkpoints import History, load_checkpoint, save_checkpoint
 from trainloop.devices import has_fast_bfloat16, seeded
 from trainloop.errors import InputError
-from trainloop.modules import device_of, in_mode
+from trainloop.modules import device_of, in_mode, named_tensors
 from trainloop.progress import progress_bar
+from trainloop.ranks import adopt_leaders_tensors, agreed, rank_count, total
 from trainloop.schedule import Schedule
 
 
@@ -42,6 +45,17 @@ Objective = Callable[[Batch, Step], Mapping[str, Tensor]]
 EpochObserver = Callable[[int, Mapping[str, float]], None]
 
 
+class _WithObjective(nn.Module):
+    """DistributedDataParallel watches a forward, and an objective calls its module as it likes."""
+
+    def __init__(self, module: nn.Module, objective: Objective) -> None:
+        super().__init__()
+        self.module, self.objective = module, objective
+
+    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        return dict(self.objective(batch, step))
+
+
 def fit(
     module: nn.Module,
     objective: Objective,
@@ -57,37 +71,48 @@ def fit(
 
     An existing `checkpoint` is continued, and `on_epoch` first hears of the epochs it holds. Every
     epoch has its own seed, so a resumed run ends with the same weights as an unbroken one.
+    Under `torchrun`, `batches` are each rank's share, and the gradients are averaged.
     """
     device = device_of(module)
     optimizer = schedule.build_optimizer(p for p in module.parameters() if p.requires_grad)
     history: History = []
-    if checkpoint and checkpoint.exists():
+    if checkpoint and agreed(checkpoint.exists):
         history = load_checkpoint(checkpoint, module, optimizer)
     if on_epoch:
         for epoch, means in enumerate(history):
             on_epoch(epoch, means)
 
     steps = len(batches)
-    total = steps * schedule.epochs
+    all_steps = steps * schedule.epochs
     bfloat16 = schedule.mixed_precision and has_fast_bfloat16(device)
+
+    forward: nn.Module = _WithObjective(module, objective)
+    if rank_count() > 1:
+        # A step may leave parameters out, as a side output does.
+        forward = DistributedDataParallel(forward, find_unused_parameters=True)
+
+    def refuse(problem: str, epoch: int) -> InputError:
+        return InputError(
+            f"{problem} in epoch {epoch + 1} of {label}. Lower the learning rate, or look for NaN "
+            "in the data."
+        )
 
     def take_step(batch: Batch, step: Step) -> dict[str, float]:
         for group in optimizer.param_groups:
             group["lr"] = schedule.rate(step.epoch, step.progress)
         with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
-            terms = objective(batch.to(device), step)
-        if not terms["loss"].isfinite():
-            raise InputError(
-                f"The loss became {terms['loss'].item()} in epoch {step.epoch + 1} of {label}. "
-                "Lower the learning rate, or look for NaN in the data."
-            )
+            terms = forward(batch.to(device), step)
+        values = total(torch.tensor([term.item() for term in terms.values()], dtype=torch.float64))
+        means = dict(zip(terms, (values / rank_count()).tolist(), strict=True))
+        if not math.isfinite(means["loss"]):
+            raise refuse(f"The loss became {means['loss']}", step.epoch)
         terms["loss"].backward()
         optimizer.step()
         optimizer.zero_grad()
-        return {name: value.item() for name, value in terms.items()}
+        return means
 
     with (
-        progress_bar(label, total, steps * len(history)) as bar,
+        progress_bar(label, all_steps, steps * len(history)) as bar,
         in_mode(module, training=True),
         torch.enable_grad(),
     ):
@@ -95,12 +120,15 @@ def fit(
             seen = defaultdict(list)
             with seeded(seed * 100_003 + epoch):
                 for index, batch in enumerate(batches):
-                    step = Step(epoch, min((epoch * steps + index + 0.5) / total, 1.0), index)
+                    step = Step(epoch, min((epoch * steps + index + 0.5) / all_steps, 1.0), index)
                     for name, value in take_step(batch, step).items():
                         seen[name].append(value)
                     bar.update()
             if not seen:
                 raise InputError(f"The data gave no batches in epoch {epoch + 1} of {label}.")
+            adopt_leaders_tensors(module)
+            if any(tensor.isnan().any() for tensor in named_tensors(module).values()):
+                raise refuse("A weight became NaN", epoch)
             history.append({name: sum(values) / len(values) for name, values in seen.items()})
             if checkpoint:
                 save_checkpoint(checkpoint, module, optimizer, history)

@@ -12,6 +12,7 @@ from trainloop.batches import Batch, tensors_in
 from trainloop.errors import InputError
 from trainloop.modules import device_of, in_mode
 from trainloop.progress import track
+from trainloop.ranks import total
 
 DISTILLATION_TEMPERATURE = 4.0
 
@@ -85,12 +86,13 @@ def measure_metric(model: nn.Module, metric: Metric, batches: Sequence[Batch]) -
     """The metric's mean over the samples."""
     with in_mode(model, training=False):
         on_device = (batch.to(device_of(model)).map(torch.clone) for batch in batches)
-        total = sum(len(b) * float(metric(b.feed(model), b.target)) for b in on_device)
-    return total / sum(map(len, batches))
+        summed = sum(len(b) * float(metric(b.feed(model), b.target)) for b in on_device)
+    return summed / sum(map(len, batches))
 
 
 @torch.no_grad()
 def measure_quality(model: nn.Module, batches: Iterable[Batch], label: str = "testing") -> Quality:
+    """Under `torchrun`, each rank passes its own share of the samples."""
     samples, correct, loss = 0, 0, 0.0
     with in_mode(model, training=False):
         for batch in track(batches, label):
@@ -99,4 +101,5 @@ def measure_quality(model: nn.Module, batches: Iterable[Batch], label: str = "te
             loss += label_loss(output, batch.target).item() * len(batch)
             correct += int((float_outputs(output)[0].argmax(1) == batch.target).sum())
             samples += len(batch)
-    return Quality(100 * correct / samples, loss / samples)
+    sums = total(torch.tensor([samples, correct, loss], dtype=torch.float64)).tolist()
+    return Quality(100 * sums[1] / sums[0], sums[2] / sums[0])

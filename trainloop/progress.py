@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from trainloop.ranks import is_leader
+
 Item = TypeVar("Item")
 _VISIBLE: ContextVar[bool] = ContextVar("progress_visible", default=False)
 
@@ -27,7 +29,7 @@ def progress_bar(label: str, total: int | None, done: int = 0) -> tqdm:
         desc=label,
         total=total,
         initial=done,
-        disable=not _VISIBLE.get(),
+        disable=not (_VISIBLE.get() and is_leader()),
         leave=False,
         delay=0.5,
         # A log file keeps every redraw, so it gets few of them.

@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 from trainloop.batches import Batch, Batches, Unpack, concatenate, tensors_in
 from trainloop.devices import seeded
 from trainloop.errors import InputError
+from trainloop.ranks import own_rows
 
 BATCH_SIZE = 32
 
@@ -59,7 +60,7 @@ def first_samples(batches: Iterable[Batch], count: int) -> list[Batch]:
 
 
 class RandomBatches:
-    """An epoch of `steps` batches from a sample, picked with torch's seed."""
+    """An epoch of `steps` batches from a sample, picked with torch's seed. Ranks share each."""
 
     def __init__(self, sample: Sequence[Batch], steps: int) -> None:
         self.sample = sample
@@ -69,7 +70,8 @@ class RandomBatches:
         return self.steps
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self.sample[index] for index in RandomSampler(self.sample, num_samples=self.steps))
+        for index in RandomSampler(self.sample, num_samples=self.steps):
+            yield self.sample[index].take(own_rows(len(self.sample[index]), at_least=2))
 
 
 def _in_random_order(data: Iterable[Any]) -> Iterable[Any]:

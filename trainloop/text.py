@@ -5,15 +5,15 @@ from pathlib import Path
 
 from trainloop.errors import InputError
 
-_LARGEST_BYTES = 16 * 2**20
 
-
-def read_text(path: Path) -> str:
+def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
     """UTF-8 with or without a byte-order mark, UTF-16, or Windows-1252. Lines end in \\n."""
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
-    if path.stat().st_size > _LARGEST_BYTES:
-        raise InputError(f"{path} is larger than {_LARGEST_BYTES // 2**20} MB, the limit for text.")
+    if path.stat().st_size > largest_bytes:
+        raise InputError(
+            f"{path} is larger than {largest_bytes // 2**20} MB, the limit for its kind."
+        )
     content = path.read_bytes()
     if content.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or an archive. Save it as plain text.")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gnnprune.commands.inheritance import with_training_run
-from gnnprune.commands.runs import SCORER_FILE, canonical, check_unused, run_to_resume, start_run
+from gnnprune.commands.runs import SCORER_FILE, canonical, find_earlier, hold_run
 from gnnprune.commands.subject import open_subject
 from gnnprune.commands.sweep import Sweep
 from gnnprune.commands.terminal import say
@@ -17,7 +17,7 @@ from gnnprune.reports.table import closing_table
 from gnnprune.scoring import find_scorer
 from gnnprune.settings import EvaluateSettings
 from pruning import Analysis, Budget, UnreachableBudget, check_reachable
-from trainloop import InputError
+from trainloop import InputError, agreed, is_leader
 
 _DEMO_NOTE = """
 This was the demo, on a Fashion-MNIST sample. For CIFAR-10:
@@ -27,16 +27,15 @@ This was the demo, on a Fashion-MNIST sample. For CIFAR-10:
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     given = canonical(given)
-    earlier = run_to_resume("evaluate", given, out) if resume else None
+    earlier = find_earlier("evaluate", given, out, resume)
     if earlier and earlier.finished:
         say(f"{earlier.folder} has finished already.\n")
         say(closing_table(Record.read(earlier.folder)))
         return
-    if not earlier:
-        check_unused(out)
-    settings = EvaluateSettings(**(earlier.settings if earlier else with_training_run(given)))
-    scorer_name = _scorer_name(settings)
-    scorer = find_scorer(scorer_name)
+    settings = EvaluateSettings(
+        **(earlier.settings if earlier else agreed(lambda: with_training_run(given)))
+    )
+    scorer = find_scorer(_scorer_name(settings))
     subject = open_subject(settings)
     if subject.weights is None:
         raise InputError(
@@ -56,34 +55,41 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     budgets = [Budget(*budget) for budget in settings.budgets]
     refusals = _refusals(analysis, budgets)
 
-    this = earlier or start_run("evaluate", settings, out)
-    say(f"{settings.net} on {subject.describe_data()}")
-    if settings.run:
-        say(f"Using the training run {settings.run}")
-    say("\n".join([f"Writing to {this.folder}", *refusals.values()]))
-    sweep = Sweep(subject, analysis, scorer, settings, this)
-    sweep.announce_retraining(len(budgets) - len(refusals))
-    started = (this.folder / RESULTS_FILE).exists()
-    record = Record.read(this.folder) if started else sweep.start_record(scorer_name)
-    for budget in budgets[len(record.runs) :]:
-        record.write(this.folder)
+    with hold_run("evaluate", settings, out, earlier) as this:
+        say(f"{settings.net} on {subject.describe_data()}")
+        if settings.run:
+            say(f"Using the training run {settings.run}")
+        say("\n".join([f"Writing to {this.folder}", *refusals.values()]))
+        record = _sweep(Sweep(subject, analysis, scorer, settings, this), budgets, refusals)
+        if not any(run.stages for run in record.runs):
+            raise InputError(str(record.runs[0].error))
+        this.finish()
+    say(f"\n{closing_table(record)}\nFiles:   {this.folder}")
+    if settings.data == "demo":
+        say(_DEMO_NOTE)
+
+
+def _sweep(sweep: Sweep, budgets: list[Budget], refusals: dict[Budget, str]) -> Record:
+    """Run the budgets that the folder's record lacks. It is written again after each."""
+    folder = sweep.run.folder
+    started = agreed(lambda: Record.read(folder) if (folder / RESULTS_FILE).exists() else None)
+    remaining = budgets[len(started.runs) if started else 0 :]
+    sweep.announce_retraining(sum(budget not in refusals for budget in remaining))
+    record = started or sweep.start_record(_scorer_name(sweep.settings))
+    record.write(folder)
+    for budget in remaining:
         result = (
             BudgetRun(budget, None, error=refusals[budget])
             if budget in refusals
             else sweep.run_budget(budget)
         )
         record = replace(record, runs=(*record.runs, result))
-    record.write(this.folder)
-
-    record = sweep.with_cpu_times(record)
-    record.write(this.folder)
-    write_sweep(this.folder, record)
-    if not any(run.stages for run in record.runs):
-        raise InputError(str(record.runs[0].error))
-    this.finish()
-    say(f"\n{closing_table(record)}\nFiles:   {this.folder}")
-    if settings.data == "demo":
-        say(_DEMO_NOTE)
+        record.write(folder)
+    if is_leader():
+        record = sweep.with_cpu_times(record)
+        record.write(folder)
+        write_sweep(folder, record)
+    return record
 
 
 def _scorer_name(settings: EvaluateSettings) -> str:

@@ -5,22 +5,26 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from gnnprune.commands.runs import ORIGINAL_FILE, Run, check_named_again, runs_of
-from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, PER_NETWORK, Source
+from gnnprune.commands.runs import ORIGINAL_FILE, Run, runs_of
+from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, PER_NETWORK, Source, names_code
 from trainloop import InputError
 
 
 def with_training_run(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options, completed from `--run` or from the newest finished run that fits them."""
-    run = _named_run(given) if "run" in given else _newest_fitting(given)
+    if "run" in given:
+        run = _named_run(given) if given["run"] else None
+    else:
+        run = _newest_fitting(given)
     if run is None:
         return {"net": DEFAULT_NET, "data": DEFAULT_DATA, **given}
-    check_named_again(run, given)
+    if missing := names_code({"net": run.settings["net"]}, given):
+        raise InputError(f"{run.folder} used your own code. Add {missing}")
     return {**_supplied_by(run), "run": str(run.folder.resolve()), **given}
 
 
 def _supplied_by(run: Run) -> dict[str, Any]:
-    supplied = {item.name: run.settings[item.name] for item in fields(Source)}
+    supplied = {item.name: run.settings.get(item.name, item.default) for item in fields(Source)}
     if (run.folder / ORIGINAL_FILE).exists():
         supplied["weights"] = str((run.folder / ORIGINAL_FILE).resolve())
     return {**supplied, "keep": run.settings["keep"]}

@@ -35,7 +35,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
             )
             sample = [Batch((torch.randn(2, *shape),))]
         if settings.weights:
-            load_weights(model, Path(settings.weights))
+            load_weights(model, Path(settings.weights), allow_pickle=settings.allow_pickle)
     else:
         subject = open_subject(settings, random_weights=not settings.weights)
         model, sample = subject.model, draw_sample(subject.train.sample(2, settings.seed), 2)

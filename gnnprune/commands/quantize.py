@@ -1,7 +1,7 @@
 """`gnnprune quantize`: one network, pruned or not, at one compression or a sweep of them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from gnnprune.commands.policies import feasible_targets, sweep_policies
-from gnnprune.commands.runs import canonical, check_unused, run_to_resume, start_run
+from gnnprune.commands.runs import Run, canonical, find_earlier, hold_run
 from gnnprune.commands.subject import Subject, open_subject
 from gnnprune.commands.terminal import say
 from gnnprune.quantizing import QuantizationJob, quantizer_of
@@ -17,34 +17,28 @@ from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, 
 from gnnprune.saved import ONNX_FILE, RECIPE_FILE, load
 from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, QuantizeSettings
 from graphs import run as run_program
-from quant import Outcome, expected_outcome, judge, write_sensitivities
-from trainloop import Batch, InputError, device_of, read_json, track
+from quant import (
+    Outcome,
+    expected_outcome,
+    judge,
+    read_sensitivities,
+    sensitivity_file,
+    write_sensitivities,
+)
+from trainloop import Batch, InputError, device_of, read_json, track, write_json
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     given = canonical(given)
-    earlier = run_to_resume("quantize", given, out) if resume else None
+    earlier = find_earlier("quantize", given, out, resume)
     if earlier and earlier.finished:
         say(f"{earlier.folder} has finished already.")
         return
-    if not earlier:
-        check_unused(out)
     defaults = earlier.settings if earlier else {"net": DEFAULT_NET, "data": DEFAULT_DATA}
     if "model" in given and not earlier:
         defaults = {**defaults, **_saved_source(Path(given["model"]), given)}
     settings = QuantizeSettings(**{**defaults, **given})
-    quantizer, subject = (
-        quantizer_of(settings),
-        open_subject(settings, random_weights=bool(settings.model)),
-    )
-    if settings.model:
-        subject = replace(
-            subject, model=load(settings.model, subject.model), weights=settings.model
-        )
-    if subject.weights is None:
-        raise InputError(
-            f"There are no weights for {settings.net} on {settings.data}. Give --weights."
-        )
+    quantizer, subject = quantizer_of(settings), _open(settings)
     job = QuantizationJob.start(
         subject.model,
         subject.sample(),
@@ -55,31 +49,61 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     )
     targets = feasible_targets(settings, job.quantizing.check_budget)
 
-    this = earlier or start_run("quantize", settings, out)
-    say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
+    with hold_run("quantize", settings, out, earlier) as this:
+        say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
+        rows = _sweep(job, subject, settings, targets, this)
+        this.finish()
+    say(f"\n{policies_table(rows)}\nEach layer's bits: {this.folder / POLICIES_FILE}")
+
+
+def _open(settings: QuantizeSettings) -> Subject:
+    subject = open_subject(settings, random_weights=bool(settings.model))
+    if settings.model:
+        model = load(settings.model, subject.model)
+        return replace(subject, model=model, weights=settings.model).labelled_by(model)
+    if subject.weights is None:
+        raise InputError(
+            f"There are no weights for {settings.net} on {settings.data}. Give --weights."
+        )
+    return subject
+
+
+def _sweep(
+    job: QuantizationJob,
+    subject: Subject,
+    settings: QuantizeSettings,
+    targets: list[float | None],
+    this: Run,
+) -> list[PolicyRow]:
+    """Sensitivities and results that the folder holds already are not measured again."""
+    files = [this.folder / sensitivity_file(bits) for bits in settings.precisions[1:]]
+    if files and all(file.exists() for file in files):
+        job.quantizing.sensitivities = read_sensitivities(files)
     found = job.quantizing.sensitivities
     write_sensitivities(this.folder, found)
-    test = _Test(subject, job)
+    test, rows = _Test(subject, job), []
     say(f"original: {test.outcome(None).accuracy:.2f}%")
-    rows: list[PolicyRow] = []
     for target, number, policy in sweep_policies(
         job.quantizing.problem, targets, settings, settings.seed
     ):
         name = f"compression-{target}-{number}" if target else "quantized"
-        batches = subject.train.for_training(settings.batch_size)
-        result = replace(job.build(policy, batches, this.checkpoint(name)), asked=target)
-        result.save(this.folder / name)
-        result.export_onnx(this.folder / name / ONNX_FILE)
-        report, measured = result.quantization, test.outcome(result.model)
+        folder, figures = this.folder / name, this.checkpoint(name).with_suffix(".json")
+        if not figures.exists():
+            batches = subject.train.for_training(settings.batch_size)
+            result = replace(job.build(policy, batches, this.checkpoint(name)), asked=target)
+            result.save(folder)
+            result.export_onnx(folder / ONNX_FILE)
+            report, measured = result.quantization, test.outcome(result.model)
+            write_json(figures, {"bits": report.bits, "measured": asdict(measured)})
+            say(f"{name}: {measured.accuracy:.2f}%, {report.set_bits or 0:.3f} set bits per weight")
+        stored, achieved = read_json(figures), job.quantizing.problem.compression(policy)
         expected = expected_outcome(found, policy) if len(found.precisions) > 1 else None
-        path = str(this.folder / name)
+        measured = Outcome(**stored["measured"])
         rows.append(
-            PolicyRow(target, number, report.achieved, report.bits, expected, measured, path)
+            PolicyRow(target, number, achieved, stored["bits"], expected, measured, str(folder))
         )
         write_policies(this.folder, rows)
-        say(f"{name}: {measured.accuracy:.2f}%, {report.set_bits or 0:.3f} set bits per weight")
-    this.finish()
-    say(f"\n{policies_table(rows)}\nEach layer's bits: {this.folder / POLICIES_FILE}")
+    return rows
 
 
 def _saved_source(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:

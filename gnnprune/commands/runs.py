@@ -4,23 +4,29 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from gnnprune.commands.config import CONFIG_FILE, write_config
 from gnnprune.data import canonical_name
-from gnnprune.settings import Common, flag
-from gnnprune.zoo import find_architecture, is_user_code
-from trainloop import InputError, read_json, write_json
+from gnnprune.settings import Common, flag, names_code
+from gnnprune.zoo import find_architecture
+from trainloop import TEMPORARY_PREFIX, InputError, agreed, read_json, reading, write_json
 
 RUNS = Path("runs")
 # Other programs write to ./runs too, so the name is one that they will not use.
 RUN_FILE = "gnnprune-run.json"
 SCORER_FILE = "scorer.safetensors"
 ORIGINAL_FILE = "original.safetensors"
+_LOCK_FILE = ".lock"
 _OWN_ENTRIES = (
     RUN_FILE,
+    CONFIG_FILE,
     SCORER_FILE,
     ORIGINAL_FILE,
     "results.json",
@@ -45,9 +51,10 @@ class Run:
         if not (folder / RUN_FILE).is_file():
             raise InputError(f"{folder} is not a run's folder: it has no {RUN_FILE}.")
         content = read_json(folder / RUN_FILE)
-        return cls(
-            folder, *(content[key] for key in ("command", "settings", "started", "finished"))
-        )
+        with reading(folder / RUN_FILE):
+            return cls(
+                folder, *(content[k] for k in ("command", "settings", "started", "finished"))
+            )
 
     def write(self) -> None:
         content = asdict(self)
@@ -81,7 +88,10 @@ def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
         "others": lambda others: [canonical(other) for other in others],
         **dict.fromkeys(("weights", "data_dir", "run", "overrides", "model"), absolute),
     }
-    return {name: rules[name](value) if name in rules else value for name, value in given.items()}
+    return {
+        name: rules[name](value) if name in rules and value else value
+        for name, value in given.items()
+    }
 
 
 def check_unused(out: str | None) -> None:
@@ -93,11 +103,48 @@ def check_unused(out: str | None) -> None:
         raise InputError(f"{out} already holds {taken[0]}. Add --resume, or choose another --out.")
 
 
-def start_run(command: str, settings: Common, out: str | None) -> Run:
-    folder = Path(out) if out else new_folder(command, str(settings.net))
-    run = Run(folder, command, asdict(settings), time.time())
-    run.write()
-    return run
+def find_earlier(
+    command: str, given: Mapping[str, Any], out: str | None, resume: bool
+) -> Run | None:
+    """The run to resume, or None if a new one is to start."""
+
+    def find() -> Run | None:
+        # A run that was stopped before it wrote anything starts again from the same options.
+        never_started = out is not None and given and not (Path(out) / RUN_FILE).exists()
+        if resume and not never_started:
+            return _run_to_resume(command, given, out)
+        check_unused(out)
+        return None
+
+    return agreed(find)
+
+
+@contextmanager
+def hold_run(command: str, settings: Common, out: str | None, earlier: Run | None) -> Iterator[Run]:
+    """The earlier run, or a new one. No other process can take its folder until the block ends."""
+    with ExitStack() as stack:
+
+        def claim() -> Run:
+            folder = (
+                earlier.folder if earlier else Path(out or new_folder(command, str(settings.net)))
+            )
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder / _LOCK_FILE, timeout=0))
+            except Timeout:
+                raise InputError(f"{folder} is in use by a run that is still going.") from None
+            if earlier:
+                for leftover in folder.rglob(f"{TEMPORARY_PREFIX}*"):
+                    leftover.unlink()
+                return earlier
+            check_unused(str(folder))
+            run = Run(folder, command, asdict(settings), time.time())
+            run.write()
+            return run
+
+        this = agreed(claim)
+        write_config(this.folder, command, asdict(settings))
+        yield this
 
 
 def new_folder(command: str, net: str) -> Path:
@@ -120,7 +167,7 @@ def runs_of(command: str) -> list[Run]:
     return sorted(ours, key=lambda run: run.finished or run.started, reverse=True)
 
 
-def run_to_resume(command: str, given: Mapping[str, Any], out: str | None) -> Run:
+def _run_to_resume(command: str, given: Mapping[str, Any], out: str | None) -> Run:
     """Options that are given again must be the run's own."""
     if out:
         run = Run.read(Path(out))
@@ -135,12 +182,6 @@ def run_to_resume(command: str, given: Mapping[str, Any], out: str | None) -> Ru
         raise InputError(
             f"{run.folder} cannot resume with other settings: {'; '.join(differences)}."
         )
-    check_named_again(run, given, run.settings.get("others", ()))
+    if missing := names_code(run.settings, given):
+        raise InputError(f"{run.folder} ran code from your files. To do so again, add {missing}")
     return run
-
-
-def check_named_again(run: Run, given: Mapping[str, Any], others: Sequence[Any] = ()) -> None:
-    """Code is run only if the command line names it, never because a file does."""
-    nets = [run.settings["net"], *(other["net"] for other in others)]
-    if any(map(is_user_code, nets)) and ("net" not in given or (others and "others" not in given)):
-        raise InputError(f"{run.folder} used your own code. Add --net {' '.join(nets)}")

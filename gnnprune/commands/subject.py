@@ -4,17 +4,37 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gnnprune.bundled import DEMO_WEIGHTS
+from gnnprune.commands.terminal import warn
 from gnnprune.data import Dataset, ImageBatches, Preprocessing, open_dataset
 from gnnprune.data.images import COLOUR, GREY
 from gnnprune.saved import Origin
-from gnnprune.settings import Common
-from gnnprune.zoo import Architecture, NetworkSpec, find_architecture, is_user_code, load_weights
+from gnnprune.settings import Common, is_user_code
+from gnnprune.zoo import (
+    Architecture,
+    Checkpoint,
+    NetworkSpec,
+    find_architecture,
+    spec_from_weights,
+)
 from graphs import explain
 from pruning import Analysis, analyse
-from trainloop import Batch, InputError, draw_sample, label_loss, pick_device, seeded
+from trainloop import (
+    Batch,
+    InputError,
+    draw_sample,
+    float_outputs,
+    measure_quality,
+    pick_device,
+    seeded,
+    working_copy,
+)
+
+_CHECKED_IMAGES = 128
+# How far from chance to perfect a working classifier is sure to be.
+_CLEARLY_ABOVE_CHANCE = 0.15
 
 
 @dataclass(frozen=True)
@@ -41,69 +61,153 @@ class Subject:
     def describe_data(self) -> str:
         name = self.settings.data
         name = "demo, a sample of Fashion-MNIST (Zalando Research)" if name == "demo" else name
-        return f"{name}: {len(self.train.rows):,} training and {len(self.test.rows):,} test images"
+        sizes = f"{len(self.train.rows):,} training and {len(self.test.rows):,} test images"
+        unlabelled = ", unlabelled: accuracy is agreement with the original"
+        return f"{name}: {sizes}{unlabelled if self.test.labels is None else ''}"
+
+    def labelled_by(self, model: nn.Module) -> "Subject":
+        """Unlabelled images take the class that this model gives them."""
+        if self.train.labels is not None and self.test.labels is not None:
+            return self
+        teacher, device = working_copy(model), pick_device(self.settings.device)
+
+        @torch.no_grad()
+        def label(images: Tensor) -> Tensor:
+            return float_outputs(teacher(images.to(device, copy=True)))[0].argmax(1).cpu()
+
+        train, test = (replace(split, labeller=label) for split in (self.train, self.test))
+        return replace(self, train=train, test=test)
+
+    def warn_if_near_chance(self) -> None:
+        if self.weights is None or self.train.labels is None:
+            return
+        few = self.train.sample(_CHECKED_IMAGES, self.settings.seed)
+        accuracy, chance = (
+            measure_quality(self.model, few).accuracy,
+            100 / len(self.origin.classes or "1"),
+        )
+        if accuracy < chance + _CLEARLY_ABOVE_CHANCE * (100 - chance):
+            warn(
+                f"the original scores {accuracy:.0f}% on {len(few.rows)} training images, which is "
+                "near chance. The preprocessing is probably wrong: check --mean, --std, "
+                "--image-size and --classes."
+            )
 
 
 def open_subject(settings: Common, *, random_weights: bool = False) -> Subject:
     device = pick_device(settings.device)
     architecture = find_architecture(str(settings.net))
-    dataset = open_dataset(str(settings.data), Path(settings.data_dir or "data"))
-    preprocessing = _preprocessing(architecture, dataset, settings)
-    train, test = dataset.batches(preprocessing)
-    example = next(iter(train.sample(2, 0)))
-    channels, height, width = example.inputs[0].shape[1:]
-    spec = NetworkSpec(architecture.name, len(dataset.classes), (channels, height, width))
+    checkpoint = None if random_weights else _checkpoint(architecture, settings)
+    data_dir = Path(settings.data_dir or "data")
+    dataset = open_dataset(str(settings.data), data_dir, settings.split_seed or 0, settings.classes)
+
+    published = architecture.published
+    classes = (
+        len(dataset.classes) if len(dataset.classes) > 1 else published.classes if published else 2
+    )
+    spec = _spec(architecture, classes, dataset, _preprocessing(architecture, dataset, settings))
+    if checkpoint:
+        spec = spec_from_weights(architecture, spec, checkpoint)
     with seeded(settings.seed):
         model, weights = architecture.build(spec), None
-        if not random_weights:
-            model, weights = _with_weights(model, architecture, spec, settings)
-    _check_fits(model.float().eval(), example, spec)
-    network = None if is_user_code(spec.name) else spec
-    origin = Origin(network, dataset.classes, preprocessing)
-    return Subject(model.to(device), weights, train, test, origin, settings)
+        if checkpoint:
+            checkpoint.load_into(model)
+            weights = settings.weights or "bundled, trained on all of Fashion-MNIST's training set"
+        elif published and published.classes == classes and not random_weights:
+            model, weights = _download(architecture), f"published for {spec.name}"
+
+    preprocessing = _preprocessing(architecture, dataset, settings, _input_channels(model))
+    train, test = dataset.batches(preprocessing)
+    spec = _spec(architecture, spec.classes, dataset, preprocessing)
+    outputs = _count_classes(model.float().eval(), dataset, preprocessing, spec)
+    names = dataset.classes if len(dataset.classes) > 1 else ()
+    names += tuple(map(str, range(len(names), outputs)))
+    origin = Origin(None if is_user_code(spec.name) else spec, names, preprocessing)
+    subject = Subject(model.to(device), weights, train, test, origin, settings)
+    subject.warn_if_near_chance()
+    return subject.labelled_by(model)
 
 
-def _preprocessing(architecture: Architecture, dataset: Dataset, settings: Common) -> Preprocessing:
-    channels = len(dataset.train.images[0])
-    own = architecture.preprocessing or (GREY if channels == 1 else COLOUR)
-    if side := settings.image_size:
+def _checkpoint(architecture: Architecture, settings: Common) -> Checkpoint | None:
+    if settings.weights:
+        return Checkpoint.read(Path(settings.weights), allow_pickle=settings.allow_pickle)
+    if architecture.name == "WRN_40_2" and settings.data in ("demo", "fashion-mnist"):
+        return Checkpoint.read(DEMO_WEIGHTS)
+    return None
+
+
+def _download(architecture: Architecture) -> nn.Module:
+    assert architecture.published
+    try:
+        return architecture.published.fetch()
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"The published weights of {architecture.name} could not be downloaded: "
+            f"{explain(error)}. Give them as --weights."
+        ) from error
+
+
+def _first_image(dataset: Dataset, preprocessing: Preprocessing) -> Tensor:
+    return dataset.batches(preprocessing)[0].images(torch.zeros(2, dtype=torch.long))
+
+
+def _spec(
+    architecture: Architecture, classes: int, dataset: Dataset, preprocessing: Preprocessing
+) -> NetworkSpec:
+    channels, height, width = _first_image(dataset, preprocessing).shape[1:]
+    return NetworkSpec(architecture.name, classes, (channels, height, width))
+
+
+def _input_channels(model: nn.Module) -> int | None:
+    first = next((part for part in model.modules() if isinstance(part, nn.Conv2d)), None)
+    return first.in_channels if first and first.in_channels in (1, 3) else None
+
+
+def _preprocessing(
+    architecture: Architecture, dataset: Dataset, settings: Common, channels: int | None = None
+) -> Preprocessing:
+    """Images get as many channels as there are means."""
+    own, stored = architecture.preprocessing, dataset.train.images[0].shape
+    channels = channels or max(len(own.mean) if own else stored[0], len(settings.mean or ()))
+    own = own or (GREY if channels == 1 else COLOUR)
+    if len(own.mean) != channels:
+        own = replace(own, mean=(sum(own.mean) / 3,), std=(sum(own.std) / 3,))
+    if dataset.normalised:
+        own = replace(own, mean=(0.0,), std=(1.0,))
+    side = settings.image_size
+    if (
+        not side
+        and not own.crop
+        and (dataset.mixed_sizes or max(stored[1:]) > architecture.largest_side)
+    ):
+        if architecture.usual_side is None:
+            raise InputError(f"The images of {settings.data} differ in size. Give --image-size.")
+        side = architecture.usual_side
+    if side:
         margin = own.resize / own.crop if own.resize and own.crop else 1
         own = replace(own, resize=round(side * margin), crop=side)
     mean, std = settings.mean or own.mean, settings.std or own.std
-    # A grey image is repeated to as many channels as there are means.
-    width = max(len(mean), len(std), len(own.mean))
-    if width not in (1, 3) or {len(mean), len(std)} - {1, width}:
-        raise InputError("--mean and --std take one value, or one for each of three channels.")
-    return replace(own, mean=mean * (width // len(mean)), std=std * (width // len(std)))
-
-
-def _with_weights(
-    model: nn.Module, architecture: Architecture, spec: NetworkSpec, settings: Common
-) -> tuple[nn.Module, str | None]:
-    if settings.weights:
-        load_weights(model, Path(settings.weights))
-        return model, settings.weights
-    if spec.name == "WRN_40_2" and settings.data in ("demo", "fashion-mnist"):
-        load_weights(model, DEMO_WEIGHTS)
-        return model, "bundled, trained on all of Fashion-MNIST's training set"
-    if architecture.published and architecture.published.classes == spec.classes:
-        try:
-            return architecture.published.fetch(), f"published for {spec.name}"
-        except (OSError, RuntimeError) as error:
-            raise InputError(
-                f"The published weights of {spec.name} could not be downloaded: {explain(error)}. "
-                "Give them as --weights."
-            ) from error
-    return model, None
+    if channels not in (1, 3) or {len(mean), len(std)} - {1, channels}:
+        raise InputError(
+            "--mean and --std take one value, or one for each of the network's channels."
+        )
+    return replace(own, mean=mean * (channels // len(mean)), std=std * (channels // len(std)))
 
 
 @torch.no_grad()
-def _check_fits(model: nn.Module, example: Batch, spec: NetworkSpec) -> None:
-    last_class = torch.full_like(example.target, spec.classes - 1)
+def _count_classes(
+    model: nn.Module, dataset: Dataset, preprocessing: Preprocessing, spec: NetworkSpec
+) -> int:
     try:
-        label_loss(example.feed(model), last_class)
+        outputs = float_outputs(model(_first_image(dataset, preprocessing)))
     except Exception as error:  # The user's forward may raise anything.
         shape = "x".join(map(str, spec.input_shape))
+        raise InputError(f"{spec.name} does not fit {shape} images: {explain(error)}") from error
+    if len(outputs) != 1 or outputs[0].ndim != 2 or outputs[0].shape[1] < 2:
         raise InputError(
-            f"{spec.name} does not fit {shape} images in {spec.classes} classes: {explain(error)}"
-        ) from error
+            f"{spec.name} does not return one tensor of class scores, as the commands need. "
+            "The Python API takes any network."
+        )
+    if (count := outputs[0].shape[1]) < len(dataset.classes):
+        raise InputError(f"{spec.name} has {count} classes, and the data {len(dataset.classes)}.")
+    return count

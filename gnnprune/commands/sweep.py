@@ -27,8 +27,11 @@ from trainloop import (
     Batch,
     InputError,
     Schedule,
+    adopt_leaders_tensors,
+    agreed,
     clone,
     device_of,
+    is_leader,
     measure_quality,
     prefer_channels_last,
 )
@@ -48,14 +51,15 @@ class Sweep:
     @cached_property
     def _scores(self) -> Tensor:
         """One ranking serves all the budgets, which are of one kind."""
-        return self.scorer(self.analysis, self.analysis.price(self.settings.budgets[0][0]))
+        price = self.analysis.price(self.settings.budgets[0][0])
+        return agreed(lambda: self.scorer(self.analysis, price))
 
     @cached_property
     def _one_sample(self) -> Batch:
         return self.analysis.signature.example.resized(1)
 
     def announce_retraining(self, budgets: int) -> None:
-        if epochs := self.settings.retrain_epochs:
+        if (epochs := self.settings.retrain_epochs) and budgets:
             batches = self.subject.train.for_training(self.settings.batch_size)
             minutes = seconds_per_epoch(self.analysis.model, batches) * epochs * budgets / 60
             say(
@@ -67,8 +71,6 @@ class Sweep:
         model = self.analysis.model
         costs = self._costs(model)
         original = self._measure("original", model, costs, self.analysis.coupling.count)
-        if original.accuracy < 1.5 * 100 / len(self.subject.origin.classes or ()):
-            say("Warning: that is near chance. Check --weights, --mean, --std and the class order.")
         return Record(
             network=str(self.settings.net),
             weights=str(self.subject.weights),
@@ -88,6 +90,7 @@ class Sweep:
         except UnreachableBudget as error:
             say(str(error))
             return BudgetRun(budget, None, error=str(error))
+        adopt_leaders_tensors(pruned.model)
         channels, costs = pruned.cut.channels[1], self._costs(pruned.model)
         stages = {"pruned": self._measure(f"{name} pruned", pruned.model, costs, channels)}
         if settings.retrain_epochs:
@@ -98,11 +101,13 @@ class Sweep:
             job = QuantizationJob.start(pruned, self.analysis.sample, settings, seed=settings.seed)
             batches = self.subject.train.for_training(settings.batch_size)
             try:
-                policy = job.best_policy()
+                policy = agreed(job.best_policy)
+                job.quantizing.sensitivities = agreed(lambda: job.quantizing.sensitivities)
             except InputError as error:
                 say(str(error))
                 return BudgetRun(budget, name, stages, error=str(error))
             tiny = job.build(policy, batches, self.run.checkpoint(f"{name}-quantized"))
+            adopt_leaders_tensors(tiny.model)
             write_sensitivities(self.run.folder / name, tiny.sensitivities)
             costs = self._costs(tiny.model)
             stages["quantized"] = self._measure(f"{name} quantized", tiny.model, costs, channels)
@@ -156,7 +161,7 @@ class Sweep:
         if not isinstance(model, QuantizedNetwork):
             model = clone(model)
             prefer_channels_last(model, self.analysis.signature.example)
-        quality = measure_quality(model, self.subject.test, f"testing {label}")
+        quality = measure_quality(model, self.subject.test.own_share(), f"testing {label}")
         say(f"{label}: {quality.accuracy:.2f}%")
         return Stage(
             accuracy=quality.accuracy,
@@ -171,5 +176,6 @@ class Sweep:
 
 
 def _write(result: Result, folder: Path) -> None:
-    result.save(folder)
-    result.export_onnx(folder / ONNX_FILE)
+    if is_leader():
+        result.save(folder)
+        result.export_onnx(folder / ONNX_FILE)

@@ -4,7 +4,15 @@ import sys
 
 from tqdm import tqdm
 
+from trainloop import is_leader
+
 
 def say(text: str) -> None:
-    tqdm.write(text)
-    sys.stdout.flush()
+    if is_leader():
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def warn(text: object) -> None:
+    if is_leader():
+        tqdm.write(f"warning: {text}", sys.stderr)

@@ -9,45 +9,49 @@ from gnnprune.commands.runs import (
     SCORER_FILE,
     Run,
     canonical,
-    check_unused,
-    run_to_resume,
-    start_run,
+    find_earlier,
+    hold_run,
 )
 from gnnprune.commands.subject import Subject, open_subject
 from gnnprune.commands.terminal import say
 from gnnprune.original import train_original
-from gnnprune.reports.curves import Curves, open_curves
+from gnnprune.reports.curves import Curves
 from gnnprune.scoring import fit_scorer, starting_scorer
-from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, DEFAULT_ORIGINAL_EPOCHS, TrainSettings
-from gnnprune.zoo import is_user_code
+from gnnprune.settings import (
+    DEFAULT_DATA,
+    DEFAULT_NET,
+    DEFAULT_ORIGINAL_EPOCHS,
+    TrainSettings,
+    is_user_code,
+)
 from pruning import Analysis
 from trainloop import InputError, write_tensors
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     given = canonical(given)
-    earlier = run_to_resume("train", given, out) if resume else None
+    earlier = find_earlier("train", given, out, resume)
     if earlier and earlier.finished:
         say(f"{earlier.folder} has finished already.")
         return
-    if not earlier:
-        check_unused(out)
     defaults = earlier.settings if earlier else {"net": DEFAULT_NET, "data": DEFAULT_DATA}
     settings = TrainSettings(**{**defaults, **given})
     starting_scorer(settings, settings.seed)
     subject = open_subject(settings, random_weights=bool(settings.train_original))
+    if subject.weights is None and subject.train.labels is None:
+        raise InputError(f"{settings.data} has no labels to train the original on. Give --weights.")
     # With random weights too, so that a network that cannot be pruned is refused before training.
     analysis = subject.analyse()
     others = [_analyse_other(settings, other) for other in settings.others]
 
-    this = earlier or start_run("train", settings, out)
-    say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
-    with open_curves(this.folder) as curves:
+    with hold_run("train", settings, out, earlier) as this:
+        say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
+        curves = Curves(this.folder)
         if subject.weights is None:
             _train_original(subject, settings, this, curves)
             analysis = subject.analyse()
         _train_scorer([analysis, *others], settings, this, curves)
-    this.finish()
+        this.finish()
     net = f" --net {settings.net}" if is_user_code(str(settings.net)) else ""
     say(f"Done. Next: python evaluate.py --run {this.folder}{net} --prune 0.5")
 

@@ -1,58 +1,99 @@
 """Data sets in an `.npz` file."""
 
+import re
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from gnnprune.data.splits import Dataset, Split
+from gnnprune.data.splits import TEST_NAMES, Dataset, Split, hold_out
 from trainloop import InputError
 
-_KEYS = ("x_train", "y_train", "x_test", "y_test")
+_IMAGES, _LABELS = ("x", "images", "data"), ("y", "labels", "targets")
 
 
-def read_npz(path: Path) -> Dataset:
-    """`classes`, an array of names, is optional."""
+def read_npz(path: Path, seed: int = 0) -> Dataset:
+    """`classes`, an array of names, is optional. So are the labels, and the test split."""
     try:
         with np.load(path, allow_pickle=False) as file:
-            arrays = {key.lower(): file[key] for key in file.files}
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is not an .npz file of plain arrays.") from error
-    if missing := [key for key in _KEYS if key not in arrays]:
-        raise InputError(f"{path} lacks {', '.join(missing)}. It has {', '.join(arrays)}.")
-    train, test = (
-        as_split(arrays[f"x_{name}"], arrays[f"y_{name}"], f"{path}, {name} split")
-        for name in ("train", "test")
-    )
+            arrays = {re.sub(r"[\W_]", "", key.lower()): file[key] for key in file.files}
+            keys = ", ".join(file.files)
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged, or is not an .npz file of plain arrays.") from error
+
+    def find(kinds: tuple[str, ...], split: str) -> np.ndarray | None:
+        spellings = (key for kind in kinds for key in (kind + split, split + kind))
+        return next((arrays[key] for key in spellings if key in arrays), None)
+
+    names = [
+        next((name for name in options if find(_IMAGES, name) is not None), None)
+        for options in (("train", ""), TEST_NAMES)
+    ]
+    if names[0] is None:
+        raise InputError(f"{path} lacks x_train. It has {keys}.")
+    found = {n: (find(_IMAGES, n), find(_LABELS, n)) for n in names if n is not None}
+    images = [np.asarray(x) for x, _ in found.values()]
+    top = _pixel_range(images, path)
+    splits = [
+        as_split(x, y, f"{path}, {name or 'only'} split", top)
+        for x, (name, (_, y)) in zip(images, found.items(), strict=True)
+    ]
+    train, test = splits if len(splits) == 2 else hold_out(splits[0], seed, str(path))
     if train.images[0].shape != test.images[0].shape:
         raise InputError(f"{path}: the training and the test images differ in shape.")
-    count = int(max(train.labels.max(), test.labels.max())) + 1
-    classes = tuple(map(str, arrays.get("classes", range(count))))
+    count = max((int(s.labels.max()) + 1 for s in splits if s.labels is not None), default=0)
+    classes = tuple(np.asarray(arrays.get("classes", range(count))).astype(str).ravel().tolist())
     if len(classes) < count:
         raise InputError(f"{path} has {len(classes)} class names, but labels up to {count - 1}.")
-    return Dataset(train, test, classes)
+    return Dataset(train, test, classes, normalised=top is None)
 
 
-def as_split(images: np.ndarray, labels: np.ndarray, where: str) -> Split:
-    """From uint8 images (N, H, W), (N, H, W, C) or (N, C, H, W), and labels (N,) or (N, 1)."""
+def _pixel_range(images: list[np.ndarray], path: Path) -> int | None:
+    """The value of white, 1 or 255, or None if the arrays are normalised already."""
+    if any(x.dtype.kind not in "fiu" or not x.size for x in images):
+        raise InputError(f"{path}: the images must be numbers, and there must be some.")
+    low, high = np.min([x.min() for x in images]), np.max([x.max() for x in images])
+    if not np.isfinite([low, high]).all():
+        raise InputError(f"{path}: the images hold NaN or infinity.")
+    floats = any(x.dtype.kind == "f" for x in images)
+    if low >= 0 and high <= 255:
+        return 1 if floats and high <= 1 else 255
+    if not floats:
+        raise InputError(f"{path}: integer pixels lie in 0..255, and these in {low}..{high}.")
+    return None
+
+
+def as_split(
+    images: np.ndarray, labels: np.ndarray | None, where: str, white: int | None = 255
+) -> Split:
+    """From images (N, H, W), (N, H, W, C) or (N, C, H, W), and labels (N,), (N, 1) or one-hot."""
     shape = images.shape
     if images.ndim == 3:
         images = images[:, None]
-    elif images.ndim == 4 and shape[3] in (1, 3):
+    elif images.ndim == 4 and shape[3] in (1, 3, 4) and (shape[1] not in (1, 3) or shape[3] < 4):
         images = images.transpose(0, 3, 1, 2)
-    if (
-        images.dtype != np.uint8
-        or images.ndim != 4
-        or images.shape[1] not in (1, 3)
-        or not images.size
-    ):
-        raise InputError(
-            f"{where}: images must be uint8, N x H x W x C with 1 or 3 channels, "
-            f"not {images.dtype} of shape {shape}."
-        )
-    if labels.shape not in ((len(images),), (len(images), 1)):
-        raise InputError(f"{where}: {len(images)} images, but labels of shape {labels.shape}.")
-    if labels.dtype.kind not in "iu" or labels.min() < 0:
-        raise InputError(f"{where}: labels must be integers from 0.")
-    return Split(torch.from_numpy(images), torch.from_numpy(labels.astype(np.int64).ravel()))
+    if images.ndim != 4 or images.shape[1] not in (1, 3, 4):
+        raise InputError(f"{where}: images need 1, 3 or 4 channels, first or last, not {shape}.")
+    if images.dtype.kind == "f":
+        pixels = torch.from_numpy(images[:, :3].astype(np.float32)).mul_(255 / (white or 1))
+    else:
+        pixels = torch.from_numpy(images[:, :3].astype(np.uint8, copy=False))
+    return Split(
+        pixels, len(pixels), None if labels is None else _labels(labels, len(pixels), where)
+    )
+
+
+def _labels(labels: np.ndarray, count: int, where: str) -> torch.Tensor:
+    if labels.ndim not in (1, 2) or len(labels) != count:
+        raise InputError(f"{where}: {count} images, but labels of shape {labels.shape}.")
+    if labels.dtype.kind in "fiub" and labels.size > count:
+        if not np.allclose(labels.sum(1), 1, atol=1e-2):
+            raise InputError(f"{where}: labels of shape {labels.shape} are not one-hot.")
+        labels = labels.argmax(1)
+    if labels.dtype.kind not in "fiub" or not (labels.min() >= 0 and (labels % 1 == 0).all()):
+        raise InputError(f"{where}: labels must be whole numbers from 0, or one-hot.")
+    if labels.max() >= 10**6:
+        raise InputError(f"{where}: the label {labels.max():g} is too large for a class's index.")
+    return torch.from_numpy(labels.astype(np.int64).ravel())

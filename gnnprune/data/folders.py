@@ -1,5 +1,9 @@
-"""Data sets in folders: `train/<class>/*` beside `test/<class>/*`."""
+"""Data sets in folders: `train` beside `test`, or one folder; with a folder per class, or none."""
 
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +12,26 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from gnnprune.data.splits import Dataset, Split
-from trainloop import InputError
+from gnnprune.data.splits import TEST_NAMES, Dataset, Split, hold_out
+from trainloop import InputError, track
 
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
-_TEST_NAMES = ("test", "val", "valid")
-_MODE_SAMPLE = 64
+LARGEST_PIXELS = 80_000_000
+_SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+}
+_GREY_MODES = ("1", "L", "LA", "I", "I;16")
+# Up to this size every image is decoded at the start. Beyond it, only the headers are read.
+_DECODED_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -24,51 +42,99 @@ class _Files:
     mode: str
 
     def __getitem__(self, index: int) -> Tensor:
-        pixels = np.atleast_3d(np.array(_open(self.paths[index]).convert(self.mode)))
+        with _opened(self.paths[index]) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):
+                # Pillow would clip 16 bits to 8, and not scale them.
+                image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+            pixels = np.atleast_3d(np.array(image.convert(self.mode)))
         return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
-def read_folder(root: Path) -> Dataset:
-    """Classes are the training split's subfolders, in sorted order."""
+def read_folder(root: Path, seed: int = 0, order: Sequence[str] = ()) -> Dataset:
+    """Classes are the training split's subfolders, sorted, unless `order` lists them."""
     parts = {path.name.lower(): path for path in _subfolders(root)}
-    test_name = next((name for name in _TEST_NAMES if name in parts), None)
-    if "train" not in parts or test_name is None:
-        raise InputError(f"{root} needs the subfolders train and test, with a folder per class.")
-    classes = tuple(folder.name for folder in _subfolders(parts["train"]))
-    listings = [_list_images(parts[name], classes) for name in ("train", test_name)]
+    test_name = next((name for name in TEST_NAMES if name in parts), None)
+    if test_name and "train" not in parts:
+        raise InputError(f"{root} has the folder {parts[test_name].name}, but none called train.")
+    folders = [parts.get("train", root), *([parts[test_name]] if test_name else [])]
+    listings = [_list_images(folder) for folder in folders]
+    classes = tuple(order or sorted(name for name in listings[0] if name))
+    if not classes and any(listings[-1]):
+        classes = tuple(sorted(listings[-1]))
 
-    paths = listings[0][0]
-    spread_out = paths[:: max(1, len(paths) // _MODE_SAMPLE)]
-    mode = "L" if all(_open(path).mode in ("L", "1") for path in spread_out) else "RGB"
-    train, test = (Split(_Files(paths, mode), torch.tensor(labels)) for paths, labels in listings)
-    return Dataset(train, test, classes)
+    paths = [[path for found in listing.values() for path in found] for listing in listings]
+    mode, mixed_sizes = _check_images([path for part in paths for path in part])
+    splits = [
+        Split(_Files(part, mode), len(part), _labels(listing, classes, folder))
+        for part, listing, folder in zip(paths, listings, folders, strict=True)
+    ]
+    train, test = splits if test_name else hold_out(splits[0], seed, str(root))
+    return Dataset(train, test, classes, mixed_sizes=mixed_sizes)
+
+
+def _is_stray(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.is_dir() and not p.name.startswith("."))
+    return sorted(p for p in folder.iterdir() if not _is_stray(p.name) and p.is_dir())
 
 
-def _list_images(split: Path, classes: tuple[str, ...]) -> tuple[list[Path], list[int]]:
-    paths: list[Path] = []
-    labels: list[int] = []
-    for folder in _subfolders(split):
-        if folder.name not in classes:
-            raise InputError(f"{folder} is a class that the training split does not have.")
-        found = [
-            path
-            for path in sorted(folder.rglob("*"))
-            if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
-        ]
-        paths += found
-        labels += [classes.index(folder.name)] * len(found)
-    if not paths:
-        raise InputError(f"{split} has no images. They belong in one subfolder per class.")
-    return paths, labels
+def _images_under(folder: Path) -> Iterator[Path]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if _is_stray(entry.name):
+            continue
+        if entry.is_dir():
+            yield from _images_under(Path(entry))
+        elif Path(entry.name).suffix.lower() in _SUFFIXES:
+            yield Path(entry)
 
 
-def _open(path: Path) -> Image.Image:
+def _list_images(split: Path) -> dict[str, list[Path]]:
+    """By class. With no class folders the images are unlabelled, and listed under ''."""
+    listing = {f.name: found for f in _subfolders(split) if (found := list(_images_under(f)))}
+    if listing:
+        return listing
+    if unlabelled := list(_images_under(split)):
+        return {"": unlabelled}
+    raise InputError(f"{split} has no images.")
+
+
+def _labels(listing: dict[str, list[Path]], classes: tuple[str, ...], split: Path) -> Tensor | None:
+    if "" in listing or len(classes) == 1:
+        return None
+    indices = {name.lower(): index for index, name in enumerate(classes)}
+    indices |= {name: index for index, name in enumerate(classes)}
+    labels = []
+    for name, found in listing.items():
+        if (index := indices.get(name, indices.get(name.lower()))) is None:
+            raise InputError(f"{split / name} is not among the classes: {', '.join(classes[:20])}.")
+        labels += [index] * len(found)
+    return torch.tensor(labels)
+
+
+def _check_images(paths: list[Path]) -> tuple[str, bool]:
+    """Name a broken image now, and not in an hour. Returns the mode, and whether sizes differ."""
+    modes, sizes, decoded = set(), set(), 0
+    for path in track(paths, "checking the images"):
+        with _opened(path) as image:
+            modes.add(image.mode)
+            sizes.add(image.size)
+            if (decoded := decoded + image.width * image.height) < _DECODED_BYTES:
+                image.load()
+                # These orientations turn the image by a quarter.
+                sizes.add(image.size[:: -1 if image.getexif().get(0x0112, 1) > 4 else 1])
+    return "L" if modes <= set(_GREY_MODES) else "RGB", len(sizes) > 1
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        # Pillow warns of odd metadata and of palettes with transparency, neither of which we use.
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            if image.width * image.height > LARGEST_PIXELS:
+                raise OSError(f"it has more than {LARGEST_PIXELS:,} pixels")
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} cannot be read as an image: {error}") from error

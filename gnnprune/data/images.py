@@ -1,7 +1,7 @@
 """Labelled images, and normalised batches of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainloop import Batch
+from trainloop import Batch, own_rows
 
 
 @dataclass(frozen=True)
@@ -29,36 +29,51 @@ COLOUR = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
 class Pixels(Protocol):
-    """A uint8 tensor (N, C, H, W), or something that reads such rows on demand."""
+    """A tensor (N, C, H, W) with white at 255, or something that reads such rows on demand."""
 
     def __getitem__(self, rows: Tensor, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class ImageBatches:
-    """Re-iterable batches of the images `rows`. Shuffling and augmentation use torch's seed."""
+    """Re-iterable batches of the images `rows`. Shuffling and augmentation use torch's seed.
+
+    Without `labels`, the `labeller` gives them. Under `torchrun`, ranks share each training batch.
+    """
 
     pixels: Pixels
-    labels: Tensor
+    labels: Tensor | None
     rows: Tensor
     preprocessing: Preprocessing
     mirror: bool = False
     batch_size: int = 64
     training: bool = False
+    labeller: Callable[[Tensor], Tensor] | None = None
 
     def __len__(self) -> int:
         return math.ceil(len(self.rows) / self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         rows = self.rows[torch.randperm(len(self.rows))] if self.training else self.rows
+        # Even sizes, because batch norm cannot train on a last batch of one.
+        for chosen in rows.tensor_split(len(self)) if len(rows) else ():
+            chosen = chosen[own_rows(len(chosen), at_least=2)] if self.training else chosen
+            images = self.images(chosen)
+            if self.labels is not None:
+                yield Batch((images,), target=self.labels[chosen])
+            else:
+                yield Batch((images,), target=self.labeller(images) if self.labeller else None)
+
+    def images(self, rows: Tensor) -> Tensor:
+        pixels = augment(self.pixels[rows], self.mirror) if self.training else self.pixels[rows]
         mean = torch.tensor(self.preprocessing.mean).view(-1, 1, 1)
         std = torch.tensor(self.preprocessing.std).view(-1, 1, 1)
-        # Even sizes, because batch norm cannot train on a last batch of one.
-        for chosen in rows.tensor_split(len(self)):
-            images = self.pixels[chosen]
-            if self.training:
-                images = augment(images, self.mirror)
-            yield Batch(((images / 255 - mean) / std,), target=self.labels[chosen])
+        # The layout of the stored pixels would otherwise change how sums are rounded.
+        return ((pixels / 255 - mean) / std).contiguous()
+
+    def own_share(self) -> "ImageBatches":
+        """This rank's images. Each belongs to exactly one rank."""
+        return replace(self, rows=self.rows[own_rows(len(self.rows))])
 
     def for_training(self, batch_size: int) -> "ImageBatches":
         return replace(self, batch_size=batch_size, training=True)

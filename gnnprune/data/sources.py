@@ -1,16 +1,20 @@
 """From a `--data` value to a data set."""
 
-import difflib
+import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from gnnprune.bundled import DEMO_DATA
 from gnnprune.data.arrays import as_split, read_npz
 from gnnprune.data.folders import read_folder
 from gnnprune.data.splits import Dataset
-from trainloop import InputError
+from gnnprune.settings import did_you_mean
+from trainloop import InputError, read_text
 
 _TORCHVISION = {
     "cifar10": "CIFAR10",
@@ -26,20 +30,49 @@ def canonical_name(data: str) -> str:
     return data.lower() if data.lower() in _NAMES else str(Path(data).expanduser().resolve())
 
 
-def open_dataset(data: str, data_dir: Path) -> Dataset:
-    name = canonical_name(data)
-    if name == "demo":
-        return replace(read_npz(DEMO_DATA), mirror=True)
-    if name in _TORCHVISION:
-        return _from_torchvision(name, data_dir)
+def open_dataset(data: str, data_dir: Path, seed: int = 0, classes: Sequence[str] = ()) -> Dataset:
+    """`seed` splits data that has no test split. `classes` are in the network's order."""
+    name, order = canonical_name(data), _class_names(classes)
     path = Path(name)
-    if path.is_dir():
-        return read_folder(path)
-    if path.is_file():
-        return read_npz(path)
-    nearest = difflib.get_close_matches(path.name.lower(), _NAMES, n=1)
-    hint = f"Did you mean {nearest[0]}?" if nearest else f"The names are {', '.join(_NAMES)}."
-    raise InputError(f"--data {data} is not a file, a folder or a known name. {hint}")
+    if name not in _NAMES and path.is_dir():
+        return read_folder(path, seed, order)
+    if name == "demo":
+        dataset = replace(read_npz(DEMO_DATA), mirror=True)
+    elif name in _TORCHVISION:
+        dataset = _from_torchvision(name, data_dir)
+    elif path.is_file():
+        dataset = read_npz(path, seed)
+    else:
+        hint = did_you_mean(path.name, _NAMES) or f" The names are {', '.join(_NAMES)}."
+        raise InputError(f"--data {data} is not a file, a folder or a known name.{hint}")
+    return _in_order(dataset, order) if order else dataset
+
+
+def _class_names(given: Sequence[str]) -> tuple[str, ...]:
+    """From several names, from one list with commas, or from a file with a name on each line."""
+    if len(given) == 1:
+        is_file = os.path.isfile(given[0])  # noqa: PTH113 - pathlib raises on a long list of names
+        given = read_text(Path(given[0])).splitlines() if is_file else given[0].split(",")
+    names = tuple(name.strip() for name in given if name.strip())
+    if len(names) == 1:
+        raise InputError(f"--classes {names[0]} is neither a file nor a list of names.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"--classes names '{repeated[0]}' twice.")
+    return names
+
+
+def _in_order(dataset: Dataset, order: tuple[str, ...]) -> Dataset:
+    """Labels that have names are renumbered. Labels that are only numbers get these names."""
+    if not set(dataset.classes) <= set(order):
+        if not all(map(str.isdecimal, dataset.classes)) or len(order) < len(dataset.classes):
+            raise InputError(f"--classes lacks '{min(set(dataset.classes) - set(order))}'.")
+        return replace(dataset, classes=order)
+    numbers = torch.tensor([order.index(name) for name in dataset.classes])
+    train, test = (
+        split if split.labels is None else replace(split, labels=numbers[split.labels])
+        for split in (dataset.train, dataset.test)
+    )
+    return replace(dataset, train=train, test=test, classes=order)
 
 
 def _from_torchvision(name: str, data_dir: Path) -> Dataset:

@@ -1,6 +1,6 @@
 """Data sets as they are stored, before any preprocessing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -9,27 +9,50 @@ from torch import Tensor
 from gnnprune.data.images import ImageBatches, Preprocessing
 from trainloop import InputError
 
+TEST_NAMES = ("test", "val", "valid", "validation")
+_HELD_OUT = 0.2
+_LUMA = (0.299, 0.587, 0.114)
+
 
 class Images(Protocol):
-    """Gives one uint8 image (C, H, W) at a time. Sizes may differ."""
+    """Gives one image (C, H, W) at a time, with white at 255. Sizes may differ."""
 
     def __getitem__(self, index: int, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Split:
+    """`count` images and their labels, if any. With `rows`, the split is only those of them."""
+
     images: Images
-    labels: Tensor
+    count: int
+    labels: Tensor | None
+    rows: Tensor | None = None
+
+
+def hold_out(whole: Split, seed: int, where: str) -> tuple[Split, Split]:
+    """A training split, and a test split of a fifth of each class."""
+    order = torch.randperm(whole.count, generator=torch.Generator().manual_seed(seed))
+    if whole.labels is not None:
+        order = order[whole.labels[order].argsort(stable=True)]
+    tested = torch.arange(1, whole.count + 1) % round(1 / _HELD_OUT) == 0
+    if not tested.any():
+        raise InputError(f"{where} has only {whole.count} images, too few to hold some out.")
+    train, test = (replace(whole, rows=order[part].sort().values) for part in (~tested, tested))
+    return train, test
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """`mirror` says that a mirrored image is known to keep its class."""
+    """`mirror` says that a mirrored image is known to keep its class. `normalised` images are the
+    network's inputs already, and no pixels."""
 
     train: Split
     test: Split
     classes: tuple[str, ...]
     mirror: bool = False
+    normalised: bool = False
+    mixed_sizes: bool = False
 
     def batches(self, preprocessing: Preprocessing) -> tuple[ImageBatches, ImageBatches]:
         """Of the training and of the test split."""
@@ -37,7 +60,7 @@ class Dataset:
             ImageBatches(
                 _Resized(split.images, preprocessing),
                 split.labels,
-                torch.arange(len(split.labels)),
+                torch.arange(split.count) if split.rows is None else split.rows,
                 preprocessing,
                 self.mirror,
             )
@@ -55,7 +78,10 @@ class _Resized:
         images = [self._fit(self.images[row]) for row in rows.tolist()]
         if len({image.shape for image in images}) > 1:
             raise InputError("The images differ in size. Give --image-size.")
-        return torch.stack(images)
+        batch = torch.stack(images)
+        if batch.shape[1] == 3 and len(self.preprocessing.mean) == 1:
+            return (batch * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+        return batch
 
     def _fit(self, image: Tensor) -> Tensor:
         """An image that already has the crop's size is taken as prepared."""

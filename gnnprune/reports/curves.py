@@ -1,14 +1,16 @@
 """Curves, written to TensorBoard and to a CSV alike."""
 
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from gnnprune.reports.record import Record
-from trainloop import write_table
+from trainloop import is_leader, write_table
 
 _CHARTS = {
     "Network accuracy": "accuracy",
@@ -20,39 +22,47 @@ _CHARTS = {
 
 
 class Curves:
-    def __init__(self, writer: SummaryWriter, csv_path: Path) -> None:
-        self._writer, self._csv_path = writer, csv_path
+    """Starts a run's curves afresh. A resumed run adds its earlier points again.
+
+    Events are appended in this thread: `SummaryWriter`'s own would hide a full disk.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._events, self._csv_path = folder / "tensorboard", folder / "curves.csv"
+        self._file_name = f"events.out.tfevents.{time.time():.0f}.gnnprune"
         self._rows: list[tuple[object, ...]] = [("chart", "line", "step", "value")]
+        if is_leader() and self._events.exists():
+            shutil.rmtree(self._events)
 
     def add(self, chart: str, step: float, lines: Mapping[str, float]) -> None:
         """TensorBoard's steps are integers, so only the CSV keeps a step's fraction."""
-        self._writer.add_scalars(chart, dict(lines), round(step))
-        self._writer.flush()
-        self._rows += [(chart, line, f"{step:g}", value) for line, value in lines.items()]
+        if not is_leader():
+            return
+        for line, value in lines.items():
+            # TensorBoard draws the same tag from several folders as the lines of one chart.
+            path = self._events / f"{chart}_{line}" / self._file_name
+            events = [] if path.exists() else [Event(file_version="brain.Event:2")]
+            point = Summary(value=[Summary.Value(tag=chart, simple_value=value)])
+            events.append(Event(wall_time=time.time(), step=round(step), summary=point))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())
+            self._rows.append((chart, line, f"{step:g}", value))
         write_table(self._csv_path, self._rows)
-
-
-@contextmanager
-def open_curves(folder: Path) -> Iterator[Curves]:
-    """Start a run's curves afresh. A resumed run adds its earlier points again."""
-    events = folder / "tensorboard"
-    if events.exists():
-        shutil.rmtree(events)
-    with SummaryWriter(str(events)) as writer:
-        yield Curves(writer, folder / "curves.csv")
 
 
 def write_sweep(folder: Path, record: Record) -> None:
     """Each figure against the percentage removed. `pruned` is after retraining, if any."""
     finished = [run for run in record.runs if run.stages]
-    with open_curves(folder) as curves:
-        for run in sorted(finished, key=lambda run: -run.budget.kept_fraction):
-            stages = {
-                "original": record.original,
-                "pruned": run.stages.get("retrained", run.stages["pruned"]),
-                "quantized": run.stages.get("quantized"),
-            }
-            for chart, figure in _CHARTS.items():
-                values = {line: getattr(stage, figure, None) for line, stage in stages.items()}
-                if measured := {line: v for line, v in values.items() if v is not None}:
-                    curves.add(chart, 100 * (1 - run.budget.kept_fraction), measured)
+    curves = Curves(folder)
+    for run in sorted(finished, key=lambda run: -run.budget.kept_fraction):
+        stages = {
+            "original": record.original,
+            "pruned": run.stages.get("retrained", run.stages["pruned"]),
+            "quantized": run.stages.get("quantized"),
+        }
+        for chart, figure in _CHARTS.items():
+            values = {line: getattr(stage, figure, None) for line, stage in stages.items()}
+            if measured := {line: v for line, v in values.items() if v is not None}:
+                curves.add(chart, 100 * (1 - run.budget.kept_fraction), measured)

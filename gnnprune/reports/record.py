@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pruning import Budget
-from trainloop import read_json, write_json
+from trainloop import read_json, reading, write_json
 
 RESULTS_FILE = "results.json"
 
@@ -57,13 +57,14 @@ class Record:
     def read(cls, folder: Path) -> "Record":
         content: dict[str, Any] = read_json(folder / RESULTS_FILE)
         del content["format"]
-        runs = tuple(
-            BudgetRun(
-                Budget(**run["budget"]),
-                run["folder"],
-                {name: Stage(**stage) for name, stage in run["stages"].items()},
-                run["error"],
+        with reading(folder / RESULTS_FILE):
+            runs = tuple(
+                BudgetRun(
+                    Budget(**run["budget"]),
+                    run["folder"],
+                    {name: Stage(**stage) for name, stage in run["stages"].items()},
+                    run["error"],
+                )
+                for run in content["runs"]
             )
-            for run in content["runs"]
-        )
-        return cls(**{**content, "original": Stage(**content["original"]), "runs": runs})
+            return cls(**{**content, "original": Stage(**content["original"]), "runs": runs})

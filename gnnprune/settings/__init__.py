@@ -10,9 +10,11 @@ from gnnprune.settings.common import (
     Common,
     InspectSettings,
     Source,
+    is_user_code,
+    names_code,
 )
-from gnnprune.settings.evaluation import EvaluateSettings
-from gnnprune.settings.options import SettingsError, flag
+from gnnprune.settings.evaluation import BUDGETS, EvaluateSettings
+from gnnprune.settings.options import SettingsError, did_you_mean, flag
 from gnnprune.settings.quantization import (
     AllocateSettings,
     AllocationSettings,
@@ -29,6 +31,7 @@ from gnnprune.settings.training import (
 )
 
 __all__ = [
+    "BUDGETS",
     "DEFAULT_CALIBRATION",
     "DEFAULT_DATA",
     "DEFAULT_NET",
@@ -46,6 +49,9 @@ __all__ = [
     "Source",
     "SweepSettings",
     "TrainSettings",
+    "did_you_mean",
     "flag",
+    "is_user_code",
+    "names_code",
     "split_networks",
 ]

@@ -1,12 +1,15 @@
 """What every command that opens a network takes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from gnnprune.settings.options import FINITE, POSITIVE, SEED, Checked, option
+from gnnprune.settings.options import FINITE, POSITIVE, SEED, Checked, Range, option
 
 DEFAULT_NET = "WRN_40_2"
 DEFAULT_DATA = "demo"
 DEFAULT_CALIBRATION = 1024
+LARGEST_SIDE = 4096
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,20 @@ class Source(Checked):
     image_size: int | None = option(
         None,
         "the side that images are resized and cropped to (default: the network's)",
-        POSITIVE,
+        Range(f"from 1 to {LARGEST_SIDE}", lambda value: 0 < value <= LARGEST_SIDE),
+        type=int,
+    )
+    classes: tuple[str, ...] = option(
+        (),
+        "the class folders in the network's order, or a file that lists them (default: sorted)",
+        nargs="+",
+        type=str,
+        metavar="NAME",
+    )
+    split_seed: int | None = option(
+        None,
+        "for data with no test split (default: the training run's, else --seed)",
+        SEED,
         type=int,
     )
 
@@ -55,6 +71,31 @@ class Common(Source):
     keep: tuple[str, ...] = option(
         (), "layers that keep all their output channels", nargs="+", type=str, metavar="REGEX"
     )
+    allow_pickle: bool = option(
+        False, "load --weights that hold a whole model; this runs their code"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.split_seed is None:
+            object.__setattr__(self, "split_seed", self.seed)
+
+
+def is_user_code(net: str) -> bool:
+    return ".py:" in net.lower()
+
+
+def names_code(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    """Code runs only if the command line says so, and never because a file does. Returns the
+    options that the command line must repeat from the `stored` settings."""
+    others = [other["net"] for other in stored.get("others", ())]
+    nets = [stored.get("net") or "", *others]
+    missing = []
+    if any(map(is_user_code, nets)) and ("net" not in given or (others and "others" not in given)):
+        missing.append(f"--net {' '.join(nets)}")
+    if stored.get("allow_pickle") and not given.get("allow_pickle"):
+        missing.append("--allow-pickle")
+    return " ".join(missing)
 
 
 @dataclass(frozen=True)

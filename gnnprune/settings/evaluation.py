@@ -16,6 +16,7 @@ from gnnprune.settings.options import (
 )
 from gnnprune.settings.quantization import QuantizationSettings
 
+BUDGETS = ("prune", "max_macs", "max_params")
 DEFAULT_SWEEP = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 
 
@@ -44,7 +45,11 @@ class EvaluateSettings(QuantizationSettings, Common):
         "gnn (the run's, else the bundled one), bundled, residual, fisher, l2, random or a file",
     )
     run: str | None = option(
-        None, "a train.py folder (default: the newest finished one that fits)", metavar="DIR"
+        None,
+        "a train.py folder (default: the newest finished one that fits)",
+        metavar="DIR",
+        # torchrun takes --run for a short form of its own --run-path.
+        aliases=("--from-run",),
     )
     retrain_epochs: int = option(1, "0 skips retraining", NOT_NEGATIVE)
     retrain_lr: float = option(0.003, "the highest learning rate of retraining", POSITIVE)

@@ -1,7 +1,8 @@
 """How a setting is declared and checked."""
 
+import difflib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -30,6 +31,13 @@ def one_of(*choices: str) -> Range:
 
 def option(default: Any, help: str, valid: Range | None = None, **parser_options: Any) -> Any:
     return field(default=default, metadata={"help": help, "valid": valid, **parser_options})
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, after a space, that offers the nearest known name, or nothing."""
+    by_key = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), by_key, n=1)
+    return f" Did you mean {by_key[nearest[0]]}?" if nearest else ""
 
 
 def flag(name: str) -> str:

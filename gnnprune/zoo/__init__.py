@@ -5,21 +5,22 @@ from gnnprune.zoo.catalog import (
     NetworkSpec,
     build_network,
     find_architecture,
-    is_user_code,
 )
 from gnnprune.zoo.lenet import LeNet5
 from gnnprune.zoo.resnet import CifarResNet
-from gnnprune.zoo.weights import load_weights
+from gnnprune.zoo.sizing import spec_from_weights
+from gnnprune.zoo.weights import Checkpoint, load_weights
 from gnnprune.zoo.wrn import WideResNet
 
 __all__ = [
     "Architecture",
+    "Checkpoint",
     "CifarResNet",
     "LeNet5",
     "NetworkSpec",
     "WideResNet",
     "build_network",
     "find_architecture",
-    "is_user_code",
     "load_weights",
+    "spec_from_weights",
 ]

@@ -1,7 +1,7 @@
 """From a `--net` name to a network, its published weights and its preprocessing."""
 
-import difflib
 import importlib.util
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from pathlib import Path
 from torch import nn
 
 from gnnprune.data.images import Preprocessing
+from gnnprune.settings import did_you_mean, is_user_code
 from gnnprune.zoo.lenet import LeNet5
 from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideResNet
@@ -18,6 +19,8 @@ from graphs import explain
 from trainloop import InputError
 
 _CIFAR_RESNETS = {f"resnet{depth}": (depth - 2) // 6 for depth in (20, 32, 44, 56, 110)}
+# About a billion parameters.
+_DEEPEST_WRN, _LARGEST_WRN = 2000, 60_000
 # torchvision builds these two differently when it loads their weights.
 _AS_PUBLISHED = {
     "googlenet": {"transform_input": True, "aux_logits": False, "init_weights": True},
@@ -44,16 +47,18 @@ class Published:
 
 @dataclass(frozen=True)
 class Architecture:
-    """`name` is the one spelling under which runs and saved files know it."""
+    """`name` is the one spelling under which runs and saved files know it.
+
+    A network with no preprocessing of its own takes images as they are. If their sizes differ, or
+    exceed `largest_side`, they are brought to its `usual_side`.
+    """
 
     name: str
     build: Callable[[NetworkSpec], nn.Module]
     preprocessing: Preprocessing | None = None
     published: Published | None = None
-
-
-def is_user_code(name: str) -> bool:
-    return ".py:" in name.lower()
+    usual_side: int | None = None
+    largest_side: float = math.inf
 
 
 def build_network(spec: NetworkSpec) -> nn.Module:
@@ -72,25 +77,34 @@ def find_architecture(name: str) -> Architecture:
         return _from_timm(key.removeprefix("timm:"))
     if match := re.fullmatch(r"wrn[_-](\d+)[_-](\d+)", key):
         depth, width = map(int, match.groups())
+        if depth > _DEEPEST_WRN or depth * width**2 > _LARGEST_WRN:
+            raise InputError(
+                f"{name} is too large: the limits are d {_DEEPEST_WRN} and d k^2 {_LARGEST_WRN}."
+            )
         return Architecture(
-            f"WRN_{depth}_{width}", lambda s: WideResNet(depth, width, s.classes, s.input_shape[0])
+            f"WRN_{depth}_{width}",
+            lambda s: WideResNet(depth, width, s.classes, s.input_shape[0]),
+            usual_side=32,
         )
     if key == "lenet5":
         return Architecture(
-            "LeNet5", lambda s: LeNet5(s.classes, s.input_shape[0], s.input_shape[1:])
+            "LeNet5",
+            lambda s: LeNet5(s.classes, s.input_shape[0], s.input_shape[1:]),
+            usual_side=32,
         )
     if key in _CIFAR_RESNETS:
         return Architecture(
             key.replace("resnet", "ResNet"),
             lambda s: CifarResNet(_CIFAR_RESNETS[key], s.classes, s.input_shape[0]),
+            usual_side=32,
+            largest_side=32,
         )
     return _from_torchvision(name)
 
 
 def _unknown(name: str, known: list[str], advice: str) -> InputError:
-    nearest = difflib.get_close_matches(name.lower(), known, n=1)
-    hint = f"Did you mean {nearest[0]}?" if nearest else advice
-    return InputError(f"There is no network called '{name}'. {hint}")
+    hint = did_you_mean(name, known) or f" {advice}"
+    return InputError(f"There is no network called '{name}'.{hint}")
 
 
 def _from_torchvision(name: str) -> Architecture:
@@ -132,7 +146,7 @@ def _from_timm(name: str) -> Architecture:
         raise InputError(f"timm:{name}: {error}") from error
 
     def build(spec: NetworkSpec) -> nn.Module:
-        return timm.create_model(name, num_classes=spec.classes)
+        return timm.create_model(name, num_classes=spec.classes, in_chans=spec.input_shape[0])
 
     if config is None:
         return Architecture(f"timm:{name}", build)

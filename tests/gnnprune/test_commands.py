@@ -1,7 +1,6 @@
 import csv
 import json
 import warnings
-from contextlib import chdir
 
 import numpy as np
 import onnx
@@ -11,18 +10,10 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 
 import gnnprune
 from gnn import GNNScorer
-from gnnprune.bundled import DEMO_DATA, SCORER
-from gnnprune.cli import main
+from gnnprune.bundled import SCORER
 from gnnprune.commands import sweep, train
 from gnnprune.zoo import CifarResNet
-
-TRAIN = "train --net lenet5 --data small.npz --train-original 12 --epochs 3 --steps 2"
-TRAIN += " --calibration 96 --device cpu"
-EVALUATE = "evaluate --calibration 96 --device cpu"
-
-
-def command(text):
-    return main(text.split())
+from tests.gnnprune.commands import EVALUATE, TRAIN, command
 
 
 def curves_in(folder):
@@ -32,22 +23,6 @@ def curves_in(folder):
         for name, content in events.Runs().items()
         for tag in content["scalars"]
     }
-
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    """A working directory in which both commands have run."""
-    folder = tmp_path_factory.mktemp("home")
-    with np.load(DEMO_DATA) as demo, chdir(folder):
-        np.savez("small.npz", **{k: v if k == "classes" else v[::7] for k, v in demo.items()})
-        assert command(f"{TRAIN} --out runs/trained") == 0
-        assert command(f"{EVALUATE} --prune 0.3 0.999 0.5 --out swept") == 0
-    return folder
-
-
-@pytest.fixture(autouse=True)
-def at_home(home, monkeypatch):
-    monkeypatch.chdir(home)
 
 
 def test_results_hold_every_stage_and_name_their_sources(home):
@@ -131,6 +106,11 @@ def test_a_resumed_sweep_skips_what_is_finished(home, monkeypatch, capsys):
         ("train --data cifar-10", "Did you mean cifar10?"),
         ("train --net lenet5 resnet20 --weights a.pt", "1 values for 2 network"),
         ("train --init fisher", "--init takes bundled or a scorer file"),
+        ("trian", "Did you mean train?"),
+        ("train --epocs 3", "Did you mean --epochs?"),
+        ("evaluate --scorer fischer", "Did you mean fisher?"),
+        ("train --image-size 5000", "from 1 to 4096"),
+        ("train --net WRN_4000_2", "too large"),
         ("train --opt rmsprop", "--opt must be adam or sgd"),
         ("train --out runs/trained", "already holds"),
         ("train --net missing.py:Net", "does not exist"),

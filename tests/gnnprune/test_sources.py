@@ -22,7 +22,7 @@ def test_a_folder_and_an_npz_give_the_same_batches(tmp_path):
             (tmp_path / split / str(label)).mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(tmp_path / split / str(label) / f"{index}.png")
     for source in (tmp_path, tmp_path / "set.npz"):
-        [batch] = open_dataset(str(source), Path()).batches(Preprocessing((0.5,), (2,)))[1]
+        [batch] = open_dataset(str(source), Path()).batches(Preprocessing((0.5,) * 3, (2,) * 3))[1]
         expected = (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255 - 0.5) / 2
         torch.testing.assert_close(batch.args[0], expected)
         assert batch.target.tolist() == labels.tolist()

@@ -1,0 +1,82 @@
+"""`settings.yaml`: a run's settings as a file that people read, edit and replay with `--config`."""
+
+import platform
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gnnprune.settings import PER_NETWORK, flag
+from trainloop import FORMAT, InputError, check_format, read_yaml, write_text, yaml_entries
+
+CONFIG_FILE = "settings.yaml"
+_LIBRARIES = ("gnnprune", "torch", "torchvision", "torch_geometric", "numpy", "onnxruntime", "pulp")
+_ABOUT_THE_FILE = ("format", "command", "versions")
+_NOTHING, _YES, _NO = ("", "~", "null"), ("true", "yes", "on"), ("false", "no", "off")
+
+
+def write_config(folder: Path, command: str, settings: Mapping[str, Any]) -> None:
+    options = {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items()}
+    if others := options.pop("others", None):
+        for name in PER_NETWORK:
+            if options[name]:
+                options[name] = [
+                    options[name],
+                    *(other.get(name, options[name]) for other in others),
+                ]
+    versions = {"python": platform.python_version(), **{n: _version(n) for n in _LIBRARIES}}
+    content = {"format": FORMAT, "command": command, **options, "versions": versions}
+    text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
+    write_text(folder / CONFIG_FILE, text)
+
+
+def _version(library: str) -> str:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return "not installed as a package"
+
+
+def read_config(path: Path, command: str, switches: set[str]) -> tuple[list[str], set[str]]:
+    """The file as command-line arguments, so that one parser checks both, and its keys.
+
+    `switches` are the options that take no value.
+    """
+    path = path / CONFIG_FILE if path.is_dir() else path
+    entries = yaml_entries(read_yaml(path), path, "options to their values")
+    nodes = {key.strip().lower().lstrip("-").replace("-", "_"): n for key, n in entries.items()}
+    if len(nodes) < len(entries):
+        raise InputError(f"{path} gives an option twice, in two spellings.")
+    if "format" in nodes:
+        [stated] = _texts(nodes["format"], path) or [""]
+        check_format(int(stated) if stated.isdecimal() else None, path)
+    if "command" in nodes and (made_by := _texts(nodes["command"], path)) != [command]:
+        raise InputError(f"{path} is for the command {' '.join(made_by)}, and not for {command}.")
+
+    arguments = []
+    for name, node in nodes.items():
+        if name in _ABOUT_THE_FILE:
+            continue
+        values = _texts(node, path)
+        if name in switches:
+            answer = " ".join(values).lower() or "false"
+            if answer not in (*_YES, *_NO):
+                raise InputError(f"{path}: {name} is true or false, not '{answer}'.")
+            arguments += [flag(name)] if answer in _YES else []
+        elif name == "precisions" and (values or isinstance(node, yaml.SequenceNode)):
+            arguments += [flag(name), ",".join(values) or "none"]
+        elif len(values) == 1:
+            arguments.append(f"{flag(name)}={values[0]}")
+        elif values:
+            arguments += [flag(name), *values]
+    return arguments, set(nodes)
+
+
+def _texts(node: Any, path: Path) -> list[str]:
+    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        line = node.start_mark.line + 1
+        raise InputError(f"{path}, line {line}: an option takes a value, or a list of values.")
+    return [x.value.strip() for x in items if x.style or x.value.lower() not in _NOTHING]

@@ -1,0 +1,54 @@
+"""Write one of each saved file into a new folder under `tests/formats`, once per format version.
+
+The tests open every version's samples, so they must never be written again.
+"""
+
+import shutil
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import gnnprune
+from gnn import GNNPrunningNet, GNNScorer
+from gnnprune.bundled import DEMO_DATA
+from gnnprune.cli import main
+from graphs import BASIC_FEATURES
+from trainloop import FORMAT, seeded, write_tensors
+
+TARGET = Path(__file__).resolve().parents[1] / "tests" / "formats" / f"v{FORMAT}"
+COMMON = "--net lenet5 --data small.npz --image-size 16 --calibration 64 --device cpu"
+
+
+def run(options: str) -> None:
+    if status := main(f"{options} {COMMON}".split()):
+        raise SystemExit(status)
+
+
+def write_samples(work: Path) -> None:
+    with np.load(DEMO_DATA) as demo:
+        np.savez("small.npz", **{key: demo[key][::50] for key in demo if key != "classes"})
+    with seeded(0):
+        GNNScorer(GNNPrunningNet(len(BASIC_FEATURES), 4), "basic").save("scorer.safetensors")
+        images = torch.randn(2, 1, 16, 16)
+    run(
+        "train --train-original 2 --epochs 1 --steps 1 --features basic --init scorer.safetensors --out train"
+    )
+    run("evaluate --run train --prune 0.7 --out evaluate")
+    outputs = {n: gnnprune.load(f"evaluate/prune-0.7/{n}")(images) for n in ("pruned", "quantized")}
+
+    skipped = shutil.ignore_patterns("tensorboard", "*.onnx", ".lock", "original.safetensors")
+    for name in ("train", "evaluate"):
+        shutil.copytree(name, TARGET / name, ignore=skipped)
+    write_tensors(TARGET / "outputs.safetensors", "sample", {"images": images, **outputs})
+    for path in [*TARGET.rglob("*.json"), *TARGET.rglob("*.yaml")]:
+        path.write_text(path.read_text().replace(f"{work}/", ""))
+
+
+if __name__ == "__main__":
+    if TARGET.exists():
+        raise SystemExit(f"{TARGET} exists. A version's samples are written only once.")
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        write_samples(Path(folder).resolve())

@@ -1,0 +1,25 @@
+"""Quick settings for the real commands, in the `home` fixture's folder."""
+
+import json
+from pathlib import Path
+
+from gnnprune.cli import main
+
+ROOT = Path(__file__).parents[2]
+TRAIN = "train --net lenet5 --data small.npz --train-original 12 --epochs 3 --steps 2"
+TRAIN += " --calibration 96 --device cpu"
+EVALUATE = "evaluate --calibration 96 --device cpu"
+WEIGHTS = "runs/trained/original.safetensors"
+
+
+def command(text):
+    return main(text.split())
+
+
+def results_in(folder):
+    return json.loads((Path(folder) / "results.json").read_text())
+
+
+def same_files(first, second, pattern="**/model.safetensors"):
+    files = sorted(path.relative_to(first) for path in Path(first).glob(pattern))
+    return files and all((first / f).read_bytes() == (second / f).read_bytes() for f in files)

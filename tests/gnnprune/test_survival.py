@@ -1,0 +1,161 @@
+"""Kills, full disks and damaged files lose nothing, and several ranks act as one."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+
+import gnnprune
+from gnnprune.commands.subject import open_subject
+from gnnprune.settings import Common
+from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, command, results_in, same_files
+from tests.helpers import relative_error
+from trainloop import InputError, loop, measure_quality, read_tensors
+
+# The process kills itself just before it would put a file in place for the n-th time.
+KILLED_AT_A_WRITE = """
+import os, pathlib, sys
+from gnnprune.cli import main
+name, count, real = sys.argv[1], [int(sys.argv[2])], pathlib.Path.replace
+def replace(self, target):
+    count[0] -= target.name == name
+    if not count[0]:
+        os.kill(os.getpid(), 9)
+    return real(self, target)
+pathlib.Path.replace = replace
+main(sys.argv[3:])
+"""
+
+
+def python(*arguments):
+    # The same thread count as here, since it decides how sums are rounded.
+    settings = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    environment = {**os.environ, **settings, "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+
+
+def kill_at(name, count, arguments):
+    done = python("-c", KILLED_AT_A_WRITE, name, str(count), *arguments.split())
+    assert done.returncode == -signal.SIGKILL, done.stderr
+
+
+def test_killed_training_resumes_to_the_same_weights(home, tmp_path):
+    kill_at("original.safetensors", 5, f"{TRAIN} --out {tmp_path}")
+    kill_at("scorer.safetensors", 2, f"train --resume {tmp_path}")
+    assert command(f"train --resume {tmp_path}") == 0
+    assert same_files(tmp_path, home / "runs/trained", "*.safetensors")
+    assert not list(tmp_path.rglob(".partial-*"))
+
+
+def test_a_sweep_killed_while_retraining_resumes_to_the_same_weights(home, tmp_path, capsys):
+    options = f"{EVALUATE} --prune 0.3 0.5 --retrain-epochs 2 --precisions none"
+    kill_at("prune-0.5.safetensors", 2, f"{options} --out {tmp_path}/killed")
+    assert command(f"evaluate --resume {tmp_path}/killed --retrain-epochs 3") == 2
+    assert "--retrain-epochs is 2 there and 3 here" in capsys.readouterr().err
+    assert command(f"evaluate --resume {tmp_path}/killed") == 0
+    assert "prune-0.3 pruned:" not in capsys.readouterr().out
+
+    unbroken = python(ROOT / "evaluate.py", *options.split()[1:], "--out", tmp_path / "unbroken")
+    assert unbroken.returncode == 0
+    assert "warn" not in unbroken.stderr.lower()
+    assert same_files(tmp_path / "unbroken", tmp_path / "killed")
+
+
+@pytest.mark.parametrize("writes", [0, 1, 8, 42])
+def test_a_disk_that_fills_at_any_point_loses_nothing(writes, home, tmp_path, monkeypatch, capsys):
+    allowed = iter(range(writes))
+
+    def full(_):
+        if next(allowed, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert command(f"{TRAIN} --out {tmp_path}") == 2
+    assert "No space left on device. Free some space, and add --resume" in capsys.readouterr().err
+    assert command(f"{TRAIN} --out {tmp_path} --resume") == 0
+    assert same_files(tmp_path, home / "runs/trained", "*.safetensors")
+
+
+def test_a_nan_loss_leaves_the_last_good_checkpoint(home, tmp_path, monkeypatch, capsys):
+    real = loop.Schedule.rate
+    monkeypatch.setattr(
+        loop.Schedule, "rate", lambda s, e, p: real(s, e, p) * (1e20 if e > 2 else 1)
+    )
+    assert command(f"{TRAIN} --out {tmp_path}") == 2
+    assert "in epoch 4 of training the original" in capsys.readouterr().err
+    tensors, details = read_tensors(tmp_path / "checkpoints/original.safetensors", "checkpoint")
+    assert len(details["history"]) == 3
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+def test_two_runs_never_share_a_folder(home, tmp_path, capsys):
+    with FileLock(tmp_path / ".lock"):
+        assert command(f"{TRAIN} --out {tmp_path}") == 2
+    assert "in use by a run that is still going" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("model.safetensors", lambda b: b[:-9], "damaged"),
+        ("model.safetensors", lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:], "checksum"),
+        ("recipe.json", lambda b: b[:50], "damaged"),
+        ("recipe.json", lambda b: b.replace(b'"shapes"', b'"shape"'), "lacks 'shapes'"),
+        ("recipe.json", lambda b: b.replace(b'"format": 1', b'"format": 2'), "Upgrade"),
+    ],
+)
+def test_a_damaged_or_newer_model_gets_a_clear_message(name, damage, cause, home, tmp_path):
+    folder = shutil.copytree(home / "swept/prune-0.5/quantized", tmp_path / "copy")
+    (folder / name).write_bytes(damage((folder / name).read_bytes()))
+    with pytest.raises(InputError, match=cause):
+        gnnprune.load(folder)
+
+
+def test_a_graph_beyond_the_limit_is_refused_before_it_is_captured():
+    class Endless(torch.nn.Linear):
+        def forward(self, x):
+            for _ in range(50_001):
+                x = x.neg()
+            return super().forward(x)
+
+    with pytest.raises(InputError, match="the most that we capture is 50,000"):
+        gnnprune.prune(Endless(2, 2), [torch.ones(2, 2)], ratio=0.5)
+
+
+def torchrun(script, arguments):
+    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    done = python(*launcher.split(), ROOT / script, *arguments.split()[1:])
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
+    # An odd number of test images, so that the ranks' shares differ.
+    arrays = dict(np.load("small.npz"))
+    np.savez(tmp_path / "odd.npz", **arrays | {k: arrays[k][1:] for k in ("x_test", "y_test")})
+    options = TRAIN.replace("small.npz", f"{tmp_path}/odd.npz")
+    assert torchrun("train.py", f"{options} --out {tmp_path}/train").count("epoch 3/3") == 1
+    alone, together = (
+        load_file(f / "original.safetensors") for f in (home / "runs/trained", tmp_path / "train")
+    )
+    assert 0 < relative_error(together["conv1.weight"], alone["conv1.weight"]) < 0.7
+
+    options = f"--from-run {tmp_path}/train --prune 0.5 --qat-epochs 1 --out {tmp_path}/cut"
+    assert torchrun("evaluate.py", f"{EVALUATE} {options}").count("Machine:") == 1
+    test = open_subject(Common(net="lenet5", data=f"{tmp_path}/odd.npz")).test
+    stages = results_in(tmp_path / "cut")["runs"][0]["stages"]
+    for folder, stage in (("pruned", "retrained"), ("quantized", "quantized")):
+        quality = measure_quality(gnnprune.load(tmp_path / "cut/prune-0.5" / folder), test)
+        assert quality.accuracy == pytest.approx(stages[stage]["accuracy"])
+        assert quality.loss == pytest.approx(stages[stage]["loss"], rel=1e-3)

@@ -1,0 +1,91 @@
+"""Several processes under `torchrun`. Outside `joined`, everything here acts as one process."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from trainloop.errors import InputError
+from trainloop.modules import named_tensors
+
+Value = TypeVar("Value")
+# Not torch's own state: a user's process group must not turn our library calls into collectives.
+_PLACE: ContextVar[tuple[int, int]] = ContextVar("rank_and_count", default=(0, 1))
+# The other ranks wait while rank 0 exports and times.
+_PATIENCE = timedelta(hours=12)
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Join the processes that `torchrun` started, if any: NCCL on GPUs, and gloo on CPUs."""
+    if launched_ranks() == 1:
+        yield
+        return
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, timeout=_PATIENCE)
+    token = _PLACE.set((dist.get_rank(), dist.get_world_size()))
+    try:
+        yield
+        total(torch.zeros(1))
+    finally:
+        _PLACE.reset(token)
+        dist.destroy_process_group()
+
+
+def rank_count() -> int:
+    return _PLACE.get()[1]
+
+
+def is_leader() -> bool:
+    """Rank 0 alone writes and prints."""
+    return _PLACE.get()[0] == 0
+
+
+def own_rows(count: int, *, at_least: int = 0) -> Tensor:
+    """This rank's share of `count` rows. Rows are repeated only to reach `at_least`."""
+    rank, ranks = _PLACE.get()
+    return torch.arange(max(count, at_least * ranks if ranks > 1 else 0))[rank::ranks] % max(
+        count, 1
+    )
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum of a CPU tensor over all ranks."""
+    if rank_count() > 1:
+        dist.all_reduce(values := values.clone())
+    return values
+
+
+def agreed(decide: Callable[[], Value]) -> Value:
+    """What `decide` gives on rank 0. If it refuses the input there, every rank does."""
+    if rank_count() == 1:
+        return decide()
+    outcome: list[Any] = [None]
+    if is_leader():
+        try:
+            outcome[0] = decide()
+        except (InputError, OSError) as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+    if isinstance(outcome[0], InputError | OSError):
+        raise outcome[0]
+    return outcome[0]
+
+
+@torch.no_grad()
+def adopt_leaders_tensors(module: nn.Module) -> None:
+    """A GPU's sums are not reproducible, so ranks that did the same work may still differ."""
+    for tensor in named_tensors(module).values() if rank_count() > 1 else ():
+        shared = tensor.cpu().contiguous()
+        dist.broadcast(shared, 0)
+        tensor.copy_(shared)
