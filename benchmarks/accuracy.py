@@ -126,7 +126,7 @@ def _peer_cut(analysis: Analysis, criterion: str, kept: float) -> nn.Module:
             global_pruning=True,
         )
     torch.optim.swa_utils.update_bn([batch.args[0] for batch in analysis.sample], model)
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def measure(options: argparse.Namespace, folder: Path) -> None:

@@ -31,7 +31,8 @@ class Range:
         parts = torch.linspace(1, 0.1, 19 if bits < ACTIVATION_BITS else 1).tolist()
         grids = [activation_grid(part * self.low, part * self.high, bits) for part in parts]
         return min(
-            grids, key=lambda g: float((quantize(self.values, *g, bits) - self.values).norm())
+            grids,
+            key=lambda g: float((quantize(self.values, g[0], g[1], bits) - self.values).norm()),
         )
 
 

@@ -168,7 +168,7 @@ class Quantizing:
             narrow[name] = width if source in plan.activations else None
             if width and narrow[name]:
                 grids[f"{name}:input"] = self._ranges[source].grid(width)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, (scale, zero_point) in grids.items():
             tensors |= {f"{name}:scale": scale, f"{name}:zero_point": zero_point}
         return replace(plan, input_bits=narrow), tensors

@@ -53,7 +53,11 @@ class _WithObjective(nn.Module):
         self.module, self.objective = module, objective
 
     def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
-        return dict(self.objective(batch, step))
+        terms = dict(self.objective(batch, step))
+        if rank_count() > 1:
+            # Ranks wait for every parameter's gradient, and a step may leave some out.
+            terms["loss"] = terms["loss"] + 0 * sum(p.sum() for p in self.module.parameters())
+        return terms
 
 
 def fit(
@@ -88,8 +92,7 @@ def fit(
 
     forward: nn.Module = _WithObjective(module, objective)
     if rank_count() > 1:
-        # A step may leave parameters out, as a side output does.
-        forward = DistributedDataParallel(forward, find_unused_parameters=True)
+        forward = DistributedDataParallel(forward)
 
     def refuse(problem: str, epoch: int) -> InputError:
         return InputError(

@@ -1,10 +1,12 @@
 """Several processes under `torchrun`. Outside `joined`, everything here acts as one process."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +33,9 @@ def joined() -> Iterator[None]:
     if launched_ranks() == 1:
         yield
         return
+    # If these were first imported later, their default arguments would hold on to the group.
+    for name in ("torch.distributed.nn", "torch._dynamo"):
+        import_module(name)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, timeout=_PATIENCE)
     token = _PLACE.set((dist.get_rank(), dist.get_world_size()))
@@ -39,6 +44,8 @@ def joined() -> Iterator[None]:
         total(torch.zeros(1))
     finally:
         _PLACE.reset(token)
+        # Whatever still holds the group keeps its threads alive, and they abort Python's exit.
+        gc.collect()
         dist.destroy_process_group()
 
 

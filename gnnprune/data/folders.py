@@ -29,6 +29,7 @@ _SUFFIXES = {
     ".ppm",
     ".pgm",
 }
+_ORIENTATION = 0x0112
 _GREY_MODES = ("1", "L", "LA", "I", "I;16")
 # Up to this size every image is decoded at the start. Beyond it, only the headers are read.
 _DECODED_BYTES = 2**29
@@ -124,7 +125,8 @@ def _check_images(paths: list[Path]) -> tuple[str, bool]:
             if (decoded := decoded + image.width * image.height) < _DECODED_BYTES:
                 image.load()
                 # These orientations turn the image by a quarter.
-                sizes.add(image.size[:: -1 if image.getexif().get(0x0112, 1) > 4 else 1])
+                turned = image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8)
+                sizes.add((image.height, image.width) if turned else image.size)
     return "L" if modes <= set(_GREY_MODES) else "RGB", len(sizes) > 1
 
 

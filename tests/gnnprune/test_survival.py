@@ -137,6 +137,7 @@ def torchrun(script, arguments):
     launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     done = python(*launcher.split(), ROOT / script, *arguments.split()[1:])
     assert done.returncode == 0, done.stderr
+    assert "warn" not in done.stderr.lower()
     return done.stdout
 
 

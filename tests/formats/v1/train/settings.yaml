@@ -1,0 +1,33 @@
+format: 1
+command: train
+net: LeNet5
+weights: null
+data: small.npz
+data_dir: null
+mean: null
+std: null
+image_size: 16
+classes: []
+split_seed: 0
+seed: 0
+device: cpu
+calibration: 64
+keep: []
+allow_pickle: false
+epochs: 1
+steps: 1
+opt: adam
+lr: 0.001
+use_temp: false
+use_steps: false
+gamma1: 10.0
+gamma2: 0.1
+features: basic
+no_edges: false
+init: scorer.safetensors
+gates: hard
+sparsity: balanced
+data_term: distillation
+train_original: 2
+versions: {python: 3.11.7, gnnprune: 0.1.0, torch: 2.14.1, torchvision: 0.29.1, torch_geometric: 2.8.1,
+  numpy: 2.4.6, onnxruntime: 1.32.0, pulp: 3.3.2}
