@@ -24,6 +24,7 @@ from trainloop import clone, integer_attributes, named_tensors, tensors_in
 
 TAG = "gnnprune_call"
 _SHAPE_READERS = (Tensor.shape.__get__, Tensor.size)  # type: ignore[attr-defined]
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _SCALING = {"mul", "mul_", "div", "div_", "true_divide", "__rmul__", "__truediv__"}
 
 
@@ -70,6 +71,9 @@ class _KeyedCalls(TorchFunctionMode):
 
 class TagCalls(_KeyedCalls):
     def handle(self, key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func == _DATA:
+            # Export cannot follow `.data`, and this means the same to a forward.
+            func = Tensor.detach
         with preserve_node_meta(), annotate({TAG: key}):
             return func(*args, **kwargs)
 
@@ -95,6 +99,8 @@ class CallRecord(_KeyedCalls):
             return result
         like = function.endswith("_as") and len(args) == 2
         numbers = tuple(_numbers(self._shape(args[1]) if like else (args, list(kwargs.values()))))
+        converted = self.log.converted
+        numbers = tuple(converted.get(n, n) if type(n) is int and n > 1 else n for n in numbers)
         if function in _SCALING:
             numbers = tuple(map(self._as_power, numbers))
         self.calls[key] = Call(function, numbers, tuple(results[0].shape))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.fx.node import map_aggregate, map_arg
 
 from graphs.calls import TAG, CallRecord, Result, TagCalls, record_calls
@@ -59,7 +60,26 @@ def capture(model: nn.Module, signature: Signature) -> Program:
         name = type(model).__name__
         raise NotCapturable(f"torch.export cannot capture {name}: {explain(error)}") from error
     program = _translate(exported, flat, signature, record)
-    return with_plain_weights(replace(program, attributes=integer_attributes(model)))
+    fixed = _fixed_axes(exported, signature)
+    if fixed - {0}:
+        raise NotCapturable(
+            f"torch.export cannot capture {type(model).__name__}: its forward fixes the size of "
+            f"axis {max(fixed)} of an input, which varies between batches"
+        )
+    program = replace(program, attributes=integer_attributes(model), fixed_batch=bool(fixed))
+    return with_plain_weights(program)
+
+
+def _fixed_axes(exported: ExportedProgram, signature: Signature) -> set[int]:
+    """The free axes that the trace took for constants, as it must when Python loops over one."""
+    names = exported.graph_signature.user_inputs
+    inputs = [node.meta["val"] for node in exported.graph.nodes if node.name in names]
+    return {
+        axis
+        for value, axes in zip(inputs, signature.free_axes, strict=True)
+        for axis in axes
+        if is_concrete_int(value.shape[axis])
+    }
 
 
 def _run_eagerly(model: nn.Module, example: Batch) -> CallRecord:

@@ -11,6 +11,9 @@ _CACHE_BYTES = 2**29
 
 def micro_batches(program: Program, sample: Sequence[Batch]) -> list[Batch]:
     """The sample, in batches whose activations all fit in memory for a backward pass."""
+    if program.fixed_batch:
+        size = len(program.signature.example)
+        return [batch.resized(size) for batch in split(sample, size)]
     size = int(_BACKWARD_BYTES / _bytes_per_sample(program, program.activations))
     return split(sample, max(2, size))
 
@@ -23,7 +26,8 @@ def cacheable(program: Program, sample: Sequence[Batch]) -> list[Batch]:
             live.add(op.name)
         live.difference_update(program.last_reads[op.name])
         peak = max(peak, _bytes_per_sample(program, live))
-    return first_samples(sample, max(8, int(_CACHE_BYTES / peak)))
+    # A multiple of 8 cuts no batch short whose size is fixed.
+    return first_samples(sample, 8 * max(1, int(_CACHE_BYTES / peak / 8)))
 
 
 def _bytes_per_sample(program: Program, names: Iterable[str]) -> float:

@@ -90,6 +90,7 @@ class Program:
     An example is a meta tensor (or a list of them, or a number) for the signature's batch.
     `attributes` are the module's integers, `measured` names the values whose shapes forward may
     have read, and `equalities` are the sizes that it compared. `padding` is from `find_padding`.
+    With `fixed_batch`, it runs only at the signature's batch size.
     With `parts`, the program is that of `graphs.parts.Parts`, for the reason `why_parts`.
     """
 
@@ -104,6 +105,7 @@ class Program:
     measured: Mapping[Hashable, str] = field(default_factory=dict)
     equalities: tuple[tuple[int, int], ...] = ()
     padding: tuple[int, int] | None = None
+    fixed_batch: bool = False
     parts: tuple[Part, ...] = ()
     why_parts: str = ""
 

@@ -40,10 +40,12 @@ Origin = Attribute | Dimension | Formula
 
 @dataclass
 class SizeLog:
-    """Sizes that forward found equal, and sizes that it passed on as floats, as to `math.sqrt`."""
+    """Sizes that forward found equal, those that it passed on as floats, as to `math.sqrt`, and
+    by value those that it passed to `int`. Both calls return plain numbers."""
 
     equalities: list[tuple[int, int]] = field(default_factory=list)
     floated: list["Size"] = field(default_factory=list)
+    converted: dict[int, "Size"] = field(default_factory=dict)
 
 
 SIZE_LOG: ContextVar[SizeLog | None] = ContextVar("size_log", default=None)
@@ -68,12 +70,21 @@ class Size(int):
             log.floated.append(self)
         return int.__float__(self)
 
+    def __int__(self) -> int:
+        if log := SIZE_LOG.get():
+            log.converted[plain(self)] = self
+        return plain(self)
+
     def __neg__(self) -> int:
         return self * -1
 
 
 class Scale(float):
     origin: Origin
+
+    def __int__(self) -> int:
+        whole = float.__int__(self)
+        return int(traced(whole, self.origin)) if whole == self else whole
 
 
 def traced(value: float, origin: Origin) -> Any:

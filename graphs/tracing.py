@@ -1,5 +1,6 @@
 """What capture and ONNX export share: a flat view of a module, and torch's complaints tamed."""
 
+import builtins
 import logging
 import traceback
 import warnings
@@ -11,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map, tree_map_only
 
 import trainloop
-from trainloop import Batch
+from trainloop import Batch, tensors_in
 
 _LIBRARY_FOLDERS = (
     Path(torch.__file__).parent,
@@ -44,9 +45,9 @@ class FlatNetwork(nn.Module):
             supply = iter(tensors)
             inputs = (example.args, example.kwargs)
             args, kwargs = tree_map_only(Tensor, lambda _: next(supply), inputs)
-            with around():
+            with around(), _symbolic_len():
                 output = network(*args, **kwargs)
-            leaves, structure = tree_flatten(output)
+            leaves, structure = tree_flatten(tree_map(_exportable, output))
             structures.append(structure)
             return tuple(leaves)
 
@@ -55,6 +56,27 @@ class FlatNetwork(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Any, ...]:
         return self._call(tensors)
+
+
+def _exportable(leaf: Any) -> Any:
+    """Of an object that export does not know, such as a dataclass or a cache, only the tensors."""
+    plain = leaf is None or isinstance(leaf, Tensor | int | float | str | torch.SymInt)
+    return leaf if plain else tensors_in(leaf)
+
+
+@contextmanager
+def _symbolic_len() -> Iterator[None]:
+    """Python's `len` insists on an `int`, which would fix the batch size in the trace."""
+    real = builtins.len
+
+    def length(item: Any) -> Any:
+        return item.shape[0] if isinstance(item, Tensor) and item.ndim else real(item)
+
+    builtins.len = length
+    try:
+        yield
+    finally:
+        builtins.len = real
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """Checking a cut on the user's real code against the gated network."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphs import Coupling, Program, as_captured, explain, gate_hook, run
 from pruning.choice import survivors
@@ -16,6 +18,7 @@ from trainloop import Batch, InputError, clone, device_of, float_outputs, seeded
 # A literal view(-1, n) can turn one batch size into another, so a single size proves little.
 _BATCH_SIZES = (2, 3)
 _TOLERANCE = 1e-3
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "dropout", "feature_dropout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,15 +35,15 @@ class Verifier:
         self, smaller: nn.Module, program: Program, coupling: Coupling, kept: Tensor
     ) -> str | None:
         """How the cut module differs from `program` gated by `kept`, or None if it does not."""
-        for size in _BATCH_SIZES:
+        for size in _BATCH_SIZES[: 1 if program.fixed_batch else None]:
             batch = self.example.resized(size).to(device_of(smaller))
             try:
-                with _exact():
+                with _exact(program):
                     stand_in = as_captured(clone(smaller, share_tensors=True), program.parts)
                     actual = float_outputs(batch.map(torch.clone).feed(stand_in))
             except Exception as error:  # The user's forward may raise anything.
                 return explain(error)
-            with _exact():
+            with _exact(program):
                 expected = float_outputs(run(program, batch, gate_hook(coupling, kept)))
             if [x.shape for x in actual] != [x.shape for x in expected]:
                 return "the outputs change shape"
@@ -102,7 +105,8 @@ class Verifier:
 
         Parameters that the program never reads are a sign of that, as in an auxiliary head.
         """
-        modes = [False] if self.program.parts else []
+        partial = self.program.parts or self.program.fixed_batch
+        modes = [False] if partial and not self._failure(self.model, False) else []
         unread = any(name not in self.program.tensors for name, _ in self.model.named_parameters())
         return [*modes, True] if unread and not self._failure(self.model, True) else modes
 
@@ -111,20 +115,33 @@ class Verifier:
         stand_in = clone(model, share_tensors=not training).train(training)
         try:
             with seeded(0):
-                self.whole_example.resized(2).to(device_of(model)).map(torch.clone).feed(stand_in)
+                self.whole_example.resized(_BATCH_SIZES[-1]).to(device_of(model)).map(
+                    torch.clone
+                ).feed(stand_in)
         except Exception as error:  # The user's forward may raise anything.
             return f"{'in train mode, ' * training}{explain(error)}"
         return None
 
 
+class _ConstantNoise(TorchDispatchMode):
+    """Noise of two shapes cannot be the same, as in a variational encoder. A constant can."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        draws = func.__name__.startswith(_RANDOM) and isinstance(result, Tensor)
+        return result.fill_(0.5) if draws and result.is_floating_point() else result
+
+
 @contextmanager
-def _exact() -> Iterator[None]:
+def _exact(program: Program) -> Iterator[None]:
     """TF32 convolutions differ by more than a small wiring fault would, and attention's fast
     path gives zeros at padding."""
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.backends.cudnn.flags(enabled=False), seeded(0):
+        draws = any(op.kind.startswith(_RANDOM) for op in program.ops)
+        noise = _ConstantNoise() if draws else nullcontext()
+        with torch.backends.cudnn.flags(enabled=False), seeded(0), noise:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)

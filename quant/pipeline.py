@@ -75,6 +75,11 @@ class Quantizing:
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
         self.program = fold(capture(working_copy(model), Signature.of(sample)))
+        if self.program.fixed_batch:
+            raise InputError(
+                f"{type(model).__name__} cannot be quantized: its forward turns the batch size into "
+                "a Python number, as a loop over the samples does."
+            )
         self.sample = micro_batches(self.program, sample)
         self.layers = find_layers(self.program, model, quantizer)
         if not self.layers:

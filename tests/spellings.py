@@ -181,6 +181,11 @@ BLOCKS = {
         side=lambda: conv(24, 32),
     ),
     "shuffle by view": through(shuffle, groups=3),
+    "sizes through int and len": through(
+        lambda b, x: x.view(len(x), 2, int(x.shape[1] / 2), 4, 4).transpose(1, 2).flatten(1, 2)
+    ),
+    "a parameter's data": through(lambda b, x: x * b.gain.data, gain=parameter(24, 1, 1)),
+    "unpooling": through(lambda b, x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2)),
     "shuffle layer": through(lambda b, x: b.layer(x), layer=lambda: nn.ChannelShuffle(4)),
     "pixel shuffles": through(lambda b, x: F.pixel_unshuffle(F.pixel_shuffle(x, 2).flip(3), 2)),
     "unfold": through(lambda b, x: F.unfold(x, 3, padding=1).unflatten(2, x.shape[2:]), 24, 216),

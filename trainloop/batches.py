@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -56,8 +56,14 @@ class Batch:
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
-    """Every tensor in nested tuples, lists and dicts, in a fixed order."""
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+    """Every tensor in nested tuples, lists, dicts and dataclasses, in a fixed order."""
+    found = []
+    for leaf in tree_leaves(nested):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif is_dataclass(leaf) and not isinstance(leaf, type):
+            found += tensors_in([getattr(leaf, item.name) for item in fields(leaf)])
+    return found
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

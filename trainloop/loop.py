@@ -1,6 +1,7 @@
 """The one training loop: originals, scorers and pruned networks all go through it."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -118,7 +119,10 @@ def fit(
         progress_bar(label, all_steps, steps * len(history)) as bar,
         in_mode(module, training=True),
         torch.enable_grad(),
+        warnings.catch_warnings(),
     ):
+        # DistributedDataParallel says this of axes of size 1, whose strides mean nothing.
+        warnings.filterwarnings("ignore", "Grad strides do not match")
         for epoch in range(len(history), schedule.epochs):
             seen = defaultdict(list)
             with seeded(seed * 100_003 + epoch):

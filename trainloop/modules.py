@@ -59,6 +59,10 @@ def clone(module: Module, *, share_tensors: bool = False) -> Module:
     """A deep copy. Cached results, such as a weight norm's weight, are copied detached."""
     if not isinstance(module, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not a {type(module).__name__}.")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise InputError(
+            "The model is TorchScript, whose sizes are frozen. Pass the Python module."
+        )
     cached = {
         id(value): value.detach().clone()
         for part in module.modules()

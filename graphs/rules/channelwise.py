@@ -74,6 +74,13 @@ def spatial(op: Op, tracker: Tracker) -> Axes | list[Axes]:
     return result if tracker.is_tensor_name(op.name) else [result, result]
 
 
+def unpool(op: Op, tracker: Tracker) -> Axes:
+    tracker.tie(op, *(tracker.axes(operand)[1] for operand in op.args[:2]))
+    axes = tracker.axes(op.args[0])
+    tracker.pin(f"{op} mixes them", *axes[2:])
+    return [*axes[:2], *untracked(tracker.shape(op)[2:])]
+
+
 def along(op: Op, tracker: Tracker) -> Axes | list[Axes]:
     """Operators that work by position along `dim`, and leave the other axes alone."""
     axes = tracker.axes(op.args[0])
@@ -119,7 +126,17 @@ _LIKE = {f"{start}_like" for start in ("zeros", "ones", "empty", "full", "rand",
 _UNTAGGED = {
     *("where", "masked_fill", "copy", "fill", "zero", "floor_divide", "threshold", "square"),
     *("hardshrink", "softshrink", "rsub", "clip", "__and__", "__or__", "isclose"),
-    *("true_divide", "multiply", "divide", "subtract", "negative", "absolute", "special_expit"),
+    *(
+        "dropout",
+        "feature_dropout",
+        "true_divide",
+        "multiply",
+        "divide",
+        "subtract",
+        "negative",
+        "absolute",
+        "special_expit",
+    ),
 }
 
 RULES: dict[str, Rule] = {
@@ -133,6 +150,7 @@ RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys({"roll", "flip", "cumsum", "cumprod", "sort", "topk", "tril", "triu"}, along),
     **dict.fromkeys({"index_select", "gather"}, along),
+    **dict.fromkeys({"max_unpool2d", "max_unpool3d"}, unpool),
     "prelu": per_channel,
     "grid_sampler": per_channel_map,
 }

@@ -1,5 +1,7 @@
 """What users bring: transformers, detectors, their own operators, losses and limits."""
 
+from dataclasses import dataclass
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -221,3 +223,29 @@ def test_the_inspect_command_writes_a_picture_and_graphml(options, tmp_path, cap
     nodes = nx.read_graphml(tmp_path / "graph.graphml").nodes.values()
     assert sum(node["kind"] == "channel" and node["layer"] == "conv2" for node in nodes) == 16
     assert Image.open(tmp_path / "graph.png").width > 500
+
+
+@dataclass
+class Output:
+    scores: torch.Tensor
+    note: object
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda _, x: torch.stack([row.sin() for row in x]),
+        lambda _, x: x + 0.1 * torch.randn_like(x),
+        lambda _, x: nn.functional.dropout(x, 0.2),
+    ],
+    ids=["a loop over the samples", "noise", "dropout that stays on"],
+)
+def test_habits_that_a_trace_dislikes_pin_nothing(between):
+    class Wrapped(Three):
+        def forward(self, x):
+            return Output(super().forward(x), object())
+
+    data = [rows[:15] for rows in ROWS]
+    small = gnnprune.retrain(gnnprune.prune(Wrapped(between), data, ratio=0.5), data)
+    assert small.cut.channels == (16, 8)
+    assert small.model(data[0]).scores.shape == (15, 2)
