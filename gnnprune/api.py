@@ -197,6 +197,7 @@ def quantize(
         rules = overrides if isinstance(overrides, Mapping) else read_overrides(overrides)
         quantizer = Quantizer(overrides=rules)
     with _as_input_error():
+        # Any override may change the smallest compression, which the settings then leave open.
         source = "from Python" if quantizer else None
         checked = QuantizationSettings(tuple(precisions), compression, overrides=source, **settings)
     batches = None

@@ -77,8 +77,8 @@ class Quantizing:
         self.program = fold(capture(working_copy(model), Signature.of(sample)))
         if self.program.fixed_batch:
             raise InputError(
-                f"{type(model).__name__} cannot be quantized: its forward turns the batch size into "
-                "a Python number, as a loop over the samples does."
+                f"{type(model).__name__} cannot be quantized: its forward turns the batch size "
+                "into a Python number, as a loop over the samples does."
             )
         self.sample = micro_batches(self.program, sample)
         self.layers = find_layers(self.program, model, quantizer)

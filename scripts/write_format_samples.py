@@ -33,9 +33,8 @@ def write_samples(work: Path) -> None:
     with seeded(0):
         GNNScorer(GNNPrunningNet(len(BASIC_FEATURES), 4), "basic").save("scorer.safetensors")
         images = torch.randn(2, 1, 16, 16)
-    run(
-        "train --train-original 2 --epochs 1 --steps 1 --features basic --init scorer.safetensors --out train"
-    )
+    scorer = "--epochs 1 --steps 1 --features basic --init scorer.safetensors"
+    run(f"train --train-original 2 {scorer} --out train")
     run("evaluate --run train --prune 0.7 --out evaluate")
     outputs = {n: gnnprune.load(f"evaluate/prune-0.7/{n}")(images) for n in ("pruned", "quantized")}
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,9 +15,10 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import gnnprune
+from gnnprune.commands import quantize
 from gnnprune.commands.subject import open_subject
 from gnnprune.settings import Common
-from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, command, results_in, same_files
+from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command, results_in, same_files
 from tests.helpers import relative_error
 from trainloop import InputError, loop, measure_quality, read_tensors
 
@@ -160,3 +162,20 @@ def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
         quality = measure_quality(gnnprune.load(tmp_path / "cut/prune-0.5" / folder), test)
         assert quality.accuracy == pytest.approx(stages[stage]["accuracy"])
         assert quality.loss == pytest.approx(stages[stage]["loss"], rel=1e-3)
+
+
+def test_an_interrupted_compression_sweep_skips_its_finished_results(
+    home, tmp_path, monkeypatch, capsys
+):
+    def interrupt(text):
+        if text.startswith("compression-0.14"):
+            raise KeyboardInterrupt
+
+    source = f"--net lenet5 --weights {WEIGHTS} --data small.npz --calibration 64 --device cpu"
+    with monkeypatch.context() as patch:
+        patch.setattr(quantize, "say", interrupt)
+        sweep = "--min-compression 0.14 --max-compression 0.15"
+        assert command(f"quantize {source} {sweep} --out {tmp_path}") == 130
+    assert command(f"quantize --resume {tmp_path}") == 0
+    assert re.findall(r"compression-(\S+)-0:", capsys.readouterr().out) == ["0.15"]
+    assert len((tmp_path / "results.tsv").read_text().splitlines()) == 3

@@ -221,3 +221,23 @@ def test_a_broken_or_huge_image_is_named_at_the_start(home, tmp_path, capsys):
     Image.new("1", (9000, 9000)).save(broken)
     assert command(arguments) == 2
     assert "more than 80,000,000 pixels" in capsys.readouterr().err
+
+
+def test_images_of_mixed_sizes_are_resized_for_the_network(opened, home, tmp_path):
+    write_folder(tmp_path / "train", "test")
+    write_folder(tmp_path / "test", "test")
+    for path in list(tmp_path.glob("test/*/*.TIFF")):
+        Image.open(path).resize((56, 56), Image.Resampling.NEAREST).save(path)
+    subject = opened(data=tmp_path, options="--image-size 28")
+    assert abs(accuracy(subject) - expected(home).expected) < 3
+
+    torch.save(LeNet5(10, 1, (32, 32)).state_dict(), tmp_path / "net.pt")
+    assert opened(tmp_path / "net.pt", tmp_path).origin.preprocessing.crop == 32
+
+
+@pytest.mark.parametrize("images", [60, 600])
+def test_calibration_decodes_only_its_own_images(images, opened, tmp_path, monkeypatch):
+    write_folder(tmp_path, "train", limit=images)
+    subject, files, real = opened(data=tmp_path, options="--calibration 32"), [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: files.append(path) or real(path))
+    assert sum(map(len, subject.sample())) == len(files) == 32
