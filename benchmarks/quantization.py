@@ -13,7 +13,7 @@ from gnnprune.commands.subject import Subject, open_subject
 from gnnprune.quantizing import QuantizationJob
 from gnnprune.results import Quantized
 from gnnprune.settings import Common, QuantizationSettings
-from quant import Option, Problem, allocate
+from quant import Option, Problem, Training, allocate
 from trainloop import clone, measure_quality, named_tensors, prefer_channels_last
 
 from cifar_pipeline import onnx_accuracy
@@ -92,7 +92,8 @@ def prune_bits(subject: Subject, sparsity: float) -> None:
         job = QuantizationJob.start(
             subject.model, subject.sample(), settings, origin=subject.origin
         )
-        result = job.build(job.best_policy(), subject.train.for_training(settings.batch_size))
+        training = Training(subject.train.for_training(settings.batch_size), subject.sample())
+        result = job.build(job.best_policy(), training if weight else None)
         ones, accuracy = result.quantization.set_bits, from_files(result, subject)[0]
         print(
             f"--bit-sparsity {weight:g}: {ones:.3f} set bits per weight, {accuracy:.2f}%",

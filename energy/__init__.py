@@ -1,22 +1,57 @@
 """What a network costs: operation counts, hardware models and timing."""
 
-from energy.counts import FLOAT_BITS, Counts, LayerCounts, count_operations
-from energy.hardware import BitAwareModel, HardwareModel
+from energy.counts import (
+    FLOAT_BITS,
+    METERING_SAMPLES,
+    Counts,
+    LayerCounts,
+    Widths,
+    count_operations,
+    metering_batch,
+)
+from energy.hardware import ASICModel, BitAwareModel, HardwareModel, ShiftAddModel
+from energy.hardware_files import find_hardware
+from energy.kit import Stopwatch, Timing, describe_processor, time_interleaved
+from energy.latency import KIT_FILES, LatencyTable, measure_table, write_kit
+from energy.layer_times import time_operators
 from energy.macs import count_macs, mac_terms, samples_in
-from energy.timing import Stopwatch, onnx_stopwatch, time_interleaved, torch_stopwatch
+from energy.meters import METERS, read_meters
+from energy.probes import Probe, natural_step
+from energy.products import set_bits
+from energy.timing import Bench, Runtime, onnx_stopwatch, torch_stopwatch
 
 __all__ = [
     "FLOAT_BITS",
+    "KIT_FILES",
+    "METERING_SAMPLES",
+    "METERS",
+    "ASICModel",
+    "Bench",
     "BitAwareModel",
     "Counts",
     "HardwareModel",
+    "LatencyTable",
     "LayerCounts",
+    "Probe",
+    "Runtime",
+    "ShiftAddModel",
     "Stopwatch",
+    "Timing",
+    "Widths",
     "count_macs",
     "count_operations",
+    "describe_processor",
+    "find_hardware",
     "mac_terms",
+    "measure_table",
+    "metering_batch",
+    "natural_step",
     "onnx_stopwatch",
+    "read_meters",
     "samples_in",
+    "set_bits",
     "time_interleaved",
+    "time_operators",
     "torch_stopwatch",
+    "write_kit",
 ]

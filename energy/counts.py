@@ -1,13 +1,14 @@
 """What each operator computes and moves, recorded by a forward hook."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from energy.macs import count_macs, mac_terms, samples_in
+from energy.products import integer_codes, set_bits, summed_products
 from graphs import (
     ACTIVATIONS,
     COPIES,
@@ -19,19 +20,25 @@ from graphs import (
     Op,
     Program,
     run,
+    weight_layout,
 )
 from trainloop import Batch, tensors_in
 
 FLOAT_BITS = 32
-_FREE = {*ACTIVATIONS, *NORMS, *COPIES, *RESHAPES, *REARRANGEMENTS, "quantize"}
-_REDUCTIONS = {*POOLS, *REDUCTIONS}
+METERING_SAMPLES = 16
+_FREE = {*COPIES, *RESHAPES, *REARRANGEMENTS, "quantize"}
+_SOFTMAXES = {"softmax", "log_softmax", "_softmax", "_log_softmax"}
+_FUSED = ACTIVATIONS | NORMS
 
 
 @dataclass(frozen=True)
 class LayerCounts:
     """One operator's work for one sample, attributed to the layer that called it.
 
-    `inputs`, `outputs` and `weights` count values. Biases are among neither.
+    `inputs`, `outputs`, `weights` and `parameters` count values, and the last includes biases.
+    Each `nonzero_` count is a mean over the samples. `mac` is the products whose weight and input
+    are both non-zero, and `sac` weighs those by the weight's set bits. `set_bits` is their mean
+    per weight. Both are None for float weights.
     """
 
     layer: str
@@ -42,9 +49,45 @@ class LayerCounts:
     inputs: int = 0
     outputs: int = 0
     weights: int = 0
+    parameters: int = 0
+    nonzero_inputs: float = 0
+    nonzero_outputs: float = 0
+    nonzero_weights: float = 0
+    nonzero_parameters: float = 0
+    mac: float = 0
+    sac: float | None = None
+    set_bits: float | None = None
     input_bits: int = FLOAT_BITS
     output_bits: int = FLOAT_BITS
     weight_bits: int = FLOAT_BITS
+    op: str = ""
+
+    @property
+    def operations(self) -> int:
+        return self.macs + self.additions + self.multiplications
+
+    @property
+    def fusable(self) -> bool:
+        """Whether a runtime would compute it on the way out of the operator before it."""
+        return self.kind in _FUSED
+
+    def at_bits(self, weights: int, inputs: int | None = None) -> "LayerCounts":
+        """At other widths. Set bits are estimated as proportional to the magnitude's bits."""
+        scale = (weights - 1) / (self.weight_bits - 1)
+        sac, ones = (
+            None if count is None else count * scale for count in (self.sac, self.set_bits)
+        )
+        return replace(
+            self, weight_bits=weights, input_bits=inputs or self.input_bits, sac=sac, set_bits=ones
+        )
+
+    @property
+    def input_density(self) -> float:
+        return self.nonzero_inputs / self.inputs if self.inputs else 1.0
+
+    @property
+    def weight_density(self) -> float:
+        return self.nonzero_weights / self.weights if self.weights else 1.0
 
 
 @dataclass(frozen=True)
@@ -59,15 +102,37 @@ class Counts:
         return sum(layer.macs for layer in self.layers)
 
 
-@torch.no_grad()
-def count_operations(
-    program: Program, batch: Batch, bits: Mapping[str, int] | None = None
-) -> Counts:
-    """Run one batch. `bits` gives the width of the values that are not fp32, by name.
+@dataclass(frozen=True)
+class Widths:
+    """The `bits` of the integer values by name, and the `codes` of the integer weights.
 
-    Norms, activation functions and rearrangements are taken as fused into their neighbours.
+    Any other value has the `default` width. Below 32 it is taken as rounded to that many bits.
     """
-    widths = bits or {}
+
+    bits: Mapping[str, int] = field(default_factory=dict)
+    codes: Mapping[str, Tensor] = field(default_factory=dict)
+    default: int = FLOAT_BITS
+
+    def widest(self, names: list[str]) -> int:
+        return max((self.bits.get(name, self.default) for name in names), default=self.default)
+
+    def held(self, name: str, value: Tensor) -> Tensor:
+        """The value as hardware would hold it, so that one too small for its width is zero."""
+        if name in self.codes:
+            return self.codes[name]
+        rounds = self.default < FLOAT_BITS and name not in self.bits and value.is_floating_point()
+        return integer_codes(value, self.default) if rounds else value
+
+
+def metering_batch(sample: Sequence[Batch]) -> Batch:
+    """A few of the largest samples, on which zeros are counted."""
+    largest = max(sample, key=lambda batch: batch.inputs[0][0].numel())
+    return largest.resized(max(2, min(len(largest), METERING_SAMPLES)))
+
+
+@torch.no_grad()
+def count_operations(program: Program, batch: Batch, widths: Widths | None = None) -> Counts:
+    """Run one batch. Reshapes, copies and other rearrangements are free."""
     layers: list[LayerCounts] = []
     uncounted: set[str] = set()
 
@@ -75,49 +140,86 @@ def count_operations(
         matters = op.name in program.activations or mac_terms(op, program)
         if op.kind in _FREE or not matters or not tensors_in(output):
             return
-        names = [name for name in op.reads if isinstance(program.examples[name], Tensor)]
-        operands = dict(zip(names, tensors_in(args), strict=False))
-        inputs = [name for name in operands if name in program.activations]
-        weights = [name for name in operands if name not in inputs and operands[name].ndim > 1]
-        read = sum(operands[name].numel() for name in inputs)
-        written = sum(tensor.numel() for tensor in tensors_in(output))
-        shapes = {name: operand.shape for name, operand in operands.items()}
-        shapes[op.name] = tensors_in(output)[0].shape
-        work = _work(op, count_macs(op, program, shapes.__getitem__), read, written)
-        if not work:
-            if operands:
-                uncounted.add(op.kind)
+        names = [name for name in op.reads if tensors_in(program.examples[name])]
+        if not (operands := list(zip(names, tensors_in(args), strict=False))):
             return
-        per_sample = {**work, "inputs": read, "outputs": written}
-        layers.append(
-            LayerCounts(
-                op.layer,
-                op.kind,
-                **{
-                    name: count // samples_in(op, program, len(batch))
-                    for name, count in per_sample.items()
-                },
-                weights=sum(operands[name].numel() for name in weights),
-                input_bits=widest(inputs),
-                output_bits=widest([op.name]),
-                weight_bits=widest(weights or inputs),
-            )
-        )
-
-    def widest(names: list[str]) -> int:
-        return max((widths.get(name, FLOAT_BITS) for name in names), default=FLOAT_BITS)
+        samples = samples_in(op, program, len(batch))
+        counts = _count(op, program, operands, tensors_in(output), samples, widths or Widths())
+        if counts.operations:
+            layers.append(counts)
+        else:
+            uncounted.add(op.kind)
 
     run(program, batch, hook=record)
     return Counts(tuple(layers), tuple(sorted(uncounted)))
 
 
-def _work(op: Op, macs: int, read: int, written: int) -> dict[str, int]:
-    if macs:
-        return {"macs": macs}
-    if op.kind in ("add", "sub"):
-        return {"additions": written}
+def _count(
+    op: Op,
+    program: Program,
+    operands: list[tuple[str, Tensor]],
+    results: list[Tensor],
+    samples: int,
+    widths: Widths,
+) -> LayerCounts:
+    held = {name: widths.held(name, value) for name, value in operands}
+    inputs = [name for name in held if name in program.activations]
+    parameters = [name for name in held if name not in inputs]
+    weights = [name for name in parameters if held[name].ndim > 1]
+
+    def total(names: list[str]) -> int:
+        return sum(held[name].numel() for name in names)
+
+    def nonzero(names: list[str]) -> int:
+        return sum(int(held[name].count_nonzero()) for name in names)
+
+    shapes = {name: value.shape for name, value in (*operands, (op.name, results[0]))}
+    macs = count_macs(op, program, shapes.__getitem__)
+    written = sum(result.numel() for result in results)
+    additions, multiplications = (0, 0) if macs else _elementwise(op, total(inputs), written)
+
+    integer = weights and not any(held[name].is_floating_point() for name in weights)
+    ones = sum(int(set_bits(held[n]).sum()) for n in weights) / total(weights) if integer else None
+    if weight_layout(op, program):
+        x, weight = (held[operand.name] for operand in op.args[:2])
+        mac = summed_products(op, program, x != 0, weight != 0)
+        sac = summed_products(op, program, x != 0, set_bits(weight)) if integer else None
+    else:
+        # Attention and recurrences hide their operands, so zeros are taken as independent.
+        active = macs * nonzero(inputs) / max(total(inputs), 1)
+        mac = active * (nonzero(weights) / total(weights) if weights else 1)
+        sac = None if ones is None else active * ones
+    return LayerCounts(
+        op.layer,
+        op.kind,
+        macs=macs // samples,
+        additions=additions // samples,
+        multiplications=multiplications // samples,
+        inputs=total(inputs) // samples,
+        outputs=written // samples,
+        weights=total(weights),
+        parameters=total(parameters),
+        nonzero_inputs=nonzero(inputs) / samples,
+        nonzero_outputs=sum(int(widths.held(op.name, y).count_nonzero()) for y in results)
+        / samples,
+        nonzero_weights=nonzero(weights),
+        nonzero_parameters=nonzero(parameters),
+        mac=mac / samples,
+        sac=None if sac is None else sac / samples,
+        set_bits=ones,
+        input_bits=widths.widest(inputs),
+        output_bits=widths.widest([op.name]),
+        weight_bits=widths.widest(weights or inputs),
+        op=op.name,
+    )
+
+
+def _elementwise(op: Op, read: int, written: int) -> tuple[int, int]:
+    """Additions and multiplications. A comparison or a table look-up counts as an addition."""
+    if op.kind in ("add", "sub") or op.kind in ACTIVATIONS:
+        return written, 0
     if op.kind in ("mul", "div"):
-        return {"multiplications": written}
-    if op.kind in _REDUCTIONS:
-        return {"additions": read}
-    return {}
+        return 0, written
+    if op.kind in NORMS | _SOFTMAXES:
+        return written, written
+    return (read, 0) if op.kind in POOLS | REDUCTIONS else (0, 0)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from gnnprune.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
-    from gnnprune.api import inspect, profile, prune, quantize, retrain, train_scorer
+    from gnnprune.api import export_kit, inspect, profile, prune, quantize, retrain, train_scorer
     from gnnprune.inspection import Inspection
     from gnnprune.profiling import Profile
     from gnnprune.results import Pruned, Quantized
@@ -24,6 +24,7 @@ __all__ = [
     "QBits",
     "Quantized",
     "Quantizer",
+    "export_kit",
     "inspect",
     "load",
     "profile",

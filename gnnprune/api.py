@@ -13,25 +13,36 @@ from typing import Any
 from torch import nn
 
 import pruning
-from energy import BitAwareModel, HardwareModel
+from energy import (
+    FLOAT_BITS,
+    METERING_SAMPLES,
+    Bench,
+    HardwareModel,
+    LatencyTable,
+    Runtime,
+    find_hardware,
+    write_kit,
+)
 from gnn import GNNScorer
 from gnnprune.inspection import Inspection
-from gnnprune.profiling import Profile, Runtime, count_costs, with_times
+from gnnprune.profiling import Profile, count_costs, with_times
 from gnnprune.quantizing import QuantizationJob
-from gnnprune.results import Pruned, Quantized, Result
+from gnnprune.results import Pruned, Quantized, Result, float_module
 from gnnprune.saved import Origin
 from gnnprune.scoring import find_scorer, fit_scorer
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
+    ENERGY_PRECISIONS,
+    LATENCY_PRECISIONS,
     EvaluateSettings,
     QuantizationSettings,
     ScorerSettings,
     SettingsError,
 )
-from gnnprune.stages import float_module, prune_stage
+from gnnprune.stages import PruneStage, Target
 from graphs import Signature
-from pruning import Budget, LayerRatios, Scorer, analyse, check_reachable
-from quant import Quantizer, read_overrides
+from pruning import Budget, LayerRatios, Planner, Scorer, Shape, analyse, check_reachable
+from quant import EnergyLimit, Quantizer, Training, read_overrides
 from trainloop import (
     Batches,
     InputError,
@@ -57,6 +68,15 @@ def prune(
     ratio: float | None = None,
     max_macs: float | None = None,
     max_params: float | None = None,
+    max_latency: float | None = None,
+    max_energy: float | None = None,
+    align: int | None = None,
+    keep_branches: bool = False,
+    runtime: Runtime | None = None,
+    latency_batch: int = 1,
+    latency_table: str | Path | None = None,
+    hardware: str | Path | HardwareModel | None = None,
+    precisions: Sequence[int] = (),
     scorer: str | Path | Scorer = "gnn",
     refit: bool = True,
     keep: Sequence[str] = (),
@@ -67,7 +87,13 @@ def prune(
     calibration: int = DEFAULT_CALIBRATION,
     seed: int = 0,
 ) -> Pruned:
-    """Remove `ratio` of the channels, or keep at most a fraction of the MACs or parameters.
+    """Remove `ratio` of the channels, or keep at most a fraction of the MACs, the parameters, the
+    measured time or the estimated energy.
+
+    Time is measured in `runtime` at `latency_batch`, or comes from a kit's `latency_table`. The
+    float network meets `max_energy` on `hardware`, unless there are `precisions`: then channels
+    and bits are chosen together, and `quantize` completes the work. Cut widths are multiples of
+    `align`. Under that, time or energy, residual branches may go, unless told to `keep_branches`.
 
     `scorer` is `gnn` (the bundled one), `residual`, `fisher`, `l2`, `random`, a scorer file or the
     result of `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output
@@ -76,19 +102,29 @@ def prune(
     before and after, on the calibration sample.
     """
     asked: dict[Any, float | None] = {"prune": ratio, "macs": max_macs, "params": max_params}
+    asked |= {"latency": max_latency, "energy": max_energy}
     budgets = [Budget(kind, value) for kind, value in asked.items() if value is not None]
     if len(budgets) != 1:
-        raise InputError("Give exactly one of ratio=, max_macs= and max_params=.")
+        raise InputError(
+            "Give exactly one of ratio=, max_macs=, max_params=, max_latency= and max_energy=."
+        )
+    if (latency_table and not max_latency) or (precisions and not max_energy):
+        raise InputError("latency_table= goes with max_latency=, and precisions= with max_energy=.")
     [budget], score, model = budgets, find_scorer(scorer), float_module(model)
+    with _as_input_error():
+        later = QuantizationSettings(LATENCY_PRECISIONS if max_latency else tuple(precisions), 1.0)
+    table = LatencyTable.read(latency_table) if latency_table else None
+    bench, shape = Bench.for_model(model, runtime, latency_batch), Shape(align, keep_branches)
+    target = Target(bench, table, find_hardware(hardware), later)
     sample = draw_sample(data, calibration, seed=seed, unpack=unpack_for(model, unpack))
     analysis = analyse(
         model, sample, keep=keep, max_layer_ratio=max_layer_ratio, loss=loss, seed=seed
     ).check_prunable()
     analysis = replace(analysis, refits=refit)
     before = measure_metric(analysis.model, metric, sample) if metric else None
-    check_reachable(analysis.coupling, analysis.cost(budget.kind), budget)
-    scores = score(analysis, analysis.price(budget.kind))
-    result = prune_stage(analysis, scores, budget, Origin(), refit=refit)
+    check_reachable(analysis, budget, shape)
+    planner = Planner(analysis, score(analysis, analysis.price(budget.kind)), shape)
+    result = PruneStage(planner, budget, target, refit).run(Origin())
     if metric and before is not None:
         result = replace(result, metric=(before, measure_metric(result.model, metric, sample)))
     match_state(result.model, model)
@@ -173,6 +209,8 @@ def quantize(
     *,
     precisions: Sequence[int] | None = None,
     compression: float | None = None,
+    max_energy: float | None = None,
+    hardware: str | Path | HardwareModel | None = None,
     quantizer: Quantizer | None = None,
     overrides: Mapping[str, Mapping[str, Any]] | str | Path | None = None,
     unpack: Unpack | None = None,
@@ -186,7 +224,19 @@ def quantize(
     with a single precision. A `quantizer` without `precisions` gives every layer its own bits.
     `overrides` are a quantizer's, or their YAML file. `settings` are the command line's, such as
     `ip_method=`, `no_reconstruction=`, `qat_epochs=` and `bit_sparsity=`.
+
+    `max_energy` replaces `compression`, as a fraction of the energy before any cut. A result that
+    was pruned for time or energy supplies its own precisions and budget, unless told others.
     """
+    pruned = model if isinstance(model, Pruned) else None
+    if max_energy is not None and compression is not None:
+        raise InputError("Give max_energy= or compression=, and not both.")
+    if precisions is None and not quantizer and compression is None:
+        inherited = pruned.precisions if pruned and (pruned.energy or not max_energy) else ()
+        precisions = inherited or (ENERGY_PRECISIONS if max_energy else None)
+    energy = pruned.energy if pruned and compression is None else None
+    if energy or max_energy is not None:
+        compression = 1.0
     if precisions is None:
         precisions = () if quantizer else QuantizationSettings.precisions
     elif not precisions:
@@ -205,25 +255,58 @@ def quantize(
         data = _rereadable(data, checked.training_epochs)
         batches = Batches(data, unpack)
     sample = draw_sample(data, calibration, seed=seed, unpack=unpack)
-    job = QuantizationJob.start(model, sample, checked, quantizer=quantizer, seed=seed)
-    return job.build(job.best_policy(), batches)
+    if max_energy is not None or (energy and hardware):
+        chip = find_hardware(hardware or (energy.hardware if energy else None))
+        fraction = (
+            energy.fraction
+            if energy and max_energy is None
+            else Budget("energy", max_energy or 0).value
+        )
+        original = count_costs(pruned.original if pruned else float_module(model), sample, chip)
+        energy = EnergyLimit(chip, original.energy_pj, fraction)
+    job = QuantizationJob.start(
+        model, sample, checked, quantizer=quantizer, energy=energy, seed=seed
+    )
+    return job.build(job.best_policy(), None if batches is None else Training(batches, sample))
 
 
 def profile(
     model: Result | nn.Module,
     data: Iterable[Any],
     *,
-    hardware: HardwareModel | None = None,
+    hardware: str | Path | HardwareModel | None = None,
+    bits: int = FLOAT_BITS,
     runtime: Runtime = "onnxruntime",
+    latency_batch: int = 1,
+    trace: str | Path | None = None,
     unpack: Unpack | None = None,
 ) -> Profile:
-    """Count, estimate and time one sample. `runtime` is what `cpu_ms` is measured in."""
-    if runtime not in ("onnxruntime", "torch"):
-        raise InputError(f"The runtime is onnxruntime or torch, not '{runtime}'.")
+    """Count, estimate and time one sample. `runtime` is what `cpu_ms` is measured in.
+
+    `hardware` is `bit-aware`, `shift-add`, `asic`, a YAML file or a model. Float values count as
+    `bits` wide, and as zero if they are too small for that. `trace` is a file for the profiler's.
+    """
+    if not isinstance(bits, int) or not 2 <= bits <= FLOAT_BITS:
+        raise InputError(f"bits= is from 2 to {FLOAT_BITS}, not {bits!r}.")
+    bench, chip = Bench(runtime, latency_batch), find_hardware(hardware)
     module = model.model if isinstance(model, Result) else model
-    sample = draw_sample(data, 2, unpack=unpack_for(module, unpack))
-    costs = count_costs(module, sample, hardware or BitAwareModel())
-    return with_times(costs, module, Signature.of(sample), runtime)
+    sample = draw_sample(data, METERING_SAMPLES, unpack=unpack_for(module, unpack))
+    costs = count_costs(module, sample, chip, bits)
+    return with_times(costs, module, Signature.of(sample), bench, Path(trace) if trace else None)
+
+
+def export_kit(
+    model: nn.Module,
+    data: Iterable[Any],
+    folder: str | Path,
+    *,
+    latency_batch: int = 1,
+    unpack: Unpack | None = None,
+) -> None:
+    """Write a folder whose `kit.py` measures a `latency_table` on another machine, and checks
+    results there against this original. It needs only NumPy and ONNX Runtime."""
+    model, batch = float_module(model), Bench(batch=latency_batch).batch
+    write_kit(Path(folder), model, draw_sample(data, _INSPECTED_SAMPLES, unpack=unpack), batch)
 
 
 def _rereadable(data: Iterable[Any], epochs: int) -> Iterable[Any]:

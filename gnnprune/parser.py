@@ -10,6 +10,8 @@ from gnnprune.settings import (
     AllocateSettings,
     EvaluateSettings,
     InspectSettings,
+    KitSettings,
+    ProfileSettings,
     QuantizeSettings,
     SettingsError,
     TrainSettings,
@@ -34,6 +36,8 @@ COMMANDS = {
     "quantize": Command(QuantizeSettings, "Quantize a network, at one compression or a sweep."),
     "allocate": Command(AllocateSettings, "Give each layer its bits, from CSV files.", False),
     "inspect": Command(InspectSettings, "Show what can be pruned, and draw the graph.", False),
+    "profile": Command(ProfileSettings, "Count, estimate and time any network or result.", False),
+    "kit": Command(KitSettings, "Make a folder that measures time on another machine.", False),
 }
 
 

@@ -1,17 +1,18 @@
 """From quantization settings to a network, for the API and the commands alike."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 from torch import nn
 
-from gnnprune.results import Pruned, Quantized
+from gnnprune.results import Pruned, Quantized, float_module
 from gnnprune.saved import Origin, describe_sizes
 from gnnprune.settings import AllocationSettings, QuantizationSettings
-from gnnprune.stages import float_module
-from quant import Objective, Quantizer, Quantizing, Training, allocate, read_overrides
-from trainloop import Batch, EpochBatches
+from quant import EnergyLimit, Objective, Quantizer, Quantizing, Training, allocate, read_overrides
+from trainloop import Batch, InputError
+
+_ENERGY_ATTEMPTS = 6
 
 
 def objective_of(settings: AllocationSettings) -> Objective:
@@ -40,6 +41,7 @@ class QuantizationJob:
         *,
         quantizer: Quantizer | None = None,
         origin: Origin | None = None,
+        energy: EnergyLimit | None = None,
         seed: int = 0,
     ) -> "QuantizationJob":
         quantizing = Quantizing(
@@ -49,35 +51,45 @@ class QuantizationJob:
             settings.precisions,
             objective_of(settings),
             reconstruction=not settings.no_reconstruction,
+            energy=energy,
             seed=seed,
         )
         pruned = source if isinstance(source, Pruned) else None
         return cls(quantizing, settings, pruned.origin if pruned else origin or Origin(), pruned)
 
-    def best_policy(self) -> dict[str, int]:
-        compression = self.settings.target or 1.0
-        self.quantizing.check_budget(compression)
-        return allocate(self.quantizing.problem, compression)
+    @property
+    def asked(self) -> float | None:
+        return self.quantizing.energy.fraction if self.quantizing.energy else self.settings.target
 
-    def build(
-        self,
-        policy: Mapping[str, int],
-        batches: EpochBatches | None = None,
-        checkpoint: Path | None = None,
-    ) -> Quantized:
-        """`batches` are for quantization-aware training, if the settings ask for any."""
-        settings, quantizing, training = self.settings, self.quantizing, None
-        if settings.training_epochs:
-            assert batches is not None
+    def best_policy(self) -> dict[str, int]:
+        quantizing, asked = self.quantizing, self.asked or 1.0
+        quantizing.sizes.room(asked)
+        aim = asked
+        for _ in range(_ENERGY_ATTEMPTS):
+            policy = allocate(quantizing.problem, aim)
+            # Zeros and set bits, which some hardware models count, show only in the real network.
+            if not quantizing.energy or (achieved := quantizing.build(policy)[1].achieved) <= asked:
+                return policy
+            aim = min(aim, quantizing.problem.compression(policy)) * 0.995 * asked / achieved
+            aim = max(aim, quantizing.sizes.smallest)
+        raise InputError(f"An energy fraction of {asked:g} cannot be met: {achieved:.4g} is left.")
+
+    def build(self, policy: Mapping[str, int], training: Training | None = None) -> Quantized:
+        """`training` gives the data for it. The settings say how long and how sparse."""
+        settings, quantizing = self.settings, self.quantizing
+        if training:
             epochs, penalty = settings.training_epochs, settings.bit_sparsity
-            training = Training(batches, epochs, penalty, quantizing.seed, checkpoint)
+            training = replace(training, epochs=epochs, bit_sparsity=penalty, seed=quantizing.seed)
         network, report = quantizing.build(policy, training)
+        if quantizing.energy and report.achieved > quantizing.energy.fraction:
+            message = f"Training raised the energy to {report.achieved:.4g}, which is over budget."
+            warnings.warn(message, stacklevel=2)
         return Quantized(
             network,
             quantizing.program.signature,
             self.origin,
             report,
-            settings.target,
+            self.asked,
             quantizing.sensitivities,
             describe_sizes(quantizing.model),
             self.source.cut if self.source else None,

@@ -11,7 +11,8 @@ from gnnprune.reports.text import align, describe_parts
 from gnnprune.saved import Origin, describe_sizes, save_model
 from graphs import Part, Signature, export_onnx
 from pruning import Cut
-from quant import Quantization, Sensitivities
+from quant import EnergyLimit, Quantization, QuantizedNetwork, Sensitivities
+from trainloop import InputError
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,12 +45,15 @@ class Pruned(Result):
     """`model` is the user's own class with smaller tensors. `original` teaches it in `retrain`.
 
     `metric` is the user's, for the original and for `model`, on the calibration sample.
+    `precisions` and `energy` are what its budget expects of `quantize`.
     """
 
     cut: Cut
     original: nn.Module
     parts: tuple[Part, ...] = ()
     metric: tuple[float, float] | None = None
+    precisions: tuple[int, ...] = ()
+    energy: EnergyLimit | None = None
 
     def _details(self) -> dict[str, Any]:
         return {**super()._details(), "pruning": _describe(self.cut)}
@@ -75,14 +79,28 @@ class Pruned(Result):
             ]
             for layer in cut.layers
         ]
+        stubs = ", ".join(cut.stubs)
+        removed = (
+            [f"Removed with {len(cut.choice.branches)} residual branch(es): {stubs}."]
+            if stubs
+            else []
+        )
         return "\n\n".join(
             [
-                f"{type(self.model).__name__}, pruned by {cut.budget}",
+                f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}",
                 align([["", "before", "after", "kept"], *totals]),
                 align([["layer", "before", "after", "refitted"], *layers]),
-                "\n".join([*describe_parts(self.parts, cut.why_parts), *map(str, cut.pins)]),
+                "\n".join(
+                    [*describe_parts(self.parts, cut.why_parts), *removed, *map(str, cut.pins)]
+                ),
             ]
         ).strip()
+
+    def _outcome(self) -> str:
+        choice = self.cut.choice
+        if self.energy:
+            return ", once it is quantized"
+        return "" if choice.achieved is None else f": {choice.achieved:.1%}, {choice.basis}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,13 +129,21 @@ class Quantized(Result):
             rise = f"{trial.loss - found.baseline.loss:.2g}" if trial else ""
             rows.append([layer.layer, f"{layer.elements:,}", *widths, rise])
         asked = "" if self.asked is None else f" (at most {self.asked:g} asked)"
-        unit = "weight bits" if report.objective.budget == "weights" else "bit operations"
         ones = (
             "" if report.set_bits is None else f", with {report.set_bits:.2f} set bits per weight"
         )
-        return (
-            f"Quantized to {report.achieved:.4f} of the fp32 {unit}{asked}{ones}\n\n{align(rows)}"
-        )
+        title = f"Quantized to {report.achieved:.4f} of the fp32 {report.unit}{asked}{ones}"
+        return f"{title}\n\n{align(rows)}"
+
+
+def float_module(source: object) -> nn.Module:
+    """The module of a result, or the module itself."""
+    model = source.model if isinstance(source, Result) else source
+    if isinstance(model, QuantizedNetwork):
+        raise InputError("This network is quantized already. Prune first, and quantize last.")
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    return model
 
 
 def _describe(cut: Cut) -> dict[str, Any]:

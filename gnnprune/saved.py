@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gnnprune.data import Preprocessing
 from gnnprune.zoo import NetworkSpec, build_network
 from graphs import Signature, capture
-from pruning import replace_tensors
+from pruning import put_stubs, replace_tensors, stubs_in
 from quant import Plan, QuantizedNetwork, fold
 from trainloop import (
     InputError,
@@ -46,9 +46,9 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def describe_sizes(model: nn.Module) -> dict[str, Any]:
-    """What a cut may have changed: the tensors' shapes, and attributes such as `num_heads`."""
+    """What a cut may have changed: shapes, attributes such as `num_heads`, and whole layers."""
     shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
-    return {"shapes": shapes, "attributes": integer_attributes(model)}
+    return {"shapes": shapes, "attributes": integer_attributes(model), "stubs": stubs_in(model)}
 
 
 def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
@@ -82,6 +82,7 @@ def _rebuild(
     else:
         raise InputError(f"{folder} holds your own class. Pass an instance as `model=`.")
 
+    put_stubs(model, recipe.get("stubs", {}))
     shapes, own = recipe["shapes"], named_tensors(model)
     if differing := shapes.keys() ^ own.keys():
         raise InputError(

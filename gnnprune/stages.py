@@ -1,26 +1,55 @@
-"""The steps that the Python API and `evaluate.py` share, from one result to the next."""
+"""The pruning that the Python API and `evaluate.py` share."""
 
-from torch import Tensor, nn
+from dataclasses import dataclass
 
-from gnnprune.results import Pruned, Quantized
+from energy import Bench, HardwareModel, LatencyTable
+from gnnprune.energy_search import EnergySearch
+from gnnprune.results import Pruned
 from gnnprune.saved import Origin
-from pruning import Analysis, Budget, prune_to
-from quant import QuantizedNetwork
-from trainloop import InputError
+from gnnprune.settings import QuantizationSettings
+from pruning import Budget, Choice, Planner, prune_by
 
 
-def prune_stage(
-    analysis: Analysis, scores: Tensor, budget: Budget, origin: Origin, *, refit: bool = True
-) -> Pruned:
-    model, cut = prune_to(analysis, scores, budget, refit=refit)
-    return Pruned(model, analysis.signature, origin, cut, analysis.model, analysis.program.parts)
+@dataclass(frozen=True)
+class Target:
+    """Where time and energy are spent. A `table` stands for another machine, in `bench`'s place.
+
+    A budget of energy is for the network as `quantization` will leave it.
+    """
+
+    bench: Bench
+    table: LatencyTable | None
+    hardware: HardwareModel
+    quantization: QuantizationSettings
 
 
-def float_module(source: object) -> nn.Module:
-    """The module of a result, or the module itself."""
-    model = source.model if isinstance(source, Pruned | Quantized) else source
-    if isinstance(model, QuantizedNetwork):
-        raise InputError("This network is quantized already. Prune first, and quantize last.")
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    return model
+@dataclass(frozen=True)
+class PruneStage:
+    planner: Planner
+    budget: Budget
+    target: Target
+    refit: bool = True
+
+    def choose(self) -> Choice:
+        """For a budget that is measured, which takes a while and may differ from run to run."""
+        if self.budget.kind == "latency":
+            return self.planner.for_latency(self.budget, self.target.bench, self.target.table)
+        return self._energy_search().choose()
+
+    def run(self, origin: Origin, choice: Choice | None = None) -> Pruned:
+        analysis, budget = self.planner.analysis, self.budget
+        if budget.is_measured:
+            chosen = choice or self.choose()
+            model, cut = prune_by(analysis, lambda _: chosen, budget, refit=self.refit)
+        else:
+            model, cut = self.planner.prune(budget, refit=self.refit)
+        precisions = self.target.quantization.precisions if budget.is_measured else ()
+        energy = self._energy_search().limit if budget.kind == "energy" and precisions else None
+        parts = analysis.program.parts
+        return Pruned(
+            model, analysis.signature, origin, cut, analysis.model, parts, None, precisions, energy
+        )
+
+    def _energy_search(self) -> EnergySearch:
+        hardware, settings = self.target.hardware, self.target.quantization
+        return EnergySearch(self.planner, self.budget, hardware, settings, self.refit)

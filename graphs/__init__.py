@@ -1,5 +1,6 @@
 """Capturing a network, running its operators, coupling its channels, and its PyG graph."""
 
+from graphs.branches import BYPASS, Branch, find_branches, is_residual, without_branches
 from graphs.capture import capture
 from graphs.contractions import contraction_of
 from graphs.coupling import PINNED, Coupling, Pin, Site, layer_of, spread
@@ -29,7 +30,7 @@ from graphs.kinds import (
 )
 from graphs.layers import WeightLayout, batch_norm_scale, weight_layout
 from graphs.memory import cacheable, micro_batches
-from graphs.onnx_export import export_onnx
+from graphs.onnx_export import OPSET, export_onnx
 from graphs.padding import find_padding, real_positions
 from graphs.parts import as_captured, capture_whole_or_parts, parts_inputs
 from graphs.program import Op, Part, Program, Ref, substitute
@@ -45,10 +46,12 @@ from graphs.view import networkx_view
 __all__ = [
     "ACTIVATIONS",
     "BASIC_FEATURES",
+    "BYPASS",
     "CONVOLUTIONS",
     "COPIES",
     "FEATURES",
     "NORMS",
+    "OPSET",
     "PINNED",
     "POOLS",
     "REARRANGEMENTS",
@@ -56,6 +59,7 @@ __all__ = [
     "REDUCTIONS",
     "RESHAPES",
     "TRANSPOSED_CONVOLUTIONS",
+    "Branch",
     "ChannelStatistics",
     "Coupling",
     "Data",
@@ -84,9 +88,11 @@ __all__ = [
     "couple",
     "explain",
     "export_onnx",
+    "find_branches",
     "find_padding",
     "full_features",
     "gate_hook",
+    "is_residual",
     "layer_of",
     "measure_channels",
     "micro_batches",
@@ -101,4 +107,5 @@ __all__ = [
     "standardise",
     "substitute",
     "weight_layout",
+    "without_branches",
 ]

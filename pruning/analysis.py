@@ -1,6 +1,6 @@
 """All that is known of a network before a budget is chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from graphs import (
 )
 from pruning.budget import Cost, Kind
 from pruning.protection import LayerRatios, Protection
+from pruning.removal import Removal, find_removals, measure_losses
 from pruning.verification import Verifier
 from trainloop import Batch, InputError, Loss, seeded, working_copy
 
@@ -29,7 +30,8 @@ class Analysis:
 
     `signature` is the model's own. It differs from the program's if only parts were captured.
     `loss` is the user's, if scores are to follow that and not distillation. Unless the cut
-    `refits`, nothing of a removed channel is restored, and the statistics say so.
+    `refits`, nothing of a removed channel is restored, and the statistics say so. The user has
+    limited what the `protected` layers may lose.
     """
 
     model: nn.Module
@@ -41,6 +43,7 @@ class Analysis:
     seed: int
     loss: Loss | None = None
     refits: bool = True
+    protected: frozenset[str] = frozenset()
     _costs: dict[Kind, Cost] = field(default_factory=dict)
 
     @cached_property
@@ -48,6 +51,18 @@ class Analysis:
         with seeded(self.seed):
             found = measure_channels(self.program, self.coupling, self.sample, self.loss)
         return found if self.refits else replace(found, residual_fisher=found.fisher)
+
+    @cached_property
+    def removals(self) -> dict[str, Removal]:
+        """The residual branches that may go, by their addition."""
+        with seeded(self.seed):
+            found = find_removals(self.verifier, self.coupling, self.protected)
+        return {removal.branch.add: removal for removal in found}
+
+    @cached_property
+    def branch_losses(self) -> Mapping[str, float]:
+        with seeded(self.seed):
+            return measure_losses(self.program, list(self.removals.values()), self.sample)
 
     def cost(self, kind: Kind) -> Cost:
         if kind not in self._costs:
@@ -88,4 +103,14 @@ def analyse(
     verifier = Verifier(model, program, inputs[0], signature.example)
     coupling = verifier.pin_what_breaks(protection.apply(program, couple(program)))
     inputs = micro_batches(program, inputs)
-    return Analysis(model, signature, program, coupling, inputs, verifier, seed, loss)
+    return Analysis(
+        model,
+        signature,
+        program,
+        coupling,
+        inputs,
+        verifier,
+        seed,
+        loss,
+        protected=protection.layers,
+    )

@@ -1,19 +1,20 @@
 """Budgets, and the exact cost of a network as a function of the sets that it keeps."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from energy import mac_terms, samples_in
-from graphs import Coupling, Program, spread
+from graphs import Coupling, Op, Program, spread
 from trainloop import InputError
 
-Kind = Literal["prune", "macs", "params"]
+Kind = Literal["prune", "macs", "params", "latency", "energy"]
+_UNITS = {"macs": "MACs", "params": "parameters", "latency": "time", "energy": "energy"}
 
 
 class UnreachableBudget(InputError):
@@ -22,7 +23,7 @@ class UnreachableBudget(InputError):
 
 @dataclass(frozen=True)
 class Budget:
-    """`prune`: remove this fraction of the sets. `macs`, `params`: keep at most this fraction."""
+    """`prune`: remove this fraction of the sets. Any other kind: keep at most this fraction."""
 
     kind: Kind
     value: float
@@ -36,6 +37,11 @@ class Budget:
     def kept_fraction(self) -> float:
         return 1 - self.value if self.kind == "prune" else self.value
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether only a measurement shows that it is met, and no count of the kept sets."""
+        return self.kind in ("latency", "energy")
+
     def limit(self, total: int) -> int:
         # Rounding first keeps 1 - 0.9 from falling just short of a tenth.
         return math.floor(round(self.kept_fraction * total, 6))
@@ -43,43 +49,68 @@ class Budget:
     def __str__(self) -> str:
         if self.kind == "prune":
             return f"removing {100 * self.value:g}% of the channels"
-        unit = "MACs" if self.kind == "macs" else "parameters"
-        return f"keeping at most {100 * self.value:g}% of the {unit}"
+        return f"keeping at most {100 * self.value:g}% of the {_UNITS[self.kind]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A part of a cost, which goes if the operator or tensor `owner` does.
+
+    `at` takes a size, or an array of sizes, for each of `axes`.
+    """
+
+    owner: str
+    axes: tuple[Tensor, ...]
+    at: Callable[..., Any]
+
+    @classmethod
+    def product(cls, owner: str, full: float, axes: Sequence[Tensor]) -> "Term":
+        """The `full` cost, times the kept fraction of each axis."""
+        unit = full / math.prod(map(len, axes))
+        return cls(owner, tuple(axes), lambda *sizes: math.prod(sizes, start=unit))
+
+    @property
+    def full(self) -> float:
+        return float(self.at(*map(len, self.axes)))
+
+
+def mac_products(op: Op, program: Program, coupling: Coupling) -> list[tuple[int, list[Tensor]]]:
+    """The operator's MACs per sample in parts, each with the axes that it is proportional to."""
+    samples = samples_in(op, program, len(program.signature.example))
+    return [
+        (
+            math.prod(program.examples[name].shape[axis] for name, axis in term) // samples,
+            [coupling.axes[n][axis] for n, axis in term if axis in coupling.axes.get(n, {})],
+        )
+        for term in mac_terms(op, program)
+    ]
 
 
 class Cost:
-    """The sum over terms of (full cost) x (the product of the kept fractions of its axes)."""
+    """The exact count of channels, MACs or parameters: a sum of products of kept widths."""
 
-    def __init__(self, count: int, terms: Iterable[tuple[int, list[Tensor]]]) -> None:
-        self.count = count
-        self._fixed = 0
-        self._terms: list[tuple[float, list[Tensor]]] = []
-        for full, axes in terms:
-            if axes:
-                self._terms.append((full / math.prod(map(len, axes)), axes))
-            else:
-                self._fixed += full
+    def __init__(self, count: int, terms: Iterable[Term]) -> None:
+        self.count, self.terms = count, list(terms)
 
     @classmethod
     def of(cls, kind: Kind, model: nn.Module, program: Program, coupling: Coupling) -> "Cost":
         if kind == "prune":
-            return cls(coupling.count, [(coupling.count, [torch.arange(coupling.count)])])
-        if kind == "params":
-            sizes = (
-                (p.numel(), [*coupling.axes.get(n, {}).values()])
-                for n, p in model.named_parameters()
+            terms = (Term.product("", len(sets), [sets]) for sets in coupling.families)
+        elif kind == "params":
+            terms = (
+                Term.product(name, p.numel(), [*coupling.axes.get(name, {}).values()])
+                for name, p in model.named_parameters()
             )
-            return cls(coupling.count, sizes)
-        terms = []
-        for op in program.ops:
-            for term in mac_terms(op, program):
-                macs = math.prod(program.examples[name].shape[axis] for name, axis in term)
-                axes = [coupling.axes.get(name, {}).get(axis) for name, axis in term]
-                shrinking = [sets for sets in axes if sets is not None]
-                terms.append(
-                    (macs // samples_in(op, program, len(program.signature.example)), shrinking)
-                )
+        else:
+            terms = (
+                Term.product(op.name, macs, axes)
+                for op in program.ops
+                for macs, axes in mac_products(op, program, coupling)
+            )
         return cls(coupling.count, terms)
+
+    def without(self, owners: Collection[str]) -> "Cost":
+        return Cost(self.count, (term for term in self.terms if term.owner not in owners))
 
     def __call__(self, kept: Tensor) -> int:
         """The cost of the network that keeps the sets in this mask (S,)."""
@@ -96,7 +127,5 @@ class Cost:
         return torch.func.grad(self._evaluate)(kept).float()
 
     def _evaluate(self, kept: Tensor) -> Tensor:
-        total = kept.new_tensor(self._fixed)
-        for unit, axes in self._terms:
-            total = total + unit * math.prod(spread(kept, sets, 1).sum() for sets in axes)
-        return total
+        costs = (t.at(*(spread(kept, sets, 1).sum() for sets in t.axes)) for t in self.terms)
+        return sum(costs, kept.new_zeros(()))

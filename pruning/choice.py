@@ -2,22 +2,54 @@
 
 import math
 from bisect import bisect_left
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from graphs import PINNED, Coupling, spread
 from pruning.budget import Budget, Cost, UnreachableBudget
-from trainloop import InputError
+from trainloop import InputError, read_tensors, reading, write_tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """The mask (S,) of `kept` sets, and the additions whose residual `branches` go.
+
+    For time or energy, `achieved` is the fraction of the original's, and `basis` says how that
+    is known.
+    """
+
+    kept: Tensor
+    branches: tuple[str, ...] = ()
+    achieved: float | None = None
+    basis: str = ""
+
+    def write(self, path: Path) -> None:
+        details = {"branches": self.branches, "achieved": self.achieved, "basis": self.basis}
+        write_tensors(path, "choice", {"kept": self.kept}, **details)
+
+    @classmethod
+    def read(cls, path: Path) -> "Choice":
+        tensors, details = read_tensors(path, "choice")
+        with reading(path):
+            return cls(
+                tensors["kept"], tuple(details["branches"]), details["achieved"], details["basis"]
+            )
+
+
+def check_scores(scores: Tensor, coupling: Coupling) -> None:
+    if scores.shape != (coupling.count,) or scores.isnan().any():
+        raise InputError(f"A scorer must give {coupling.count} scores, none of them NaN.")
 
 
 def choose(scores: Tensor, coupling: Coupling, cost: Cost, budget: Budget) -> Tensor:
     """The mask (S,) of kept sets: the lowest scores go, until the budget is just met."""
-    if scores.shape != (coupling.count,) or scores.isnan().any():
-        raise InputError(f"A scorer must give {coupling.count} scores, none of them NaN.")
+    check_scores(scores, coupling)
     kept = cut_to_limit(scores, coupling, cost, budget.limit(cost.total))
     if cost(kept) > budget.limit(cost.total):
-        raise UnreachableBudget(_unreachable(coupling, cost, budget, cost(kept)))
+        raise unreachable(coupling, budget, cost(kept) / cost.total)
     return kept
 
 
@@ -50,15 +82,15 @@ def survivors(scores: Tensor, coupling: Coupling) -> Tensor:
     return stays
 
 
-def check_reachable(coupling: Coupling, cost: Cost, budget: Budget) -> None:
-    """Raise `UnreachableBudget` before any scoring, if even the cheapest sets cost too much."""
-    choose(-cost.per_set, coupling, cost, budget)
-
-
-def _unreachable(coupling: Coupling, cost: Cost, budget: Budget, least: int) -> str:
+def unreachable(
+    coupling: Coupling, budget: Budget, least: float, rule: str = ""
+) -> UnreachableBudget:
+    """`least` is the smallest fraction that can be kept, under the `rule` for widths."""
     # Rounded towards the side that can be met.
-    kept = math.ceil(10_000 * least / cost.total) / 10_000
+    kept = math.ceil(round(10_000 * least, 6)) / 10_000
     best = f"the most is {1 - kept:.4g}" if budget.kind == "prune" else f"the least is {kept:.4g}"
     reasons = "".join(f"\n  {pin}" for pin in coupling.pins[:8])
     left = "within max_layer_ratio" if coupling.floors else "with a channel left per layer"
-    return f"The budget of {budget} cannot be met: {best}, {left}.{reasons}"
+    return UnreachableBudget(
+        f"The budget of {budget} cannot be met: {best}, {rule or left}.{reasons}"
+    )

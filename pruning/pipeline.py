@@ -1,15 +1,17 @@
 """Choose, refit, cut and check."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
-from graphs import Coupling, Pin, spread
+from graphs import Coupling, Pin, Site, spread, without_branches
 from pruning import refitting
 from pruning.analysis import Analysis
 from pruning.budget import Budget
-from pruning.choice import choose
+from pruning.choice import Choice
+from pruning.removal import with_stubs
 from pruning.surgery import cut
 from trainloop import InputError, seeded
 
@@ -28,7 +30,8 @@ class LayerCut:
 class Cut:
     """What was asked and achieved. Each pair is (before, after).
 
-    `why_parts` is the reason, if only parts of the network could be captured.
+    `why_parts` is the reason, if only parts of the network could be captured. `stubs` are the
+    layers of the residual branches that went.
     """
 
     budget: Budget
@@ -37,43 +40,67 @@ class Cut:
     params: tuple[int, int]
     layers: tuple[LayerCut, ...]
     pins: tuple[Pin, ...]
+    choice: Choice = field(compare=False, repr=False)
     why_parts: str = ""
+    stubs: tuple[str, ...] = ()
 
 
-def prune_to(
-    analysis: Analysis, scores: Tensor, budget: Budget, *, refit: bool = True
+def prune_by(
+    analysis: Analysis, choose: Callable[[Coupling], Choice], budget: Budget, *, refit: bool = True
 ) -> tuple[nn.Module, Cut]:
-    """A physically smaller copy of the analysed module, proven equal to the gated network."""
-    program, coupling = analysis.program, analysis.coupling
+    """A physically smaller copy of the analysed module, proven equal to the gated network.
+
+    If some widths break the module, `choose` is asked again with floors that rule them out.
+    """
+    coupling = analysis.coupling
     while True:
-        kept = choose(scores, coupling, analysis.cost(budget.kind), budget)
+        choice = choose(coupling)
+        removals = [analysis.removals[add] for add in choice.branches]
+        program = without_branches(analysis.program, (x.branch for x in removals))
+        # What lies inside a removed branch goes with its stubs, and needs no cutting.
+        kept = torch.stack([choice.kept, *(x.interior for x in removals)]).any(0)
         refitted: set[str] = set()
-        if refit and not kept.all():
+        if refit and (removals or not kept.all()):
             with seeded(analysis.seed):
                 program, refitted = refitting.refit(
-                    analysis.program, coupling, kept, analysis.sample
+                    analysis.program, coupling, kept, analysis.sample, program
                 )
-        model = cut(analysis.model, program, coupling, kept)
+        model = with_stubs(cut(analysis.model, program, coupling, kept), removals)
         if (problem := analysis.verifier.mismatch(model, program, coupling, kept)) is None:
-            break
+            return model, _describe(analysis, coupling, choice, budget, refitted)
         coupling = _without_faults(analysis, coupling, kept, problem)
+
+
+def _describe(
+    analysis: Analysis, coupling: Coupling, choice: Choice, budget: Budget, refitted: set[str]
+) -> Cut:
+    removals = [analysis.removals[add] for add in choice.branches]
+    gone = {name for removal in removals for name in removal.names}
+
+    def kept_indices(site: Site) -> tuple[int, ...]:
+        stays = spread(choice.kept, site.sets, True) & (site.op.name not in gone)
+        return tuple(stays.nonzero().flatten().tolist())
 
     layers = {
         site.operand: LayerCut(
-            site.layer,
-            len(site.sets),
-            tuple(spread(kept, site.sets, True).nonzero().flatten().tolist()),
-            site.op.name in refitted,
+            site.layer, len(site.sets), kept_indices(site), site.op.name in refitted
         )
         for site in coupling.writers
     }
     channels, macs, params = (
-        (cost.total, cost(kept))
+        (cost.total, cost.without(gone)(choice.kept))
         for cost in (analysis.cost("prune"), analysis.cost("macs"), analysis.cost("params"))
     )
-    pins = tuple(dict.fromkeys(coupling.pins))
-    return model, Cut(
-        budget, channels, macs, params, tuple(layers.values()), pins, program.why_parts
+    return Cut(
+        budget,
+        channels,
+        macs,
+        params,
+        tuple(layers.values()),
+        tuple(dict.fromkeys(coupling.pins)),
+        choice,
+        analysis.program.why_parts,
+        tuple(name for removal in removals for name in removal.stubs),
     )
 
 
@@ -83,7 +110,8 @@ def _without_faults(analysis: Analysis, coupling: Coupling, kept: Tensor, proble
     Such a family must then keep twice as many sets as it did.
     """
     faults = analysis.verifier.find_faults(coupling, kept)
-    if not faults:
+    ignored = any(spread(kept, sets, True).sum() < least for sets, least in coupling.floors)
+    if ignored or not faults:
         name = type(analysis.model).__name__
         raise InputError(f"{name} fails its check after refit: {problem}. Try refit=False.")
     floors, pins = list(coupling.floors), list(coupling.pins)

@@ -37,6 +37,12 @@ class Protection:
             {pattern: _layers_matching(model, pattern, "keep") for pattern in patterns}, caps
         )
 
+    @property
+    def layers(self) -> frozenset[str]:
+        """Those that must keep some of their channels."""
+        capped = (layer for layer, ratio in self.caps.items() if ratio < 1)
+        return frozenset(capped).union(*self.kept.values())
+
     def apply(self, program: Program, coupling: Coupling) -> Coupling:
         for pattern, layers in self.kept.items():
             protected = torch.zeros(coupling.count, dtype=torch.bool)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphs import (
+    BYPASS,
     Coupling,
     Execution,
     Op,
@@ -47,25 +48,31 @@ class _Aim:
 
 @torch.no_grad()
 def refit(
-    program: Program, coupling: Coupling, kept: Tensor, sample: Sequence[Batch]
+    program: Program,
+    coupling: Coupling,
+    kept: Tensor,
+    sample: Sequence[Batch],
+    shortened: Program | None = None,
 ) -> tuple[Program, set[str]]:
     """The program with corrected weights for the gates `kept`, and the names of the changed ops.
 
     Layers are visited in order, and both networks resume from cached activations, so the time is
     linear in depth. The correction is penalised, which shrinks towards the surviving weights.
+    `shortened` is the program without some residual branches, if that is the one to correct.
     """
     gates = gate_hook(coupling, kept)
     sample = cacheable(program, sample)
     pruned = [Execution.start(program, batch) for batch in sample]
     originals = list(pruned)
-    positions = [program.position[site.op.name] for site in coupling.readers]
-    fitted, changed = program, set()
-    for site in track(coupling.readers, "refitting"):
+    fitted, changed = shortened or program, set()
+    readers = [site for site in coupling.readers if site.op.name in fitted.position]
+    positions = [program.position[site.op.name] for site in readers]
+    for site in track(readers, "refitting"):
         if (weight := LayerWeight.of(site.op, program)) is None:
             continue
         position = program.position[site.op.name]
         pruned = [execution.advance(fitted, position, gates) for execution in pruned]
-        problem = _Problem(site, weight, coupling, kept, program)
+        problem = _Problem(site, weight, coupling, kept, program, fitted)
         following = next((p for p in positions if p > position), len(program.ops))
         for index, batch in enumerate(sample):
             original = originals[index].advance(program, position)
@@ -97,6 +104,15 @@ def _find_aim(site: Site, program: Program) -> _Aim:
     return aim
 
 
+def _past_removed_branches(name: str, program: Program) -> str:
+    """The last sum that this value now stands in for. Aiming at the original's value there makes
+    a layer take over the removed branches' constant, and whatever else of them it can predict."""
+    last = name
+    while (op := program.only_user(name)) and op.kind in (BYPASS, "relu"):
+        name, last = op.name, op.name if op.kind == BYPASS else last
+    return last
+
+
 def _zeroes_negatives(op: Op) -> bool:
     return op.kind in ("relu", "relu6") or (op.kind == "hardtanh" and op.args[1] == 0)
 
@@ -111,9 +127,11 @@ class _Problem:
         coupling: Coupling,
         kept: Tensor,
         original: Program,
+        fitted: Program,
     ) -> None:
         self.site, self.weight, self.original = site, weight, original
         self.coupling, self.kept, self.aim = coupling, kept, _find_aim(site, original)
+        self.wanted = _past_removed_branches(self.aim.op.name, fitted)
         self.shape = weight.shape(original)
         self.kernel = self.shape[2:]
         filters = coupling.axes[weight.name].get(weight.layout.filter_axis)
@@ -138,8 +156,8 @@ class _Problem:
         """Add some of this batch's rows. Returns the original's execution, advanced to the aim."""
         op, axis, name = self.site.op, self.site.axis, self.aim.op.name
         stop = fitted.position[name] + 1
-        at_aim = original.advance(self.original, stop)
-        wanted = at_aim.values[name].movedim(axis, -1)
+        at_aim = original.advance(self.original, fitted.position[self.wanted] + 1)
+        wanted = at_aim.values[self.wanted].movedim(axis, -1)
         if wanted.ndim == 1:
             return at_aim
         actual = pruned.advance(fitted, stop, gates).values[name].movedim(axis, -1)
@@ -162,7 +180,7 @@ class _Problem:
         # A channel that its batch norm all but silences must not get huge weights.
         inverse = scale / (scale.square() + 1e-4 * self.aim.scale.square().mean() + 1e-30)
         exact = (wanted - actual) * inverse
-        follower = self.original.only_user(self.aim.op.name)
+        follower = self.original.only_user(self.wanted)
         if follower is None or not _zeroes_negatives(follower):
             return Targets(exact, exact, exact, scale)
         silent = wanted <= 0

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -54,7 +55,7 @@ def retrain(
         student,
         objective,
         batches,
-        schedule,
+        replace(schedule, mixed_precision=device_of(model).type == "cuda"),
         seed=seed,
         checkpoint=checkpoint,
         on_epoch=on_epoch,

@@ -54,6 +54,10 @@ class Verifier:
         failures = (self._failure(smaller, training) for training in self._uncaptured_modes)
         return next(filter(None, failures), None)
 
+    def breaks_training(self, changed: nn.Module) -> bool:
+        """Whether it fails in train mode, where the original does not."""
+        return bool(self._failure(changed, True)) and not self._failure(self.model, True)
+
     def find_faults(self, coupling: Coupling, kept: Tensor) -> list[tuple[Tensor, str]]:
         """The families of sets whose part in this cut breaks the module, by bisection, and how."""
         accepted = torch.ones_like(kept)

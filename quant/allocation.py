@@ -33,6 +33,7 @@ class Problem:
     options: Mapping[str, Mapping[int, Option]]
     float_size: int
     fixed_size: int = 0
+    budget_name: str = "A compression"
 
     def compression(self, policy: Mapping[str, int]) -> float:
         used = sum(self.options[layer][bits].size for layer, bits in policy.items())
@@ -41,17 +42,24 @@ class Problem:
     def cost(self, policy: Mapping[str, int]) -> float:
         return sum(self.options[layer][bits].cost for layer, bits in policy.items())
 
+    @property
+    def smallest(self) -> float:
+        """The least compression, rounded up so that it can be met."""
+        return math.ceil(Fraction(self._least + self.fixed_size, self.float_size) * 10**6) / 10**6
+
     def room(self, compression: float) -> int:
         """The size that the free layers may take. Raises an error if that is too little."""
         room = math.floor(Fraction(str(compression)) * self.float_size) - self.fixed_size
-        least = sum(min(x.size for x in options.values()) for options in self.options.values())
-        if least > room:
-            # Rounded up, so that the figure in the message can be met.
-            smallest = math.ceil(Fraction(least + self.fixed_size, self.float_size) * 10**6) / 10**6
+        if self._least > room:
             raise InputError(
-                f"A compression of {compression:g} cannot be met: the smallest is {smallest:g}."
+                f"{self.budget_name} of {compression:g} cannot be met: "
+                f"the smallest is {self.smallest:g}."
             )
         return room
+
+    @property
+    def _least(self) -> int:
+        return sum(min(x.size for x in options.values()) for options in self.options.values())
 
 
 def allocate(problem: Problem, compression: float) -> dict[str, int]:

@@ -4,12 +4,28 @@ from dataclasses import replace
 
 import torch
 
-from graphs import Execution, Op, Program, Ref, batch_norm_scale, weight_layout
+from graphs import Execution, Op, Program, Ref, batch_norm_scale, substitute, weight_layout
 
 
 @torch.no_grad()
 def fold(program: Program) -> Program:
-    return _with_biases(_fold_batch_norms(_freeze_weights(program)))
+    return _with_biases(_fold_batch_norms(_freeze_weights(_drop_repeated_relus(program))))
+
+
+def _drop_repeated_relus(program: Program) -> Program:
+    """A removed branch leaves one ReLU after another, and each would get its own quantizer."""
+    sources: dict[str, Ref] = {}
+    ops: dict[str, Op] = {}
+    for op in program.ops:
+        args, kwargs = substitute(
+            (op.args, dict(op.kwargs)), lambda ref: sources.get(ref.name, ref)
+        )
+        before = ops.get(args[0].name) if op.kind == "relu" else None
+        if before and before.kind == "relu" and op.name not in program.output_names:
+            sources[op.name] = args[0]
+        else:
+            ops[op.name] = replace(op, args=args, kwargs=kwargs)
+    return program.with_ops(ops.values())
 
 
 def _freeze_weights(program: Program) -> Program:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from energy import Widths
 from graphs import ACTIVATIONS, COPIES, NORMS, RESHAPES, Program, run
+from quant.meters import codes_of
 from quant.packing import pack, unpack
 from quant.placement import Plan, place_quantizers
 from quant.rounding import ACTIVATION_BITS
@@ -50,8 +52,9 @@ class QuantizedNetwork(nn.Module):
         dtype = next((x.dtype for x in batch.inputs if x.is_floating_point()), torch.float32)
         return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, output)
 
-    def value_bits(self) -> dict[str, int]:
-        """The width at which each integer value is held, for counting energy."""
+    @property
+    def widths(self) -> Widths:
+        """How each integer value is held, for counting energy."""
         program = self._operators
         bits = dict(self.plan.weight_bits)
         for name in self.plan.activations:
@@ -65,7 +68,8 @@ class QuantizedNetwork(nn.Module):
                     break
                 bits[name] = ACTIVATION_BITS
         narrow = self.plan.input_bits.items()
-        return bits | {f"{name}:input:quantized": width for name, width in narrow if width}
+        bits |= {f"{name}:input:quantized": width for name, width in narrow if width}
+        return Widths(bits, codes_of(self.program))
 
     def packed_tensors(self) -> dict[str, Tensor]:
         tensors = dict(self.program.tensors)

@@ -6,10 +6,11 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from energy import FLOAT_BITS
+from energy import FLOAT_BITS, Counts, count_operations, metering_batch, set_bits
 from graphs import Program, Signature, capture, micro_batches
 from quant.allocation import Problem
 from quant.calibration import Range, calibrate
+from quant.energy_limit import EnergyLimit
 from quant.folding import fold
 from quant.layers import Layer, find_layers
 from quant.network import QuantizedNetwork
@@ -19,10 +20,8 @@ from quant.quantizer import QBits, Quantizer
 from quant.reconstruction import reconstruct
 from quant.rounding import round_bias
 from quant.sensitivity import LayerTrials, Outcome, Sensitivities, measure_sensitivities
-from quant.training import Training, set_bits, train_quantized
+from quant.training import Training, train_quantized
 from trainloop import Batch, InputError, clone, first_samples, seeded, working_copy
-
-SENSITIVITY_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,15 @@ class LayerBits:
 
 @dataclass(frozen=True)
 class Quantization:
-    """What each layer got. `achieved` is in the terms of the objective's budget."""
+    """What each layer got. `achieved` is a fraction of the fp32 network's `unit`.
 
-    objective: Objective
+    `history` has the meters of each epoch of training.
+    """
+
+    unit: str
     achieved: float
     layers: tuple[LayerBits, ...]
+    history: Sequence[Mapping[str, float]] = ()
 
     @property
     def bits(self) -> dict[str, int]:
@@ -59,8 +62,10 @@ class Quantizing:
     """One network and calibration sample, measured once for any number of budgets.
 
     Layers whose weight bits no override fixes choose among `precisions`, the base one first. With
-    no precisions, every layer takes the quantizer's bits.
+    no precisions, every layer takes the quantizer's bits. With `energy`, that is the budget's unit.
     """
+
+    sensitivity_samples = 256
 
     def __init__(
         self,
@@ -71,6 +76,7 @@ class Quantizing:
         objective: Objective,
         *,
         reconstruction: bool = True,
+        energy: EnergyLimit | None = None,
         seed: int = 0,
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
@@ -87,25 +93,25 @@ class Quantizing:
                 f"{type(model).__name__} has no convolution or linear layer to quantize."
             )
         if not reconstruction:
-            self.layers = [
-                replace(x, quantizer=replace(x.quantizer, reconstruct=False)) for x in self.layers
-            ]
+            self.layers = _only_rounded(self.layers)
         self.choices = {
             layer.name: {bits: self._at(layer, bits) for bits in precisions}
             for layer in self.layers
             if precisions and "bits_weights" not in layer.overridden
         }
-        self._precisions = tuple(precisions)
+        self._precisions, self.energy = tuple(precisions), energy
+        self._latest: tuple[Mapping[str, int], nn.Module, Quantization] | None = None
 
-    def check_budget(self, compression: float) -> None:
-        """Raise an error before any measurement, if the budget cannot be met."""
-        self._problem(self._unmeasured()).room(compression)
+    @cached_property
+    def sizes(self) -> Problem:
+        """The problem without its costs, which shows what can be met before they are measured."""
+        return self._problem(self._unmeasured())
 
     @cached_property
     def sensitivities(self) -> Sensitivities:
         if len(self._precisions) < 2 or not self.choices:
             return self._unmeasured()
-        few = first_samples(self.sample, SENSITIVITY_SAMPLES)
+        few = first_samples(self.sample, self.sensitivity_samples)
         with seeded(self.seed):
             return measure_sensitivities(self.program, self.layers, self.choices, self._ranges, few)
 
@@ -117,21 +123,52 @@ class Quantizing:
         self, policy: Mapping[str, int], training: Training | None = None
     ) -> tuple[nn.Module, Quantization]:
         """The network with each free layer at its precision in `policy`."""
-        bits = {layer.name: layer.quantizer.bits for layer in self.layers}
-        bits |= {name: self.choices[name][precision] for name, precision in policy.items()}
+        if self._latest and self._latest[0] == policy and not training:
+            return self._latest[1:]
+        bits = self._bits(policy)
         if not any(widths.any for widths in bits.values()):
             return clone(self.model), self._report(bits, policy, {})
+        network, history = self._assemble(bits, self.layers, self.sample, training)
+        report = replace(self._report(bits, policy, network.program.tensors), history=history)
+        if self.energy:
+            spent = sum(map(self.energy.hardware.energy_pj, self._count(network).layers))
+            report = replace(report, achieved=spent / self.energy.original_pj, unit="energy")
+            # A policy for energy is checked by building it, just before it is built for use.
+            self._latest = None if training else (policy, network, report)
+        return network, report
+
+    def _bits(self, policy: Mapping[str, int]) -> dict[str, QBits]:
+        bits = {layer.name: layer.quantizer.bits for layer in self.layers}
+        return bits | {name: self.choices[name][precision] for name, precision in policy.items()}
+
+    def _assemble(
+        self,
+        bits: Mapping[str, QBits],
+        layers: Sequence[Layer],
+        sample: Sequence[Batch],
+        training: Training | None = None,
+    ) -> tuple[QuantizedNetwork, Sequence[Mapping[str, float]]]:
         plan, grids = self._calibrated(bits)
         staged = place_quantizers(self.program, replace(plan, weight_bits={})).with_tensors(grids)
         with seeded(self.seed):
-            staged = reconstruct(self.program, staged, self.layers, plan.weight_bits, self.sample)
+            staged = reconstruct(self.program, staged, layers, plan.weight_bits, sample)
+        history: Sequence[Mapping[str, float]] = ()
         if training and plan.weight_bits:
-            staged = train_quantized(self.program, staged, self.layers, plan.weight_bits, training)
+            staged, history = train_quantized(
+                self.program, staged, layers, plan.weight_bits, training
+            )
         tensors = {**staged.tensors, **self._rounded_biases(staged, bits)}
         tensors = {name: t for name, t in tensors.items() if name not in plan.weight_bits}
         params = sum(parameter.numel() for parameter in self.model.parameters())
-        network = QuantizedNetwork(self.program, plan, tensors, params)
-        return network, self._report(bits, policy, tensors)
+        return QuantizedNetwork(self.program, plan, tensors, params), history
+
+    def _count(self, network: QuantizedNetwork) -> Counts:
+        return count_operations(network.program, metering_batch(self.sample), network.widths)
+
+    @cached_property
+    def _base_counts(self) -> Counts:
+        bits = self._bits({name: next(iter(own)) for name, own in self.choices.items()})
+        return self._count(self._assemble(bits, _only_rounded(self.layers), self.sample[:1])[0])
 
     def _at(self, layer: Layer, precision: int) -> QBits:
         bits = replace(layer.quantizer.bits, weights=precision)
@@ -149,7 +186,10 @@ class Quantizing:
     def _problem(self, found: Sensitivities) -> Problem:
         fixed = [layer for layer in self.layers if layer.name not in self.choices]
         sizes = [(layer.elements, layer.macs, layer.quantizer.bits) for layer in fixed]
-        return self.objective.problem(found, self.choices, sizes)
+        problem = self.objective.problem(found, self.choices, sizes)
+        if self.energy:
+            return self.energy.resize(problem, self._base_counts, self.layers, self.choices)
+        return problem
 
     @cached_property
     def _ranges(self) -> dict[str, Range]:
@@ -199,5 +239,9 @@ class Quantizing:
             codes = tensors.get(f"{layer.weight}:codes")
             ones = None if codes is None else float(set_bits(codes).float().mean())
             layers.append(LayerBits(layer.name, layer.elements, bits[layer.name], ones))
-        achieved = self._problem(self._unmeasured()).compression(policy)
-        return Quantization(self.objective, achieved, tuple(layers))
+        unit = "weight bits" if self.objective.budget == "weights" else "bit operations"
+        return Quantization(unit, self.sizes.compression(policy), tuple(layers))
+
+
+def _only_rounded(layers: Sequence[Layer]) -> list[Layer]:
+    return [replace(x, quantizer=replace(x.quantizer, reconstruct=False)) for x in layers]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from graphs import Op, Program, Ref, substitute, weight_layout
+from graphs import Op, Program, Ref, is_residual, substitute, weight_layout
 from quant.layers import Layer
 from quant.quantizer import QBits
 from quant.rounding import ACTIVATION_BITS, dequantize, quantize
@@ -34,7 +34,7 @@ def make_plan(
     for op in program.ops:
         if input_bits.get(op.name):
             names.append(op.args[0].name)
-        elif additions and _is_residual(op, program):
+        elif additions and is_residual(op, program):
             names += op.reads
         else:
             continue
@@ -49,19 +49,6 @@ def make_plan(
         {layer.weight: width for layer in layers if (width := bits[layer.name].weights)},
         activations,
         {name: width for name, width in input_bits.items() if width != ACTIVATION_BITS},
-    )
-
-
-def _is_residual(op: Op, program: Program) -> bool:
-    if op.kind != "add" or len(op.reads) != 2 or not program.activations.issuperset(op.reads):
-        return False
-    left, right = program.example(op.args[:2])
-    tensors = hasattr(left, "shape") and hasattr(right, "shape")
-    return (
-        tensors
-        and left.shape == right.shape
-        and left.is_floating_point()
-        and right.is_floating_point()
     )
 
 

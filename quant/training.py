@@ -1,5 +1,6 @@
 """Quantization-aware training, and bit pruning."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -8,10 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from energy import set_bits
 from graphs import Program, run
 from quant.layers import Layer
+from quant.meters import best_epoch, quality_terms, validate, work_meters
 from quant.rounding import code_range, dequantize
-from trainloop import Batch, EpochBatches, Schedule, Step, distillation_loss, fit
+from trainloop import Batch, EpochBatches, EpochObserver, Schedule, Step, fit
 
 _PEAK_RATE = 1e-3
 # Biases are in the activations' units, where a step of the weights' size would be too large.
@@ -22,19 +25,15 @@ _PULL = 1e5
 
 @dataclass(frozen=True)
 class Training:
-    """`bit_sparsity` weighs a penalty on set bits. `checkpoint` lets the training resume."""
+    """`checkpoint` lets it resume. `on_epoch` hears each epoch's meters, named `phase/meter`."""
 
     batches: EpochBatches
-    epochs: int
+    validation: Sequence[Batch]
+    checkpoint: Path | None = None
+    on_epoch: EpochObserver | None = None
+    epochs: int = 1
     bit_sparsity: float = 0.0
     seed: int = 0
-    checkpoint: Path | None = None
-
-
-def set_bits(codes: Tensor) -> Tensor:
-    """The ones in each code's magnitude: the additions that shift-and-add hardware spends on it."""
-    magnitudes = codes.long().abs()
-    return sum(((magnitudes >> place) & 1 for place in range(8)), torch.zeros_like(magnitudes))
 
 
 @cache
@@ -83,25 +82,56 @@ def train_quantized(
     layers: Sequence[Layer],
     weight_bits: Mapping[str, int],
     training: Training,
-) -> Program:
-    """Distil `staged` from the float network, with straight-through rounding and fixed scales."""
+) -> tuple[Program, list[dict[str, float]]]:
+    """Distil `staged` from the float network, with straight-through rounding and fixed scales.
+
+    Returns the last epoch's weights, since the penalty on set bits grows to the end, and the
+    meters of every epoch.
+    """
     copy = _FloatCopy(staged, [x for x in layers if x.weight in weight_bits], weight_bits)
 
+    schedule = Schedule(training.epochs, _PEAK_RATE, "adam")
+    latest: deque[Batch] = deque(maxlen=1)
+    history: list[dict[str, float]] = []
+
     def objective(batch: Batch, step: Step) -> dict[str, Tensor]:
+        latest.append(batch)
         with torch.no_grad():
             reference = run(folded, batch)
         tensors, distance = copy.tensors()
-        loss = distillation_loss(run(staged.with_tensors(tensors), batch), reference, batch.target)
-        return {"loss": loss + _PULL * training.bit_sparsity * step.progress * distance}
+        terms = quality_terms(run(staged.with_tensors(tensors), batch), reference, batch.target)
+        terms["op_loss"] = _PULL * training.bit_sparsity * step.progress * distance
+        terms["lr"] = torch.tensor(schedule.rate(step.epoch, step.progress))
+        loss = terms["data_loss"] + terms["op_loss"]
+        return {"loss": loss} | {f"train/{name}": term.detach() for name, term in terms.items()}
+
+    @torch.no_grad()
+    def measure() -> dict[str, float]:
+        tensors, distance = copy.tensors()
+        program = staged.with_tensors(tensors)
+        valid = validate(program, folded, training.validation)
+        valid["op_loss"] = _PULL * training.bit_sparsity * float(distance)
+        phases = {"train": work_meters(program, latest), "valid": valid}
+        return {
+            f"{p}/{name}": value for p, meters in phases.items() for name, value in meters.items()
+        }
+
+    def record(epoch: int, meters: Mapping[str, float]) -> None:
+        history.append(dict(meters))
+        history[-1]["valid/best_epoch"] = best_epoch(history)
+        if training.on_epoch:
+            training.on_epoch(epoch, history[-1])
 
     fit(
         copy,
         objective,
         training.batches,
-        Schedule(training.epochs, _PEAK_RATE, "adam"),
+        schedule,
         seed=training.seed,
         checkpoint=training.checkpoint,
+        on_epoch=record,
+        validate=measure,
         label="quantized training",
     )
     with torch.no_grad():
-        return staged.with_tensors(copy.tensors()[0])
+        return staged.with_tensors(copy.tensors()[0]), history

@@ -70,6 +70,7 @@ def fit(
     seed: int = 0,
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
+    validate: Callable[[], Mapping[str, float]] = dict,
     label: str = "training",
 ) -> History:
     """Train `module` in place, one pass over `batches` an epoch, and return each epoch's means.
@@ -77,6 +78,7 @@ def fit(
     An existing `checkpoint` is continued, and `on_epoch` first hears of the epochs it holds. Every
     epoch has its own seed, so a resumed run ends with the same weights as an unbroken one.
     Under `torchrun`, `batches` are each rank's share, and the gradients are averaged.
+    What `validate` measures after an epoch joins that epoch's means.
     """
     device = device_of(module)
     optimizer = schedule.build_optimizer(p for p in module.parameters() if p.requires_grad)
@@ -136,7 +138,8 @@ def fit(
             adopt_leaders_tensors(module)
             if any(tensor.isnan().any() for tensor in named_tensors(module).values()):
                 raise refuse("A weight became NaN", epoch)
-            history.append({name: sum(values) / len(values) for name, values in seen.items()})
+            means = {name: sum(values) / len(values) for name, values in seen.items()}
+            history.append({**means, **validate()})
             if checkpoint:
                 save_checkpoint(checkpoint, module, optimizer, history)
             if on_epoch:

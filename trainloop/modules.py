@@ -82,11 +82,15 @@ def working_copy(module: Module) -> Module:
 
 def match_state(module: Module, original: nn.Module) -> Module:
     """Give a working copy the original's dtypes and modes, in place."""
-    dtypes = {name: tensor.dtype for name, tensor in named_tensors(original).items()}
+    stored = chain(
+        original.named_parameters(remove_duplicate=False),
+        original.named_buffers(remove_duplicate=False),
+    )
+    dtypes = {name: tensor.dtype for name, tensor in stored}
     for name, tensor in named_tensors(module).items():
         tensor.data = tensor.data.to(dtypes[name])
-    for part, counterpart in zip(module.modules(), original.modules(), strict=True):
-        part.training = counterpart.training
+    for name, part in module.named_modules():
+        part.training = original.get_submodule(name).training
     return module
 
 

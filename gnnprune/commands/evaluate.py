@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from energy import Bench, LatencyTable, find_hardware
 from gnnprune.commands.inheritance import with_training_run
 from gnnprune.commands.runs import SCORER_FILE, canonical, find_earlier, hold_run
 from gnnprune.commands.subject import open_subject
@@ -16,7 +17,8 @@ from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
 from gnnprune.reports.table import closing_table
 from gnnprune.scoring import find_scorer
 from gnnprune.settings import EvaluateSettings
-from pruning import Analysis, Budget, UnreachableBudget, check_reachable
+from gnnprune.stages import Target
+from pruning import Analysis, Budget, Shape, UnreachableBudget, check_reachable
 from trainloop import InputError, agreed, is_leader
 
 _DEMO_NOTE = """
@@ -36,12 +38,11 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         **(earlier.settings if earlier else agreed(lambda: with_training_run(given)))
     )
     scorer = find_scorer(_scorer_name(settings))
-    subject = open_subject(settings)
-    if subject.weights is None:
-        raise InputError(
-            f"There are no weights for {settings.net} on {settings.data}. Give --weights, or train "
-            f"them: python train.py --net {settings.net} --data {settings.data}"
-        )
+    hardware = find_hardware(settings.hardware)
+    table = LatencyTable.read(settings.latency_table) if settings.latency_table else None
+    if table and settings.latency_batch not in (1, table.batch):
+        raise InputError(f"{settings.latency_table} was measured at batch {table.batch}.")
+    subject = open_subject(settings).check_trained()
     analysis = subject.analyse(settings.max_layer_ratio)
     if analysis.program.parts:
         raise InputError(
@@ -51,16 +52,23 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if settings.precisions and (settings.overrides or settings.ip_budget == "bops"):
         # Mistakes in these show only beside the layers, and must not wait for the pruning.
         job = QuantizationJob.start(analysis.model, analysis.sample, settings)
-        job.quantizing.check_budget(settings.target or 1.0)
+        job.quantizing.sizes.room(settings.target or 1.0)
     budgets = [Budget(*budget) for budget in settings.budgets]
-    refusals = _refusals(analysis, budgets)
+    shape = Shape(settings.align, settings.keep_branches)
+    refusals = _refusals(analysis, budgets, shape)
+    if table:
+        table.check_covers(analysis.program)
+    bench = Bench.for_model(analysis.model, settings.runtime, settings.latency_batch)
+    target = Target(bench, table, hardware, settings)
 
     with hold_run("evaluate", settings, out, earlier) as this:
         say(f"{settings.net} on {subject.describe_data()}")
         if settings.run:
             say(f"Using the training run {settings.run}")
         say("\n".join([f"Writing to {this.folder}", *refusals.values()]))
-        record = _sweep(Sweep(subject, analysis, scorer, settings, this), budgets, refusals)
+        record = _sweep(
+            Sweep(subject, analysis, scorer, shape, target, settings, this), budgets, refusals
+        )
         if not any(run.stages for run in record.runs):
             raise InputError(str(record.runs[0].error))
         this.finish()
@@ -98,12 +106,12 @@ def _scorer_name(settings: EvaluateSettings) -> str:
     return str(Path(settings.run) / SCORER_FILE) if settings.run else "bundled"
 
 
-def _refusals(analysis: Analysis, budgets: list[Budget]) -> dict[Budget, str]:
+def _refusals(analysis: Analysis, budgets: list[Budget], shape: Shape) -> dict[Budget, str]:
     """Why each budget that cannot be met cannot. If that is all of them, it is an error."""
     refusals = {}
     for budget in budgets:
         try:
-            check_reachable(analysis.coupling, analysis.cost(budget.kind), budget)
+            check_reachable(analysis, budget, shape)
         except UnreachableBudget as error:
             refusals[budget] = str(error)
     if len(refusals) == len(budgets):

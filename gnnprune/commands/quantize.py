@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from gnnprune.commands.networks import open_saved, saved_source
 from gnnprune.commands.policies import feasible_targets, sweep_policies
+from gnnprune.commands.quantized_training import build_quantized
 from gnnprune.commands.runs import Run, canonical, find_earlier, hold_run
 from gnnprune.commands.subject import Subject, open_subject
 from gnnprune.commands.terminal import say
 from gnnprune.quantizing import QuantizationJob, quantizer_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
-from gnnprune.saved import ONNX_FILE, RECIPE_FILE, load
+from gnnprune.saved import ONNX_FILE
 from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, QuantizeSettings
 from graphs import run as run_program
 from quant import (
@@ -25,7 +27,7 @@ from quant import (
     sensitivity_file,
     write_sensitivities,
 )
-from trainloop import Batch, InputError, device_of, read_json, track, write_json
+from trainloop import Batch, device_of, read_json, track, write_json
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
@@ -36,9 +38,14 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         return
     defaults = earlier.settings if earlier else {"net": DEFAULT_NET, "data": DEFAULT_DATA}
     if "model" in given and not earlier:
-        defaults = {**defaults, **_saved_source(Path(given["model"]), given)}
+        defaults = {**defaults, **saved_source(Path(given["model"]), given)}
     settings = QuantizeSettings(**{**defaults, **given})
-    quantizer, subject = quantizer_of(settings), _open(settings)
+    quantizer = quantizer_of(settings)
+    subject = (
+        open_saved(settings, settings.model)
+        if settings.model
+        else open_subject(settings).check_trained()
+    )
     job = QuantizationJob.start(
         subject.model,
         subject.sample(),
@@ -47,25 +54,13 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         origin=subject.origin,
         seed=settings.seed,
     )
-    targets = feasible_targets(settings, job.quantizing.check_budget)
+    targets = feasible_targets(settings, job.quantizing.sizes.room)
 
     with hold_run("quantize", settings, out, earlier) as this:
         say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
         rows = _sweep(job, subject, settings, targets, this)
         this.finish()
     say(f"\n{policies_table(rows)}\nEach layer's bits: {this.folder / POLICIES_FILE}")
-
-
-def _open(settings: QuantizeSettings) -> Subject:
-    subject = open_subject(settings, random_weights=bool(settings.model))
-    if settings.model:
-        model = load(settings.model, subject.model)
-        return replace(subject, model=model, weights=settings.model).labelled_by(model)
-    if subject.weights is None:
-        raise InputError(
-            f"There are no weights for {settings.net} on {settings.data}. Give --weights."
-        )
-    return subject
 
 
 def _sweep(
@@ -89,8 +84,7 @@ def _sweep(
         name = f"compression-{target}-{number}" if target else "quantized"
         folder, figures = this.folder / name, this.checkpoint(name).with_suffix(".json")
         if not figures.exists():
-            batches = subject.train.for_training(settings.batch_size)
-            result = replace(job.build(policy, batches, this.checkpoint(name)), asked=target)
+            result = replace(build_quantized(job, policy, subject, this, name), asked=target)
             result.save(folder)
             result.export_onnx(folder / ONNX_FILE)
             report, measured = result.quantization, test.outcome(result.model)
@@ -104,17 +98,6 @@ def _sweep(
         )
         write_policies(this.folder, rows)
     return rows
-
-
-def _saved_source(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The network and the preprocessing that a saved model was made with."""
-    recipe = read_json(folder / RECIPE_FILE)
-    if not recipe.get("network") and "net" not in given:
-        raise InputError(f"{folder} holds your own class. Name it with --net path/file.py:Class.")
-    source = {"net": recipe["network"]["name"]} if recipe.get("network") else {}
-    if images := recipe.get("preprocessing"):
-        source |= {"mean": images["mean"], "std": images["std"], "image_size": images["crop"]}
-    return source
 
 
 class _Test:

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -84,9 +84,13 @@ def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
     rules: dict[str, Callable[[Any], Any]] = {
         "net": lambda name: find_architecture(name).name,
         "data": canonical_name,
-        **dict.fromkeys(("scorer", "init"), lambda n: absolute(n) if Path(n).is_file() else n),
+        **dict.fromkeys(
+            ("scorer", "init", "hardware"), lambda n: absolute(n) if Path(n).is_file() else n
+        ),
         "others": lambda others: [canonical(other) for other in others],
-        **dict.fromkeys(("weights", "data_dir", "run", "overrides", "model"), absolute),
+        **dict.fromkeys(
+            ("weights", "data_dir", "run", "overrides", "model", "latency_table"), absolute
+        ),
     }
     return {
         name: rules[name](value) if name in rules and value else value
@@ -94,13 +98,15 @@ def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def check_unused(out: str | None) -> None:
-    if out is None:
-        return
-    if Path(out).is_file():
+def check_absent(out: str | None, names: Iterable[str], advice: str = "Choose") -> None:
+    if out and Path(out).is_file():
         raise InputError(f"--out {out} is a file, and must be a folder.")
-    if taken := [name for name in _OWN_ENTRIES if (Path(out) / name).exists()]:
-        raise InputError(f"{out} already holds {taken[0]}. Add --resume, or choose another --out.")
+    if taken := [name for name in names if out and (Path(out) / name).exists()]:
+        raise InputError(f"{out} already holds {taken[0]}. {advice} another --out.")
+
+
+def check_unused(out: str | None) -> None:
+    check_absent(out, _OWN_ENTRIES, "Add --resume, or choose")
 
 
 def find_earlier(

@@ -52,6 +52,15 @@ class Subject:
         size, seed = self.settings.calibration, self.settings.seed
         return draw_sample(self.train.sample(size, seed), size, seed=seed)
 
+    def check_trained(self) -> "Subject":
+        net, data = self.settings.net, self.settings.data
+        if self.weights is None:
+            raise InputError(
+                f"There are no weights for {net} on {data}. Give --weights, or train them: "
+                f"python train.py --net {net} --data {data}"
+            )
+        return self
+
     def analyse(self, max_layer_ratio: float | None = None) -> Analysis:
         keep, seed = self.settings.keep, self.settings.seed
         return analyse(

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
-from energy import BitAwareModel, onnx_stopwatch, time_interleaved
+from energy import onnx_stopwatch, time_interleaved
+from gnnprune.commands.quantized_training import build_quantized
 from gnnprune.commands.runs import Run
 from gnnprune.commands.subject import Subject
 from gnnprune.commands.terminal import say
@@ -19,12 +20,21 @@ from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.results import Pruned, Result
 from gnnprune.saved import ONNX_FILE
 from gnnprune.settings import EvaluateSettings
-from gnnprune.stages import prune_stage
+from gnnprune.stages import PruneStage, Target
 from graphs import export_onnx
-from pruning import Analysis, Budget, Scorer, UnreachableBudget, retrain, seconds_per_epoch
+from pruning import (
+    Analysis,
+    Budget,
+    Choice,
+    Planner,
+    Scorer,
+    Shape,
+    UnreachableBudget,
+    retrain,
+    seconds_per_epoch,
+)
 from quant import QuantizedNetwork, write_sensitivities
 from trainloop import (
-    Batch,
     InputError,
     Schedule,
     adopt_leaders_tensors,
@@ -36,27 +46,22 @@ from trainloop import (
     prefer_channels_last,
 )
 
-_HARDWARE = BitAwareModel()
-_TIMING = "median per sample at batch 1; CPU: ONNX Runtime on one thread; GPU: PyTorch"
-
 
 @dataclass(frozen=True)
 class Sweep:
     subject: Subject
     analysis: Analysis
     scorer: Scorer
+    shape: Shape
+    target: Target
     settings: EvaluateSettings
     run: Run
 
     @cached_property
-    def _scores(self) -> Tensor:
+    def _planner(self) -> Planner:
         """One ranking serves all the budgets, which are of one kind."""
         price = self.analysis.price(self.settings.budgets[0][0])
-        return agreed(lambda: self.scorer(self.analysis, price))
-
-    @cached_property
-    def _one_sample(self) -> Batch:
-        return self.analysis.signature.example.resized(1)
+        return Planner(self.analysis, agreed(lambda: self.scorer(self.analysis, price)), self.shape)
 
     def announce_retraining(self, budgets: int) -> None:
         if (epochs := self.settings.retrain_epochs) and budgets:
@@ -77,7 +82,8 @@ class Sweep:
             data=self.subject.describe_data(),
             scorer=scorer_name,
             machine=describe_machine(device_of(model)),
-            timing=_TIMING,
+            timing=f"median per sample at batch {self.settings.latency_batch}, and the distance "
+            "between the quartiles; CPU: ONNX Runtime on one thread; GPU: PyTorch",
             energy_model=costs.hardware,
             uncounted=costs.uncounted,
             original=original,
@@ -86,7 +92,9 @@ class Sweep:
     def run_budget(self, budget: Budget) -> BudgetRun:
         settings, name = self.settings, f"{budget.kind}-{budget.value}"
         try:
-            pruned = prune_stage(self.analysis, self._scores, budget, self.subject.origin)
+            stage = PruneStage(self._planner, budget, self.target)
+            choice = agreed(lambda: self._choice(stage, name)) if budget.is_measured else None
+            pruned = stage.run(self.subject.origin, choice)
         except UnreachableBudget as error:
             say(str(error))
             return BudgetRun(budget, None, error=str(error))
@@ -95,24 +103,50 @@ class Sweep:
         stages = {"pruned": self._measure(f"{name} pruned", pruned.model, costs, channels)}
         if settings.retrain_epochs:
             pruned = self._retrained(pruned, name)
+            costs = self._costs(pruned.model)
             stages["retrained"] = self._measure(f"{name} retrained", pruned.model, costs, channels)
         _write(pruned, self.run.folder / name / "pruned")
-        if settings.precisions:
-            job = QuantizationJob.start(pruned, self.analysis.sample, settings, seed=settings.seed)
-            batches = self.subject.train.for_training(settings.batch_size)
-            try:
-                policy = agreed(job.best_policy)
-                job.quantizing.sensitivities = agreed(lambda: job.quantizing.sensitivities)
-            except InputError as error:
-                say(str(error))
-                return BudgetRun(budget, name, stages, error=str(error))
-            tiny = job.build(policy, batches, self.run.checkpoint(f"{name}-quantized"))
-            adopt_leaders_tensors(tiny.model)
-            write_sensitivities(self.run.folder / name, tiny.sensitivities)
-            costs = self._costs(tiny.model)
-            stages["quantized"] = self._measure(f"{name} quantized", tiny.model, costs, channels)
-            _write(tiny, self.run.folder / name / "quantized")
-        return BudgetRun(budget, name, stages)
+        chosen = pruned.cut.choice
+        achieved = chosen.achieved
+        if budget.kind == "energy":
+            achieved = None if settings.precisions else costs.energy_pj / self._original_pj
+        result = BudgetRun(
+            budget, name, stages, None, achieved, chosen.basis or None, len(chosen.branches)
+        )
+        return self._with_quantized(result, pruned) if settings.precisions else result
+
+    def _choice(self, stage: PruneStage, name: str) -> Choice:
+        """A resumed run must go on with the widths that it had, whatever a new timing would say."""
+        path = self.run.checkpoint(f"{name}-choice")
+        if not path.exists():
+            stage.choose().write(path)
+        return Choice.read(path)
+
+    def _with_quantized(self, result: BudgetRun, pruned: Pruned) -> BudgetRun:
+        settings, name = self.settings, str(result.folder)
+        job = QuantizationJob.start(
+            pruned, self.analysis.sample, settings, energy=pruned.energy, seed=settings.seed
+        )
+        try:
+            policy = agreed(job.best_policy)
+            job.quantizing.sensitivities = agreed(lambda: job.quantizing.sensitivities)
+        except InputError as error:
+            say(str(error))
+            return replace(result, error=str(error))
+        tiny = build_quantized(job, policy, self.subject, self.run, name)
+        adopt_leaders_tensors(tiny.model)
+        write_sensitivities(self.run.folder / name, tiny.sensitivities)
+        costs, channels = self._costs(tiny.model), pruned.cut.channels[1]
+        stage = self._measure(f"{name} quantized", tiny.model, costs, channels)
+        _write(tiny, self.run.folder / name / "quantized")
+        achieved = tiny.quantization.achieved if pruned.energy else result.achieved
+        return replace(result, stages={**result.stages, "quantized": stage}, achieved=achieved)
+
+    @cached_property
+    def _original_pj(self) -> float:
+        return count_costs(
+            self.analysis.model, self.analysis.sample, self.target.hardware
+        ).energy_pj
 
     def with_cpu_times(self, record: Record) -> Record:
         """Time all the exported files in turns, so that they are compared under the same load."""
@@ -127,18 +161,18 @@ class Sweep:
             original = Path(folder) / ONNX_FILE
             export_onnx(self.analysis.model, self.analysis.signature, original)
             files = [original, *dict.fromkeys(file_of(r, s) for r in record.runs for s in r.stages)]
-            stopwatches = [onnx_stopwatch(file, self._one_sample) for file in files]
+            batch = self.analysis.signature.example.resized(self.settings.latency_batch)
+            stopwatches = [onnx_stopwatch(file, batch) for file in files]
             times = dict(zip(files, time_interleaved(stopwatches), strict=True))
+
+        def timed(stage: Stage, file: Path) -> Stage:
+            return replace(stage, cpu_ms=times[file].median, cpu_ms_spread=times[file].spread)
+
         runs = tuple(
-            replace(
-                run,
-                stages={
-                    n: replace(s, cpu_ms=times[file_of(run, n)]) for n, s in run.stages.items()
-                },
-            )
+            replace(run, stages={n: timed(s, file_of(run, n)) for n, s in run.stages.items()})
             for run in record.runs
         )
-        return replace(record, original=replace(record.original, cpu_ms=times[original]), runs=runs)
+        return replace(record, original=timed(record.original, original), runs=runs)
 
     def _retrained(self, pruned: Pruned, name: str) -> Pruned:
         settings = self.settings
@@ -154,8 +188,9 @@ class Sweep:
         return replace(pruned, model=model)
 
     def _costs(self, model: nn.Module) -> Profile:
-        costs = count_costs(model, [self.analysis.signature.example], _HARDWARE)
-        return replace(costs, gpu_ms=gpu_time(model, self._one_sample))
+        costs = count_costs(model, self.analysis.sample, self.target.hardware)
+        batch = self.settings.latency_batch
+        return replace(costs, gpu_ms=gpu_time(model, self.analysis.signature, batch))
 
     def _measure(self, label: str, model: nn.Module, costs: Profile, channels: int) -> Stage:
         if not isinstance(model, QuantizedNetwork):

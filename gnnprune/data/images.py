@@ -75,6 +75,9 @@ class ImageBatches:
         """This rank's images. Each belongs to exactly one rank."""
         return replace(self, rows=self.rows[own_rows(len(self.rows))])
 
+    def without(self, others: "ImageBatches") -> "ImageBatches":
+        return replace(self, rows=self.rows[~torch.isin(self.rows, others.rows)])
+
     def for_training(self, batch_size: int) -> "ImageBatches":
         return replace(self, batch_size=batch_size, training=True)
 

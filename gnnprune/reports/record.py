@@ -23,16 +23,24 @@ class Stage:
     energy_pj: float
     cpu_ms: float | None = None
     gpu_ms: float | None = None
+    cpu_ms_spread: float | None = None
 
 
 @dataclass(frozen=True)
 class BudgetRun:
-    """The stages `pruned`, `retrained` and `quantized`, or the `error` that prevented them."""
+    """The stages `pruned`, `retrained` and `quantized`, or the `error` that prevented them.
+
+    For time or energy, `achieved` is the fraction of the original's, and `basis` says how that
+    is known. `branches` counts the residual ones that went.
+    """
 
     budget: Budget
     folder: str | None
     stages: dict[str, Stage] = field(default_factory=dict)
     error: str | None = None
+    achieved: float | None = None
+    basis: str | None = None
+    branches: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,11 @@ class Record:
         with reading(folder / RESULTS_FILE):
             runs = tuple(
                 BudgetRun(
-                    Budget(**run["budget"]),
-                    run["folder"],
-                    {name: Stage(**stage) for name, stage in run["stages"].items()},
-                    run["error"],
+                    **{
+                        **run,
+                        "budget": Budget(**run["budget"]),
+                        "stages": {name: Stage(**stage) for name, stage in run["stages"].items()},
+                    }
                 )
                 for run in content["runs"]
             )

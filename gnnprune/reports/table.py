@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gnnprune.reports.record import Record, Stage
+from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.reports.text import align
 
 _COLUMNS: dict[str, Callable[[Stage], str]] = {
@@ -12,9 +12,12 @@ _COLUMNS: dict[str, Callable[[Stage], str]] = {
     "MACs": lambda stage: f"{stage.macs:,}",
     "kB": lambda stage: f"{stage.bytes / 1e3:,.0f}",
     "CPU ms": lambda stage: "" if stage.cpu_ms is None else f"{stage.cpu_ms:.3f}",
+    "spread": lambda stage: "" if stage.cpu_ms_spread is None else f"{stage.cpu_ms_spread:.3f}",
     "GPU ms": lambda stage: "" if stage.gpu_ms is None else f"{stage.gpu_ms:.3f}",
     "energy uJ": lambda stage: f"{stage.energy_pj / 1e6:,.2f}",
 }
+# Of the share of the MACs that a cut removed, the part that should show as time.
+_FAIR_RETURN = 0.6
 
 
 def closing_table(record: Record) -> str:
@@ -27,6 +30,7 @@ def closing_table(record: Record) -> str:
     lines = [
         align([["", *columns], *rows]),
         *(run.error for run in record.runs if run.error),
+        *filter(None, (_remark(run, record.original) for run in record.runs)),
         "",
         f"Network: {record.network}",
         f"Weights: {record.weights}",
@@ -37,3 +41,21 @@ def closing_table(record: Record) -> str:
         f"Energy:  an estimate per sample, by the {record.energy_model} model{left_out}",
     ]
     return "\n".join(lines)
+
+
+def _remark(run: BudgetRun, original: Stage) -> str:
+    if run.achieved is not None:
+        unit = "time" if run.budget.kind == "latency" else "energy"
+        branches = f" {run.branches} residual branch(es) went." if run.branches else ""
+        share = f"{run.achieved:.3f} of the original's {unit}"
+        return f"{run.folder} takes {share}, {run.basis}.{branches}"
+    pruned = run.stages.get("pruned")
+    if not (pruned and pruned.cpu_ms and original.cpu_ms and original.macs):
+        return ""
+    macs, time = pruned.macs / original.macs, pruned.cpu_ms / original.cpu_ms
+    if macs > 0.9 or 1 - time >= _FAIR_RETURN * (1 - macs):
+        return ""
+    return (
+        f"{run.folder} has {macs:.0%} of the MACs, but takes {time:.0%} of the time. "
+        "For speed, give --max-latency."
+    )

@@ -13,7 +13,13 @@ from gnnprune.settings.common import (
     is_user_code,
     names_code,
 )
-from gnnprune.settings.evaluation import BUDGETS, EvaluateSettings
+from gnnprune.settings.costs import KitSettings, ProfileSettings
+from gnnprune.settings.evaluation import (
+    BUDGETS,
+    ENERGY_PRECISIONS,
+    LATENCY_PRECISIONS,
+    EvaluateSettings,
+)
 from gnnprune.settings.options import SettingsError, did_you_mean, flag
 from gnnprune.settings.quantization import (
     AllocateSettings,
@@ -36,12 +42,16 @@ __all__ = [
     "DEFAULT_DATA",
     "DEFAULT_NET",
     "DEFAULT_ORIGINAL_EPOCHS",
+    "ENERGY_PRECISIONS",
+    "LATENCY_PRECISIONS",
     "PER_NETWORK",
     "AllocateSettings",
     "AllocationSettings",
     "Common",
     "EvaluateSettings",
     "InspectSettings",
+    "KitSettings",
+    "ProfileSettings",
     "QuantizationSettings",
     "QuantizeSettings",
     "ScorerSettings",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gnnprune.settings.common import Common
+from gnnprune.settings.costs import CostSettings
 from gnnprune.settings.options import (
     KEPT,
     NOT_NEGATIVE,
@@ -11,12 +12,15 @@ from gnnprune.settings.options import (
     REMOVED,
     Range,
     SettingsError,
+    flag,
     one_of,
     option,
 )
-from gnnprune.settings.quantization import QuantizationSettings
+from gnnprune.settings.quantization import QuantizationSettings, parse_precisions
 
-BUDGETS = ("prune", "max_macs", "max_params")
+BUDGETS = ("prune", "max_macs", "max_params", "max_latency", "max_energy")
+LATENCY_PRECISIONS = (8,)
+ENERGY_PRECISIONS = (8, 4, 3, 2)
 DEFAULT_SWEEP = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 
 
@@ -25,7 +29,7 @@ def _budget(help: str, valid: Range) -> Any:
 
 
 @dataclass(frozen=True)
-class EvaluateSettings(QuantizationSettings, Common):
+class EvaluateSettings(CostSettings, QuantizationSettings, Common):
     prune: tuple[float, ...] = _budget(
         "remove this fraction of the prunable channels (with no budget at all: "
         f"{' '.join(map(str, DEFAULT_SWEEP))})",
@@ -33,6 +37,29 @@ class EvaluateSettings(QuantizationSettings, Common):
     )
     max_macs: tuple[float, ...] = _budget("keep at most this fraction of the MACs", KEPT)
     max_params: tuple[float, ...] = _budget("keep at most this fraction of the parameters", KEPT)
+    max_latency: tuple[float, ...] = _budget(
+        "take at most this fraction of the measured time", KEPT
+    )
+    max_energy: tuple[float, ...] = _budget(
+        "use at most this fraction of the energy, by cutting and quantizing together", KEPT
+    )
+    latency_table: str | None = option(
+        None, "times from another machine, which `gnnprune kit` measures there", metavar="FILE"
+    )
+    align: int | None = option(
+        None,
+        "cut layers to multiples of N channels, and remove residual branches where that pays",
+        POSITIVE,
+        type=int,
+        metavar="N",
+    )
+    keep_branches: bool = option(False, "never remove a whole residual branch")
+    precisions: tuple[int, ...] = option(
+        None,
+        "weight bits, the base precision first; none skips quantization "
+        "(default: 8,4; under --max-latency 8; under --max-energy 8,4,3,2)",
+        type=parse_precisions,
+    )
     max_layer_ratio: float | None = option(
         None,
         "the most of its channels that any layer may lose",
@@ -58,18 +85,34 @@ class EvaluateSettings(QuantizationSettings, Common):
     )
 
     def __post_init__(self) -> None:
+        if self.precisions is None:
+            object.__setattr__(self, "precisions", self._default_precisions())
         super().__post_init__()
-        if sum(map(bool, (self.prune, self.max_macs, self.max_params))) > 1:
-            raise SettingsError("Give only one of --prune, --max-macs and --max-params.")
+        if len(asked := [flag(name) for name in BUDGETS if getattr(self, name)]) > 1:
+            raise SettingsError(f"Give only one of {' and '.join(asked)}.")
+        if self.max_energy and (self.compression or self.ip_budget != "weights"):
+            raise SettingsError("--max-energy takes the place of --compression and --ip-budget.")
+        if self.latency_table and not self.max_latency:
+            raise SettingsError("--latency-table has a use only with --max-latency.")
+        if self.latency_table and self.runtime == "torch":
+            raise SettingsError("--latency-table holds ONNX Runtime's times, and not torch's.")
         if not self.precisions and (self.compression or self.overrides or self.training_epochs):
             raise SettingsError(
                 "With --precisions none, no other option of quantization has a use."
             )
 
     @property
-    def budgets(self) -> list[tuple[Literal["prune", "macs", "params"], float]]:
-        if self.max_macs:
-            return [("macs", value) for value in dict.fromkeys(self.max_macs)]
-        if self.max_params:
-            return [("params", value) for value in dict.fromkeys(self.max_params)]
-        return [("prune", value) for value in dict.fromkeys(self.prune or DEFAULT_SWEEP)]
+    def budgets(self) -> list[tuple[Any, float]]:
+        """Each one's kind and value."""
+        name = next((name for name in BUDGETS if getattr(self, name)), "prune")
+        values = getattr(self, name) or DEFAULT_SWEEP
+        return [(name.removeprefix("max_"), value) for value in dict.fromkeys(values)]
+
+    @property
+    def target(self) -> float | None:
+        return None if self.max_energy else super().target
+
+    def _default_precisions(self) -> tuple[int, ...]:
+        if self.max_latency and not self.compression:
+            return LATENCY_PRECISIONS
+        return ENERGY_PRECISIONS if self.max_energy else QuantizationSettings.precisions

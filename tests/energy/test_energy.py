@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import gnnprune
-from energy import BitAwareModel, LayerCounts, count_operations, time_interleaved
+from energy import BitAwareModel, LayerCounts, count_operations
 from gnnprune.zoo import CifarResNet, WideResNet
 from tests.helpers import program_of
 from trainloop import Batch
@@ -20,7 +20,7 @@ def test_float_energy_matches_the_paper_calculation():
     profile = gnnprune.profile(tiny(), [torch.randn(4, 1, 4, 4)], runtime="torch")
     convolution = 72 * (3.7 + 0.9) + (16 + 8) * 32 * SRAM + 18 * 32 * DRAM
     linear = 24 * (3.7 + 0.9) + (8 + 3) * 32 * SRAM + 24 * 32 * DRAM
-    assert [layer.energy_pj for layer in profile.layers] == pytest.approx([convolution, linear])
+    assert [layer.energy_pj for layer in profile.layers] == pytest.approx([convolution, 0, linear])
     assert profile.energy_pj == pytest.approx(43_141.6)
     assert (profile.macs, profile.params, profile.gpu_ms) == (96, 47, None)
 
@@ -52,16 +52,6 @@ def test_zoo_networks_have_their_published_sizes(build, params, macs):
     counts = count_operations(program_of(model, x), Batch((x,)))
     assert (sum(p.numel() for p in model.parameters()), counts.macs) == (params, macs)
     assert any(layer.kind == "add" for layer in counts.layers)
-
-
-def test_stopwatches_take_turns_and_give_medians():
-    calls = []
-
-    def stopwatch(name, usual):
-        return lambda: calls.append(name) or (1000.0 if len(calls) == 9 else usual)
-
-    assert time_interleaved([stopwatch("a", 30.0), stopwatch("b", 40.0)]) == [30, 40]
-    assert calls[-4:] == ["a", "b", "a", "b"]
 
 
 def test_a_layer_that_reads_no_input_counts_in_full():

@@ -1,0 +1,68 @@
+"""Finding a hardware model by name, or reading the user's own from YAML."""
+
+import math
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from energy.hardware import ASICModel, BitAwareModel, HardwareModel, ShiftAddModel
+from trainloop import InputError, read_yaml, yaml_entries
+
+_MODELS: dict[str, Any] = {
+    "bit-aware": BitAwareModel(),
+    "shift-add": ShiftAddModel(),
+    "asic": ASICModel(),
+}
+_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
+    ("false", "no", "off"), False
+)
+
+
+def find_hardware(hardware: str | Path | HardwareModel | None) -> HardwareModel:
+    """None is the default model."""
+    if not isinstance(hardware, str | Path):
+        return hardware or BitAwareModel()
+    if (name := str(hardware).lower()) in _MODELS:
+        return _MODELS[name]
+    if not Path(hardware).is_file():
+        names = ", ".join(_MODELS)
+        raise InputError(f"The hardware '{hardware}' is not a file, nor one of {names}.")
+    return _read(Path(hardware))
+
+
+def _read(path: Path) -> HardwareModel:
+    """The key `model` names a built-in one, and the others change its fields."""
+    texts: dict[str, str] = {}
+    for key, node in yaml_entries(read_yaml(path), path, "settings to values").items():
+        name = "_".join(key.lower().replace("-", " ").split())
+        if name in texts or not isinstance(node.value, str):
+            raise InputError(f"{path}: {key} must have one value.")
+        texts[name] = node.value.strip()
+    kind = texts.pop("model", "bit-aware").lower()
+    if kind not in _MODELS:
+        raise InputError(f"{path}: the model is one of {', '.join(_MODELS)}, not '{kind}'.")
+    base = _MODELS[kind]
+    known = [item.name for item in fields(base)]
+    if unknown := [name for name in texts if name not in known]:
+        raise InputError(f"{path}: {kind} has no '{unknown[0]}'. It takes {', '.join(known)}.")
+    values = {n: _value(text, getattr(base, n), f"{path}: {n}") for n, text in texts.items()}
+    return replace(base, **{"name": path.stem, **values})
+
+
+def _value(text: str, default: object, where: str) -> object:
+    if isinstance(default, str):
+        return text
+    if isinstance(default, bool):
+        if text.lower() not in _SWITCHES:
+            raise InputError(f"{where} is true or false, not '{text}'.")
+        return _SWITCHES[text.lower()]
+    # A comma before three digits may separate thousands, so only others are decimal ones.
+    whole, _, digits = text.partition(",")
+    plain = text if len(digits) == 3 and whole != "0" else text.replace(",", ".")
+    try:
+        number = float(plain)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise InputError(f"{where} is a number of 0 or more, such as 1950 or 3.7, not '{text}'.")
+    return round(number) if isinstance(default, int) else number

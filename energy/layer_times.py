@@ -1,0 +1,48 @@
+"""Each operator's time in PyTorch, from `torch.profiler`."""
+
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from graphs import Execution, Op, Program, run
+from trainloop import Batch, atomic
+
+_WARM_UP = 2
+_RUNS = 5
+
+
+@torch.no_grad()
+def time_operators(program: Program, batch: Batch, trace: Path | None = None) -> dict[str, float]:
+    """Median milliseconds per sample on the program's device, by operator name.
+
+    Each operator has a range of its own, and none holds another, so the times add up.
+    `trace` is a file for Perfetto or Chrome's trace viewer.
+    """
+
+    def labelled(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with record_function(op.name):
+            return op.target(*args, **kwargs)
+
+    on_gpu = Execution.start(program, batch).device.type == "cuda"
+    for _ in range(_WARM_UP):
+        run(program, batch)
+    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+        for _ in range(_RUNS):
+            run(program, batch, labelled)
+        if on_gpu:
+            torch.cuda.synchronize()
+    if trace:
+        with atomic(trace) as temporary:
+            profiler.export_chrome_trace(str(temporary))
+
+    events = defaultdict(list)
+    for event in profiler.events():
+        # On a GPU each range appears again, as an event of the device.
+        if event.name in program.position and event.device_type == DeviceType.CPU:
+            events[event.name].append(event.device_time_total if on_gpu else event.cpu_time_total)
+    return {name: statistics.median(us) / 1000 / len(batch) for name, us in events.items()}

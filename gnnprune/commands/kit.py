@@ -1,0 +1,24 @@
+"""`gnnprune kit`: a folder that measures and checks on the machine where the network will run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from energy import KIT_FILES, write_kit
+from gnnprune.commands.runs import canonical, check_absent, new_folder
+from gnnprune.commands.subject import open_subject
+from gnnprune.commands.terminal import say
+from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, KitSettings
+
+
+def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
+    settings = KitSettings(**{"net": DEFAULT_NET, "data": DEFAULT_DATA, **canonical(given)})
+    check_absent(out, KIT_FILES)
+    subject = open_subject(settings).check_trained()
+    folder = Path(out) if out else new_folder("kit", str(settings.net))
+    write_kit(folder, subject.model, subject.sample(), settings.latency_batch)
+    say(
+        f"Copy {folder} to the target machine, which needs NumPy and ONNX Runtime. There:\n"
+        "  python kit.py measure            writes table.json, for evaluate.py --latency-table\n"
+        "  python kit.py check model.onnx   checks a result's speed and outputs"
+    )

@@ -1,0 +1,55 @@
+"""`gnnprune profile`: the counts, energy and time of any network or saved result."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from energy import METERING_SAMPLES, Bench, find_hardware
+from gnnprune.commands.networks import check_one_input, open_saved, open_without_data, saved_source
+from gnnprune.commands.runs import canonical, check_absent, new_folder
+from gnnprune.commands.subject import open_subject
+from gnnprune.commands.terminal import say
+from gnnprune.profiling import count_costs, with_times
+from gnnprune.reports.profile import PROFILE_FILES, write_profile
+from gnnprune.saved import RECIPE_FILE, load
+from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, ProfileSettings
+from graphs import Signature
+from trainloop import Batch, read_json, reading
+
+_TRACE_FILE = "trace.json"
+_NOISE = "The inputs are noise, so the counts of zeros mean little. --data gives real ones."
+
+
+def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
+    given = canonical(given)
+    check_one_input(given)
+    check_absent(out, (*PROFILE_FILES, _TRACE_FILE))
+    saved = saved_source(Path(given["model"]), given) if "model" in given else {}
+    settings = ProfileSettings(**{"net": DEFAULT_NET, "data": DEFAULT_DATA, **saved, **given})
+    if settings.model and not given.keys() & {"data", "input_shape"}:
+        with reading(recipe := Path(settings.model) / RECIPE_FILE):
+            example = Signature.from_json(read_json(recipe)["inputs"]).example
+            settings = replace(settings, input_shape=tuple(example.inputs[0].shape[1:]))
+    hardware, bench = (
+        find_hardware(settings.hardware),
+        Bench(settings.runtime or "onnxruntime", settings.latency_batch),
+    )
+    model, sample, note = _open(settings)
+
+    costs = count_costs(model, sample, hardware, settings.bits)
+    folder = Path(out) if out else new_folder("profile", str(settings.net))
+    profile = with_times(costs, model, Signature.of(sample), bench, folder / _TRACE_FILE)
+    write_profile(folder, profile)
+    say(f"{profile}\n{note}\nFiles:   {folder}")
+
+
+def _open(settings: ProfileSettings) -> tuple[nn.Module, list[Batch], str]:
+    if settings.input_shape:
+        model, sample = open_without_data(settings, METERING_SAMPLES)
+        return load(settings.model, model) if settings.model else model, sample, _NOISE
+    subject = open_saved(settings, settings.model) if settings.model else open_subject(settings)
+    note = f"Weights: {subject.weights or 'random'}\nData:    {subject.describe_data()}"
+    return subject.model, subject.sample(), note

@@ -1,0 +1,136 @@
+"""Choosing channels and bits together, for one budget of energy.
+
+The more is cut, the more bits the rest can have. Each candidate is the cut that would just meet
+the budget at some mean width. The integer program then spends that energy on bits, and the
+candidates are compared by their loss on calibration samples that none of them was fitted to.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import nn
+
+from energy import BitAwareModel, Counts, HardwareModel, Widths, count_operations, metering_batch
+from gnnprune.profiling import count_costs
+from gnnprune.quantizing import QuantizationJob
+from gnnprune.settings import QuantizationSettings
+from pruning import Budget, Choice, Planner, UnreachableBudget, energy_terms, prune_by
+from quant import ACTIVATION_BITS, EnergyLimit, Problem, judge
+from trainloop import Batch, device_of, first_samples, track
+
+_MEAN_BITS = (3, 4, 6)
+_SAMPLES = 256
+_SENSITIVITY_SAMPLES = 96
+# Refit and retraining move the zeros that some hardware models skip.
+_DRIFT_MARGIN = 0.96
+
+
+@dataclass(frozen=True, eq=False)
+class EnergySearch:
+    """With no precisions in `settings`, the float network must meet the budget by itself."""
+
+    planner: Planner
+    budget: Budget
+    hardware: HardwareModel
+    settings: QuantizationSettings
+    refit: bool = True
+
+    @cached_property
+    def limit(self) -> EnergyLimit:
+        original = self._energy(self.planner.analysis.model)
+        return EnergyLimit(self.hardware, original, self.budget.value)
+
+    def choose(self) -> Choice:
+        choice = self._with_bits() if self.settings.precisions else self._cut_for(None)
+        # With bits still to choose, the energy is known only after quantization.
+        achieved = None if self.settings.precisions else choice.achieved
+        return replace(
+            choice, achieved=achieved, basis=f"estimated by the {self.hardware.name} model"
+        )
+
+    def _with_bits(self) -> Choice:
+        low, high = min(self.settings.precisions), max(self.settings.precisions)
+        widths = sorted({low, high, *(bits for bits in _MEAN_BITS if low < bits < high)})
+        # Widths that need no cut at all are one candidate, the last of them.
+        uncut = [b for b in widths if _fraction(self._uncut, b) <= self.budget.value]
+        first, *others = widths[max(0, len(uncut) - 1) :]
+        best = self._cut_for(first)
+        least = self._loss(best) if others else math.inf
+        for bits in track(others, "trading channels for bits"):
+            try:
+                choice = self._cut_for(bits)
+            except UnreachableBudget:
+                break  # Wider weights would need a deeper cut still.
+            if (loss := self._loss(choice)) >= least:
+                break
+            best, least = choice, loss
+        return best
+
+    def _cut_for(self, bits: int | None) -> Choice:
+        analysis = self.planner.analysis
+        widths = Widths(default=ACTIVATION_BITS) if bits else None
+        counts = count_operations(analysis.program, metering_batch(analysis.sample), widths)
+        if bits:
+            counts = Counts(
+                tuple(x.at_bits(bits) if x.macs and x.weights else x for x in counts.layers), ()
+            )
+
+        def measure(model: nn.Module) -> float:
+            if bits:
+                return _fraction(self._sizes(model), bits)
+            return self._energy(model) / self.limit.original_pj
+
+        sees_zeros = type(self.hardware) is not BitAwareModel
+        return self.planner.meet(
+            self.budget,
+            energy_terms(counts, self.hardware, analysis.program, analysis.coupling),
+            measure,
+            margin=_DRIFT_MARGIN if sees_zeros else 1.0,
+            start=_fraction(self._uncut, bits) if bits else 1.0,
+            refit=self.refit and sees_zeros,
+        )
+
+    @torch.no_grad()
+    def _loss(self, choice: Choice) -> float:
+        analysis = self.planner.analysis
+        half = max(1, min(_SAMPLES, sum(map(len, analysis.sample)) // 2))
+        fitted, judged = (first_samples(s, half) for s in (analysis.sample, analysis.sample[::-1]))
+        brief = replace(analysis, sample=fitted)
+        model, _ = prune_by(brief, lambda _: choice, self.budget, refit=self.refit)
+        job = self._job(model, fitted)
+        job.quantizing.sensitivity_samples = _SENSITIVITY_SAMPLES
+        network, _ = job.quantizing.build(job.best_policy())
+        inputs = [batch.to(device_of(model)) for batch in judged]
+        outputs, references = (
+            [batch.map(torch.clone).feed(m) for batch in inputs] for m in (network, analysis.model)
+        )
+        return judge(outputs, references, judged).loss
+
+    @cached_property
+    def _uncut(self) -> Problem:
+        return self._sizes(self.planner.analysis.model)
+
+    def _sizes(self, model: nn.Module) -> Problem:
+        return self._job(model, [metering_batch(self.planner.analysis.sample)]).quantizing.sizes
+
+    def _job(self, model: nn.Module, sample: Sequence[Batch]) -> QuantizationJob:
+        seed = self.planner.analysis.seed
+        return QuantizationJob.start(model, sample, self.settings, energy=self.limit, seed=seed)
+
+    def _energy(self, model: nn.Module) -> float:
+        analysis = self.planner.analysis
+        sample = [analysis.signature.example] if analysis.program.parts else analysis.sample
+        return count_costs(model, sample, self.hardware).energy_pj
+
+
+def _fraction(problem: Problem, bits: int) -> float:
+    """Of the original's energy, at this mean width. It may lie between two precisions."""
+    sizes = (
+        np.interp(bits, sorted(own), [own[precision].size for precision in sorted(own)])
+        for own in problem.options.values()
+    )
+    return float(problem.fixed_size + sum(sizes)) / problem.float_size

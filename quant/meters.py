@@ -1,0 +1,50 @@
+"""What quantized training reports for each epoch, in the phases `train` and `valid`."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from energy import Widths, count_operations, metering_batch, read_meters
+from graphs import Program, run
+from trainloop import Batch, class_logits, distillation_loss, label_loss
+
+PHASES = ("train", "valid")
+
+
+def quality_terms(output: Any, reference: Any, target: Any) -> dict[str, Tensor]:
+    """Accuracies are in percent. They and `ce_loss` need class labels."""
+    terms = {"data_loss": distillation_loss(output, reference, target)}
+    if (logits := class_logits(output, target)) is not None:
+        hits = logits.topk(min(5, logits.shape[1])).indices == target.to(logits.device)[:, None]
+        terms["ce_loss"] = label_loss(logits.detach(), target)
+        terms["acc"], terms["acc5"] = (100 * h.any(1).float().mean() for h in (hits[:, :1], hits))
+    return terms
+
+
+def work_meters(program: Program, batches: Sequence[Batch]) -> dict[str, float]:
+    counts = count_operations(program, metering_batch(batches), Widths(codes=codes_of(program)))
+    return read_meters(counts.layers)
+
+
+def codes_of(program: Program) -> dict[str, Tensor]:
+    stored = program.tensors.items()
+    return {name.removesuffix(":codes"): x for name, x in stored if name.endswith(":codes")}
+
+
+@torch.no_grad()
+def validate(program: Program, reference: Program, batches: Sequence[Batch]) -> dict[str, float]:
+    means: Any = Counter()
+    for batch in batches:
+        share = len(batch) / sum(map(len, batches))
+        terms = quality_terms(run(program, batch), run(reference, batch), batch.target)
+        means.update({name: share * float(value) for name, value in terms.items()})
+    return {**means, **work_meters(program, batches)}
+
+
+def best_epoch(history: Sequence[Mapping[str, float]]) -> int:
+    """From 1: the one with the highest validation accuracy, and then the lowest loss."""
+    ranks = [(epoch.get("valid/acc", 0), -epoch["valid/data_loss"]) for epoch in history]
+    return 1 + ranks.index(max(ranks))
