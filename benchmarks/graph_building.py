@@ -1,6 +1,7 @@
 """Time and memory from a module to its PyG graph, and how both grow with depth.
 
-That covers capture, coupling, the trial cut, and the full features from two images.
+`Basic` covers capture, coupling, the trial cut and the six features of the weights. `Full` adds the
+features that two images give, forward and backward. Memory is the whole process's peak.
 """
 
 import argparse
@@ -34,10 +35,12 @@ def measure(name: str) -> str:
     sample = [Batch((torch.randn(2, 3, side, side),))]
     start = time.perf_counter()
     analysis = analyse(model, sample)
-    graph = GNNScorer.untrained().graph(analysis, analysis.price("macs"))
-    seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return f"| {name} | {graph.num_nodes:,} | {graph.num_edges:,} | {seconds:.1f} | {peak:.2f} |"
+    cells = []
+    for features in ("basic", "full"):
+        graph = GNNScorer.untrained(features).graph(analysis, analysis.price("macs"))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        cells.append(f"{time.perf_counter() - start:.1f} s, {peak:.2f} GB")
+    return f"| {name} | {graph.num_nodes:,} | {graph.num_edges:,} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
@@ -48,6 +51,6 @@ if __name__ == "__main__":
     if name := parser.parse_args().name:
         print(measure(name))
     else:
-        print("| Network | Nodes | Edges | Seconds | Peak GB |\n|---|---|---|---|---|", flush=True)
+        print("| Network | Nodes | Edges | Basic | Full |\n|---|---|---|---|---|", flush=True)
         for name in NETWORKS:
             subprocess.run([sys.executable, __file__, name], check=True)
