@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from energy import (
@@ -134,24 +135,29 @@ def with_times(
 ) -> Profile:
     """`bench` is for the CPU. A model on a GPU is timed there too, at the same batch."""
     [cpu] = time_interleaved([bench.stopwatch(model, signature)])
-    program, on_gpu = profile.program, device_of(model).type == "cuda"
+    gpu_ms = gpu_time(model, signature, bench.batch)
+    return replace(
+        with_layer_times(profile, bench.batch, trace),
+        cpu_ms=cpu.median,
+        cpu_ms_spread=cpu.spread,
+        gpu_ms=gpu_ms,
+        timing=str(bench),
+    )
+
+
+def with_layer_times(profile: Profile, batch_size: int, trace: Path | None = None) -> Profile:
+    program = profile.program
+    on_gpu = any(tensor.is_cuda for tensor in program.tensors.values())
     example = program.signature.example
-    batch = example if program.fixed_batch else example.resized(bench.batch)
+    batch = example if program.fixed_batch else example.resized(batch_size)
     on_cpu = program.with_tensors({name: tensor.cpu() for name, tensor in program.tensors.items()})
-    cpu_times = time_operators(on_cpu, batch.to(bench.device), None if on_gpu else trace)
+    cpu_times = time_operators(on_cpu, batch.to(torch.device("cpu")), None if on_gpu else trace)
     gpu_times = time_operators(program, batch, trace) if on_gpu else {}
     layers = tuple(
         replace(x, cpu_ms=cpu_times[x.counts.op], gpu_ms=gpu_times.get(x.counts.op))
         for x in profile.layers
     )
-    return replace(
-        profile,
-        layers=layers,
-        cpu_ms=cpu.median,
-        cpu_ms_spread=cpu.spread,
-        gpu_ms=gpu_time(model, signature, bench.batch),
-        timing=str(bench),
-    )
+    return replace(profile, layers=layers)
 
 
 def gpu_time(model: nn.Module, signature: Signature, batch: int) -> float | None:

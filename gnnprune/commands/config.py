@@ -1,14 +1,16 @@
 """`settings.yaml`: a run's settings as a file that people read, edit and replay with `--config`."""
 
 import platform
+import shlex
 from collections.abc import Mapping
+from dataclasses import fields
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from gnnprune.settings import PER_NETWORK, flag
+from gnnprune.settings import PER_NETWORK, Common, flag
 from trainloop import FORMAT, InputError, check_format, read_yaml, write_text, yaml_entries
 
 CONFIG_FILE = "settings.yaml"
@@ -30,6 +32,19 @@ def write_config(folder: Path, command: str, settings: Mapping[str, Any]) -> Non
     content = {"format": FORMAT, "command": command, **options, "versions": versions}
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
     write_text(folder / CONFIG_FILE, text)
+
+
+def command_line(command: str, settings: Common) -> str:
+    """The command with each option that differs from its default."""
+    words = ["gnnprune", command]
+    for item in fields(settings):
+        value = getattr(settings, item.name)
+        if item.name == "precisions":
+            words += [flag(item.name), ",".join(map(str, value)) or "none"]
+        elif value != item.default:
+            parts = value if isinstance(value, tuple) else () if value is True else (value,)
+            words += [flag(item.name), *map(str, parts)]
+    return shlex.join(words)
 
 
 def _version(library: str) -> str:

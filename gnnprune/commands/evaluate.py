@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from energy import Bench, LatencyTable, find_hardware
+from gnnprune.commands.config import command_line
+from gnnprune.commands.file_times import with_cpu_times
 from gnnprune.commands.inheritance import with_training_run
 from gnnprune.commands.runs import SCORER_FILE, canonical, find_earlier, hold_run
 from gnnprune.commands.subject import open_subject
@@ -13,6 +15,7 @@ from gnnprune.commands.sweep import Sweep
 from gnnprune.commands.terminal import say
 from gnnprune.quantizing import QuantizationJob
 from gnnprune.reports.curves import write_sweep
+from gnnprune.reports.page import REPORT_FILE, write_report
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
 from gnnprune.reports.table import closing_table
 from gnnprune.scoring import find_scorer
@@ -72,7 +75,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         if not any(run.stages for run in record.runs):
             raise InputError(str(record.runs[0].error))
         this.finish()
-    say(f"\n{closing_table(record)}\nFiles:   {this.folder}")
+    say(f"\n{closing_table(record)}\nReport:  {this.folder / REPORT_FILE}")
     if settings.data == "demo":
         say(_DEMO_NOTE)
 
@@ -94,9 +97,15 @@ def _sweep(sweep: Sweep, budgets: list[Budget], refusals: dict[Budget, str]) -> 
         record = replace(record, runs=(*record.runs, result))
         record.write(folder)
     if is_leader():
-        record = sweep.with_cpu_times(record)
+        say("Timing the ONNX files.")
+        record = with_cpu_times(record, folder, sweep.analysis, sweep.settings.latency_batch)
         record.write(folder)
         write_sweep(folder, record)
+        # Without a run of its own, a repeat must not take up the scorer of a newer one.
+        settings = (
+            sweep.settings if sweep.settings.run else replace(sweep.settings, scorer=record.scorer)
+        )
+        write_report(folder, record, command_line("evaluate", settings))
     return record
 
 

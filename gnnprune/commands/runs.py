@@ -31,6 +31,7 @@ _OWN_ENTRIES = (
     ORIGINAL_FILE,
     "results.json",
     "results.tsv",
+    "report.html",
     "tensorboard",
     "checkpoints",
 )

@@ -1,27 +1,25 @@
 """Taking one network through each budget's stages, and measuring every stage."""
 
 import math
-import tempfile
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from torch import nn
 
-from energy import onnx_stopwatch, time_interleaved
 from gnnprune.commands.quantized_training import build_quantized
 from gnnprune.commands.runs import Run
 from gnnprune.commands.subject import Subject
 from gnnprune.commands.terminal import say
-from gnnprune.profiling import Profile, count_costs, gpu_time
+from gnnprune.profiling import Profile, count_costs, gpu_time, with_layer_times
 from gnnprune.quantizing import QuantizationJob
+from gnnprune.reports.breakdown import Breakdown
 from gnnprune.reports.machine import describe_machine
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.results import Pruned, Result
 from gnnprune.saved import ONNX_FILE
 from gnnprune.settings import EvaluateSettings
 from gnnprune.stages import PruneStage, Target
-from graphs import export_onnx
 from pruning import (
     Analysis,
     Budget,
@@ -63,6 +61,10 @@ class Sweep:
         price = self.analysis.price(self.settings.budgets[0][0])
         return Planner(self.analysis, agreed(lambda: self.scorer(self.analysis, price)), self.shape)
 
+    @cached_property
+    def _original(self) -> Profile:
+        return with_layer_times(self._costs(self.analysis.model), self.settings.latency_batch)
+
     def announce_retraining(self, budgets: int) -> None:
         if (epochs := self.settings.retrain_epochs) and budgets:
             batches = self.subject.train.for_training(self.settings.batch_size)
@@ -73,8 +75,7 @@ class Sweep:
             )
 
     def start_record(self, scorer_name: str) -> Record:
-        model = self.analysis.model
-        costs = self._costs(model)
+        model, costs = self.analysis.model, self._original
         original = self._measure("original", model, costs, self.analysis.coupling.count)
         return Record(
             network=str(self.settings.net),
@@ -109,11 +110,17 @@ class Sweep:
         chosen = pruned.cut.choice
         achieved = chosen.achieved
         if budget.kind == "energy":
-            achieved = None if settings.precisions else costs.energy_pj / self._original_pj
+            achieved = None if settings.precisions else costs.energy_pj / self._original.energy_pj
         result = BudgetRun(
             budget, name, stages, None, achieved, chosen.basis or None, len(chosen.branches)
         )
-        return self._with_quantized(result, pruned) if settings.precisions else result
+        result, last = (
+            self._with_quantized(result, pruned) if settings.precisions else (result, None)
+        )
+        timed = with_layer_times(costs, settings.latency_batch)
+        layers = Breakdown.of(self._planner, pruned.cut, self._original, timed, last or costs)
+        layers.write(self.run.folder / name)
+        return result
 
     def _choice(self, stage: PruneStage, name: str) -> Choice:
         """A resumed run must go on with the widths that it had, whatever a new timing would say."""
@@ -122,7 +129,9 @@ class Sweep:
             stage.choose().write(path)
         return Choice.read(path)
 
-    def _with_quantized(self, result: BudgetRun, pruned: Pruned) -> BudgetRun:
+    def _with_quantized(
+        self, result: BudgetRun, pruned: Pruned
+    ) -> tuple[BudgetRun, Profile | None]:
         settings, name = self.settings, str(result.folder)
         job = QuantizationJob.start(
             pruned, self.analysis.sample, settings, energy=pruned.energy, seed=settings.seed
@@ -132,7 +141,7 @@ class Sweep:
             job.quantizing.sensitivities = agreed(lambda: job.quantizing.sensitivities)
         except InputError as error:
             say(str(error))
-            return replace(result, error=str(error))
+            return replace(result, error=str(error)), None
         tiny = build_quantized(job, policy, self.subject, self.run, name)
         adopt_leaders_tensors(tiny.model)
         write_sensitivities(self.run.folder / name, tiny.sensitivities)
@@ -140,39 +149,9 @@ class Sweep:
         stage = self._measure(f"{name} quantized", tiny.model, costs, channels)
         _write(tiny, self.run.folder / name / "quantized")
         achieved = tiny.quantization.achieved if pruned.energy else result.achieved
-        return replace(result, stages={**result.stages, "quantized": stage}, achieved=achieved)
-
-    @cached_property
-    def _original_pj(self) -> float:
-        return count_costs(
-            self.analysis.model, self.analysis.sample, self.target.hardware
-        ).energy_pj
-
-    def with_cpu_times(self, record: Record) -> Record:
-        """Time all the exported files in turns, so that they are compared under the same load."""
-        say("Timing the ONNX files.")
-
-        def file_of(run: BudgetRun, stage: str) -> Path:
-            # Retraining changes no shape, so one file stands for the stages before and after it.
-            kind = "quantized" if stage == "quantized" else "pruned"
-            return self.run.folder / str(run.folder) / kind / ONNX_FILE
-
-        with tempfile.TemporaryDirectory() as folder:
-            original = Path(folder) / ONNX_FILE
-            export_onnx(self.analysis.model, self.analysis.signature, original)
-            files = [original, *dict.fromkeys(file_of(r, s) for r in record.runs for s in r.stages)]
-            batch = self.analysis.signature.example.resized(self.settings.latency_batch)
-            stopwatches = [onnx_stopwatch(file, batch) for file in files]
-            times = dict(zip(files, time_interleaved(stopwatches), strict=True))
-
-        def timed(stage: Stage, file: Path) -> Stage:
-            return replace(stage, cpu_ms=times[file].median, cpu_ms_spread=times[file].spread)
-
-        runs = tuple(
-            replace(run, stages={n: timed(s, file_of(run, n)) for n, s in run.stages.items()})
-            for run in record.runs
-        )
-        return replace(record, original=timed(record.original, original), runs=runs)
+        return replace(
+            result, stages={**result.stages, "quantized": stage}, achieved=achieved
+        ), costs
 
     def _retrained(self, pruned: Pruned, name: str) -> Pruned:
         settings = self.settings

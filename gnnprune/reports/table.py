@@ -26,21 +26,27 @@ def closing_table(record: Record) -> str:
     for run in record.runs:
         stages |= {f"{run.folder} {name}": stage for name, stage in run.stages.items()}
     rows = [[name, *(show(stage) for show in columns.values())] for name, stage in stages.items()]
+    facts = (f"{name + ':':9}{text}" for name, text in sources(record).items())
+    return "\n".join([align([["", *columns], *rows]), *remarks(record), "", *facts])
+
+
+def sources(record: Record) -> dict[str, str]:
     left_out = f", without {', '.join(record.uncounted)}" if record.uncounted else ""
-    lines = [
-        align([["", *columns], *rows]),
-        *(run.error for run in record.runs if run.error),
-        *filter(None, (_remark(run, record.original) for run in record.runs)),
-        "",
-        f"Network: {record.network}",
-        f"Weights: {record.weights}",
-        f"Data:    {record.data}",
-        f"Scorer:  {record.scorer}",
-        f"Machine: {record.machine}",
-        f"Time:    {record.timing}",
-        f"Energy:  an estimate per sample, by the {record.energy_model} model{left_out}",
-    ]
-    return "\n".join(lines)
+    return {
+        "Network": record.network,
+        "Weights": record.weights,
+        "Data": record.data,
+        "Scorer": record.scorer,
+        "Machine": record.machine,
+        "Time": record.timing,
+        "Energy": f"an estimate per sample, by the {record.energy_model} model{left_out}",
+    }
+
+
+def remarks(record: Record) -> list[str]:
+    """Budgets that were not met, those that were measured, and cuts that gave little speed."""
+    texts = (text for run in record.runs for text in (run.error, _remark(run, record.original)))
+    return [text for text in texts if text]
 
 
 def _remark(run: BudgetRun, original: Stage) -> str:
