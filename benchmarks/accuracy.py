@@ -75,14 +75,16 @@ class Trial:
 
     def ours(self, method: str, kept: float, epochs: int) -> nn.Module:
         analysis = self.analysis
-        model, _ = prune_to(analysis, self.scores(method), Budget("macs", kept))
+        model, cut = prune_to(analysis, self.scores(method), Budget("macs", kept))
         if not epochs:
             return model
         schedule, example = (
             Schedule(epochs, EvaluateSettings.retrain_lr),
             analysis.signature.example,
         )
-        return retrain(model, analysis.model, self.train, example, schedule, seed=analysis.seed)
+        return retrain(
+            model, analysis.model, self.train, example, schedule, taps=cut.taps, seed=analysis.seed
+        )
 
     def peer(self, kept: float, epochs: int) -> nn.Module:
         cuts = (partial(_peer_cut, self.analysis, criterion, kept) for criterion in CRITERIA)

@@ -191,6 +191,7 @@ def retrain(
         result.signature.example,
         schedule,
         parts=result.parts,
+        taps=result.cut.taps,
         loss=loss,
         seed=seed,
     )

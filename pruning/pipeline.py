@@ -13,6 +13,7 @@ from pruning.budget import Budget
 from pruning.choice import Choice
 from pruning.removal import with_stubs
 from pruning.surgery import cut
+from pruning.taps import Tap, find_taps
 from trainloop import InputError, seeded
 
 
@@ -31,7 +32,7 @@ class Cut:
     """What was asked and achieved. Each pair is (before, after).
 
     `why_parts` is the reason, if only parts of the network could be captured. `stubs` are the
-    layers of the residual branches that went.
+    layers of the residual branches that went, and `taps` are for retraining.
     """
 
     budget: Budget
@@ -43,6 +44,7 @@ class Cut:
     choice: Choice = field(compare=False, repr=False)
     why_parts: str = ""
     stubs: tuple[str, ...] = ()
+    taps: tuple[Tap, ...] = field(default=(), compare=False, repr=False)
 
 
 def prune_by(
@@ -101,6 +103,7 @@ def _describe(
         choice,
         analysis.program.why_parts,
         tuple(name for removal in removals for name in removal.stubs),
+        find_taps(analysis.program, coupling, choice.kept, choice.branches),
     )
 
 

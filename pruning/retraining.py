@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from graphs import Part, as_captured, parts_inputs
+from pruning.taps import Tap, tapped
 from trainloop import (
     Batch,
     EpochBatches,
@@ -32,6 +33,9 @@ from trainloop import (
     working_copy,
 )
 
+# Beside a classifier's loss. Any other network's is a relative error, as a tap's is.
+_TAP_WEIGHT = 300
+
 
 def retrain(
     model: nn.Module,
@@ -41,16 +45,17 @@ def retrain(
     schedule: Schedule,
     *,
     parts: Sequence[Part] = (),
+    taps: Sequence[Tap] = (),
     loss: Loss | None = None,
     seed: int = 0,
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
 ) -> nn.Module:
     """A retrained copy of `model`. The loss is distillation, at the outputs of `parts` if there
-    are any, plus the user's `loss`, or else cross-entropy given class labels."""
+    are any and at the `taps`, plus the user's `loss`, or else cross-entropy given class labels."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("No parameter has requires_grad=True, so there is nothing to retrain.")
-    student, objective = _student(model, original, example, parts, loss)
+    student, objective = _student(model, original, example, parts, taps, loss)
     fit(
         student,
         objective,
@@ -68,7 +73,7 @@ def seconds_per_epoch(original: nn.Module, batches: EpochBatches) -> float:
     """Times training steps of the unpruned network, which bounds those of any cut of it."""
     with seeded(0):
         batch = next(iter(batches)).to(device_of(original))
-        student, objective = _student(original, original, batch, (), None)
+        student, objective = _student(original, original, batch, (), (), None)
         student.train().requires_grad_()
         seconds = []
         for _ in range(3):
@@ -99,7 +104,12 @@ class _Student(nn.Module):
 
 
 def _student(
-    model: nn.Module, original: nn.Module, example: Batch, parts: Sequence[Part], loss: Loss | None
+    model: nn.Module,
+    original: nn.Module,
+    example: Batch,
+    parts: Sequence[Part],
+    taps: Sequence[Tap],
+    loss: Loss | None,
 ) -> tuple[_Student, Objective]:
     student, teacher = working_copy(model), working_copy(original).to(device_of(model))
     for network in (student, teacher):
@@ -112,13 +122,17 @@ def _student(
                 # This batch took a path past the parts, so it has nothing to teach them.
                 return {"loss": torch.zeros((), requires_grad=True)}
             batch = found
-        with torch.no_grad():
-            reference = batch.map(torch.clone).feed(as_captured(teacher, parts))
-        output = batch.feed(as_captured(student, parts))
+        with tapped(student, teacher, taps) as errors:
+            with torch.no_grad():
+                reference = batch.map(torch.clone).feed(as_captured(teacher, parts))
+            output = batch.feed(as_captured(student, parts))
         total = distillation_loss(output, reference, batch.target)
+        classifies = class_logits(output, batch.target) is not None
+        if errors:
+            total = total + (_TAP_WEIGHT if classifies else 1) * torch.stack(errors).mean()
         if loss:
             total = total + user_loss(loss, output, batch.target)
-        elif class_logits(output, batch.target) is not None:
+        elif classifies:
             total = total + label_loss(output, batch.target)
         return {"loss": total}
 

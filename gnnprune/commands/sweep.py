@@ -161,6 +161,7 @@ class Sweep:
             self.subject.train.for_training(settings.batch_size),
             pruned.signature.example,
             Schedule(settings.retrain_epochs, settings.retrain_lr, decay=settings.retrain_decay),
+            taps=pruned.cut.taps,
             seed=settings.seed,
             checkpoint=self.run.checkpoint(name),
         )

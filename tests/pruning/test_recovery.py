@@ -5,6 +5,7 @@ from torch import nn
 from gnnprune.zoo import CifarResNet
 from pruning import Budget, prune_to, retrain
 from pruning.ridge import Targets, fit_ridge
+from pruning.taps import tapped
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
 from trainloop import Batch, Batches, Schedule
 
@@ -74,3 +75,17 @@ def test_transposed_and_normalised_weights_are_refitted(reader):
     analysis, x = analysed(model), torch.randn(8, 3, 8, 8)
     scores = torch.ones(4).index_fill(0, analysis.coupling.axes["0.weight"][0][:1], 0)
     assert relative_error(prune_to(analysis, scores, Budget("prune", 0.25))[0](x), model(x)) < 0.01
+
+
+def test_taps_compare_each_blocks_kept_channels_and_leave_no_hook():
+    model = as_if_trained(CifarResNet(1, classes=4))
+    analysis, x = analysed(model), torch.randn(4, 3, 8, 8)
+    small, cut = prune_to(analysis, torch.rand(analysis.coupling.count), Budget("prune", 0.4))
+    with tapped(small, model, cut.taps) as errors:
+        model(x), small(x)
+    kept = next(layer.kept for layer in cut.layers if layer.layer == "layer1.0.conv2")
+    wanted, actual = (m.layer1(m.bn1(m.conv1(x)).relu()) for m in (model, small))
+    assert len(kept) < 16
+    assert [tap.module for tap in cut.taps] == ["layer1.0", "layer2.0", "layer3.0"]
+    assert errors[0].item() == pytest.approx(relative_error(actual, wanted[:, kept]) ** 2, 1e-4)
+    assert not any(part._forward_hooks for part in (*model.modules(), *small.modules()))
