@@ -59,7 +59,7 @@ class LayerCounts:
     set_bits: float | None = None
     input_bits: int = FLOAT_BITS
     output_bits: int = FLOAT_BITS
-    weight_bits: int = FLOAT_BITS
+    weight_bits: float = FLOAT_BITS
     op: str = ""
 
     @property
@@ -71,7 +71,7 @@ class LayerCounts:
         """Whether a runtime would compute it on the way out of the operator before it."""
         return self.kind in _FUSED
 
-    def at_bits(self, weights: int, inputs: int | None = None) -> "LayerCounts":
+    def at_bits(self, weights: float, inputs: int | None = None) -> "LayerCounts":
         """At other widths. Set bits are estimated as proportional to the magnitude's bits."""
         scale = (weights - 1) / (self.weight_bits - 1)
         sac, ones = (

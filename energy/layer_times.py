@@ -1,5 +1,6 @@
 """Each operator's time in PyTorch, from `torch.profiler`."""
 
+import os
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -28,6 +29,8 @@ def time_operators(program: Program, batch: Batch, trace: Path | None = None) ->
         with record_function(op.name):
             return op.target(*args, **kwargs)
 
+    # The profiler's library reads this when it first starts, and else logs each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     on_gpu = Execution.start(program, batch).device.type == "cuda"
     for _ in range(_WARM_UP):
         run(program, batch)

@@ -39,9 +39,9 @@ from gnnprune.settings import (
     ScorerSettings,
     SettingsError,
 )
-from gnnprune.stages import PruneStage, Target
+from gnnprune.stages import PruneStage, Target, check_reachable
 from graphs import Signature
-from pruning import Budget, LayerRatios, Planner, Scorer, Shape, analyse, check_reachable
+from pruning import Budget, LayerRatios, Planner, Scorer, Shape, analyse
 from quant import EnergyLimit, Quantizer, Training, read_overrides
 from trainloop import (
     Batches,
@@ -122,7 +122,7 @@ def prune(
     ).check_prunable()
     analysis = replace(analysis, refits=refit)
     before = measure_metric(analysis.model, metric, sample) if metric else None
-    check_reachable(analysis, budget, shape)
+    check_reachable(analysis, budget, shape, target)
     planner = Planner(analysis, score(analysis, analysis.price(budget.kind)), shape)
     result = PruneStage(planner, budget, target, refit).run(Origin())
     if metric and before is not None:

@@ -52,9 +52,14 @@ class EnergySearch:
             choice, achieved=achieved, basis=f"estimated by the {self.hardware.name} model"
         )
 
+    def check_reachable(self) -> None:
+        self._cut_for(min(self.settings.precisions, default=None), corrected=False)
+
     def _with_bits(self) -> Choice:
         low, high = min(self.settings.precisions), max(self.settings.precisions)
-        widths = sorted({low, high, *(bits for bits in _MEAN_BITS if low < bits < high)})
+        # A little above the lowest precision, the few most sensitive layers can leave it.
+        between = (bits for bits in (low + 0.25, *_MEAN_BITS) if low < bits < high)
+        widths = sorted({low, high, *between})
         # Widths that need no cut at all are one candidate, the last of them.
         uncut = [b for b in widths if _fraction(self._uncut, b) <= self.budget.value]
         first, *others = widths[max(0, len(uncut) - 1) :]
@@ -70,7 +75,7 @@ class EnergySearch:
             best, least = choice, loss
         return best
 
-    def _cut_for(self, bits: int | None) -> Choice:
+    def _cut_for(self, bits: float | None, *, corrected: bool = True) -> Choice:
         analysis = self.planner.analysis
         widths = Widths(default=ACTIVATION_BITS) if bits else None
         counts = count_operations(analysis.program, metering_batch(analysis.sample), widths)
@@ -88,7 +93,7 @@ class EnergySearch:
         return self.planner.meet(
             self.budget,
             energy_terms(counts, self.hardware, analysis.program, analysis.coupling),
-            measure,
+            measure if corrected else None,
             margin=_DRIFT_MARGIN if sees_zeros else 1.0,
             start=_fraction(self._uncut, bits) if bits else 1.0,
             refit=self.refit and sees_zeros,
@@ -127,7 +132,7 @@ class EnergySearch:
         return count_costs(model, sample, self.hardware).energy_pj
 
 
-def _fraction(problem: Problem, bits: int) -> float:
+def _fraction(problem: Problem, bits: float) -> float:
     """Of the original's energy, at this mean width. It may lie between two precisions."""
     sizes = (
         np.interp(bits, sorted(own), [own[precision].size for precision in sorted(own)])

@@ -7,7 +7,7 @@ from gnnprune.energy_search import EnergySearch
 from gnnprune.results import Pruned
 from gnnprune.saved import Origin
 from gnnprune.settings import QuantizationSettings
-from pruning import Budget, Choice, Planner, prune_by
+from pruning import Analysis, Budget, Choice, Planner, Shape, prune_by
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,28 @@ class Target:
     quantization: QuantizationSettings
 
 
+def check_reachable(analysis: Analysis, budget: Budget, shape: Shape, target: Target) -> None:
+    """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
+    cheapest = -analysis.cost(budget.kind).per_set.log1p()
+    PruneStage(Planner(analysis, cheapest, shape), budget, target).check_reachable()
+
+
 @dataclass(frozen=True)
 class PruneStage:
     planner: Planner
     budget: Budget
     target: Target
     refit: bool = True
+
+    def check_reachable(self) -> None:
+        """Raise `UnreachableBudget` if that shows without a clock. Any scores serve for this."""
+        planner, budget = self.planner, self.budget
+        if budget.kind == "energy":
+            self._energy_search().check_reachable()
+        elif budget.kind != "latency":
+            planner.choose(budget, planner.analysis.coupling)
+        elif self.target.table:
+            self.choose()
 
     def choose(self) -> Choice:
         """For a budget that is measured, which takes a while and may differ from run to run."""

@@ -6,7 +6,7 @@ from pruning.choice import Choice, choose, cut_to_limit
 from pruning.measured import energy_terms
 from pruning.patches import input_rows, random_places
 from pruning.pipeline import Cut, LayerCut, prune_by
-from pruning.planning import Planner, Shape, check_reachable, prune_to
+from pruning.planning import Planner, Shape, prune_to
 from pruning.protection import LayerRatios
 from pruning.refitting import refit
 from pruning.retraining import retrain, seconds_per_epoch
@@ -29,7 +29,6 @@ __all__ = [
     "Stub",
     "UnreachableBudget",
     "analyse",
-    "check_reachable",
     "choose",
     "cut",
     "cut_to_limit",

@@ -193,16 +193,6 @@ def _next_aim(measured: dict[float, float], goal: float) -> float:
     return predicted * math.pow(target / actual, len(measured))
 
 
-def check_reachable(analysis: Analysis, budget: Budget, shape: Shape) -> None:
-    """Raise `UnreachableBudget` before any scoring, if even the cheapest sets cost too much.
-
-    Time and energy show only when they are measured.
-    """
-    if not budget.is_measured:
-        cheapest = -analysis.cost(budget.kind).per_set
-        Planner(analysis, cheapest, shape).choose(budget, analysis.coupling)
-
-
 def prune_to(
     analysis: Analysis, scores: Tensor, budget: Budget, *, refit: bool = True
 ) -> tuple[nn.Module, Cut]:

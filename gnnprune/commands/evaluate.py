@@ -20,8 +20,8 @@ from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
 from gnnprune.reports.table import closing_table
 from gnnprune.scoring import find_scorer
 from gnnprune.settings import EvaluateSettings
-from gnnprune.stages import Target
-from pruning import Analysis, Budget, Shape, UnreachableBudget, check_reachable
+from gnnprune.stages import Target, check_reachable
+from pruning import Analysis, Budget, Shape, UnreachableBudget
 from trainloop import InputError, agreed, is_leader
 
 _DEMO_NOTE = """
@@ -58,11 +58,9 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         job.quantizing.sizes.room(settings.target or 1.0)
     budgets = [Budget(*budget) for budget in settings.budgets]
     shape = Shape(settings.align, settings.keep_branches)
-    refusals = _refusals(analysis, budgets, shape)
-    if table:
-        table.check_covers(analysis.program)
     bench = Bench.for_model(analysis.model, settings.runtime, settings.latency_batch)
     target = Target(bench, table, hardware, settings)
+    refusals = _refusals(analysis, budgets, shape, target)
 
     with hold_run("evaluate", settings, out, earlier) as this:
         say(f"{settings.net} on {subject.describe_data()}")
@@ -115,12 +113,14 @@ def _scorer_name(settings: EvaluateSettings) -> str:
     return str(Path(settings.run) / SCORER_FILE) if settings.run else "bundled"
 
 
-def _refusals(analysis: Analysis, budgets: list[Budget], shape: Shape) -> dict[Budget, str]:
+def _refusals(
+    analysis: Analysis, budgets: list[Budget], shape: Shape, target: Target
+) -> dict[Budget, str]:
     """Why each budget that cannot be met cannot. If that is all of them, it is an error."""
     refusals = {}
     for budget in budgets:
         try:
-            check_reachable(analysis, budget, shape)
+            check_reachable(analysis, budget, shape, target)
         except UnreachableBudget as error:
             refusals[budget] = str(error)
     if len(refusals) == len(budgets):

@@ -49,7 +49,9 @@ class Breakdown:
     ) -> "Breakdown":
         names = dict.fromkeys(layer.name for layer in original.layers if layer.macs)
         widths = {layer.layer: (layer.before, len(layer.kept)) for layer in cut.layers}
-        bits = {x.name: x.counts.weight_bits for x in last.layers if x.macs and x.counts.weights}
+        bits = {
+            x.name: round(x.counts.weight_bits) for x in last.layers if x.macs and x.counts.weights
+        }
 
         def totals(name: str, figure: str, after: Profile) -> tuple[float, float]:
             def own(layers: Sequence[LayerProfile]) -> float:

@@ -174,10 +174,12 @@ def test_evaluate_meets_an_energy_budget_and_profile_confirms_it(home, tmp_path)
         ("--latency-table missing.json", "only with --max-latency"),
         ("--max-latency 0.5 --latency-table missing.json", "does not exist"),
         ("--max-latency 0.5 --runtime tflite", "onnxruntime or torch"),
+        ("--max-energy 1e-5", "of the energy cannot be met"),
         ("--align 0", "--align must be above 0"),
         ("--hardware tpu", "not a file, nor one of"),
     ],
 )
 def test_a_mistake_is_refused(home, capsys, options, message):
-    assert command(f"{EVALUATE} {options}") == 2
+    assert command(f"{EVALUATE} {options} --out refused") == 2
+    assert not Path("refused").exists()
     assert message in capsys.readouterr().err
