@@ -134,7 +134,10 @@ def _peer_cut(analysis: Analysis, criterion: str, kept: float) -> nn.Module:
 def measure(options: argparse.Namespace, folder: Path) -> None:
     @cache
     def trial(seed: int) -> Trial:
-        names = {name: getattr(options, name) for name in ("net", "weights", "data", "calibration")}
+        names = {
+            name: getattr(options, name)
+            for name in ("net", "weights", "data", "mean", "std", "calibration")
+        }
         return Trial(open_subject(Common(**names, seed=seed)))
 
     runs = product(range(options.seeds), options.methods, options.budgets, options.epochs)
@@ -195,6 +198,8 @@ if __name__ == "__main__":
     parser.add_argument("--net", required=True)
     parser.add_argument("--weights")
     parser.add_argument("--data", required=True)
+    for option in ("--mean", "--std"):
+        parser.add_argument(option, nargs="+", type=float)
     parser.add_argument("--calibration", type=int, default=Common.calibration)
     parser.add_argument(
         "--methods", nargs="+", choices=(PEER, *READY, *TRAINED), default=(PEER, *READY)
