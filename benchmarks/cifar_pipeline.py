@@ -17,7 +17,6 @@ def onnx_accuracy(path: Path, data: str) -> float:
     """Percent correct on the test split, preprocessed as the file's own metadata says."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options)
     stored = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
     _, test = open_dataset(data, Path("data")).batches(Preprocessing(**stored))

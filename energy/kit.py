@@ -166,8 +166,8 @@ def check(folder: Path, model: Path, threads: int, max_latency: float | None) ->
     problems = []
     if not _difference(fast, plain) <= _KERNEL_TOLERANCE:
         problems.append(
-            "This machine's fast kernels give other outputs than its plain ones. For an int8 file "
-            "on a processor without VNNI, set the session option session.x64quantprecision to 1."
+            "This machine's fast kernels give other outputs than its plain ones. Full-range int8 "
+            "weights do that without VNNI: set the session option session.x64quantprecision to 1."
         )
     if max_latency and after.median > max_latency * before.median:
         problems.append(f"It takes {after.median / before.median:.3f} of the original's time.")

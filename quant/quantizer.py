@@ -47,15 +47,24 @@ class LayerQuantizer:
     bits: QBits
     per_channel: bool = True
     reconstruct: bool = True
+    full_range: bool = False
+
+    def code_bits(self, bits: int) -> int:
+        """The width that the codes fill. On x86 without VNNI, the sum of two products saturates
+        at 16 bits. So without `full_range`, 8-bit weights stay from -64 to 63."""
+        return bits if self.full_range or self._rounds_its_own_way else min(bits, 7)
 
     def round_weight(self, weight: Tensor, bits: int, axis: int) -> tuple[Tensor, Tensor]:
         """int8 codes of the weight's shape within `bits`, and a scale per index of `axis`."""
-        return quantize_weight(weight, bits, axis, self.per_channel)
+        return quantize_weight(weight, self.code_bits(bits), axis, self.per_channel)
 
     @property
     def reconstructs(self) -> bool:
-        own_rounding = type(self).round_weight is not LayerQuantizer.round_weight
-        return self.reconstruct and self.per_channel and not own_rounding
+        return self.reconstruct and self.per_channel and not self._rounds_its_own_way
+
+    @property
+    def _rounds_its_own_way(self) -> bool:
+        return type(self).round_weight is not LayerQuantizer.round_weight
 
 
 Factory = Callable[..., LayerQuantizer]
@@ -63,11 +72,17 @@ Factory = Callable[..., LayerQuantizer]
 
 
 def default_factory(
-    layer: nn.Module, name: str, bits: QBits, *, per_channel: bool = True, reconstruct: bool = True
+    layer: nn.Module,
+    name: str,
+    bits: QBits,
+    *,
+    per_channel: bool = True,
+    reconstruct: bool = True,
+    full_range: bool = False,
 ) -> LayerQuantizer:
-    if not isinstance(per_channel, bool) or not isinstance(reconstruct, bool):
-        raise InputError(f"{name}: per_channel and reconstruct are true or false.")
-    return LayerQuantizer(bits, per_channel, reconstruct)
+    if not all(isinstance(switch, bool) for switch in (per_channel, reconstruct, full_range)):
+        raise InputError(f"{name}: per_channel, reconstruct and full_range are true or false.")
+    return LayerQuantizer(bits, per_channel, reconstruct, full_range)
 
 
 class Quantizer:

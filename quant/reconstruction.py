@@ -92,7 +92,8 @@ def fitted_tensors(
     """The weight's codes and scale, and its float value; and the bias, corrected for the mean."""
     stored, axis = program.tensors[layer.weight], layer.layout.filter_axis
     if regression and layer.quantizer.reconstructs:
-        codes, scale = fit_codes(regression.weights, regression.gram, bits, thorough=thorough)
+        width = layer.quantizer.code_bits(bits)
+        codes, scale = fit_codes(regression.weights, regression.gram, width, thorough=thorough)
         codes = codes.reshape(stored.movedim(axis, 0).shape).movedim(0, axis)
         codes, scale = codes.to(torch.int8).contiguous(), scale.flatten()
     else:

@@ -88,7 +88,9 @@ def train_quantized(
     Returns the last epoch's weights, since the penalty on set bits grows to the end, and the
     meters of every epoch.
     """
-    copy = _FloatCopy(staged, [x for x in layers if x.weight in weight_bits], weight_bits)
+    layers = [layer for layer in layers if layer.weight in weight_bits]
+    widths = {x.weight: x.quantizer.code_bits(weight_bits[x.weight]) for x in layers}
+    copy = _FloatCopy(staged, layers, widths)
 
     schedule = Schedule(training.epochs, _PEAK_RATE, "adam")
     latest: deque[Batch] = deque(maxlen=1)

@@ -60,8 +60,5 @@ def same_weights(first, second):
 
 
 def run_onnx(path, **inputs):
-    options = onnxruntime.SessionOptions()
-    # Without this, full-range int8 weights saturate on processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     feed = {name: tensor.numpy() for name, tensor in inputs.items()}
-    return torch.from_numpy(onnxruntime.InferenceSession(path, options).run(None, feed)[0])
+    return torch.from_numpy(onnxruntime.InferenceSession(path).run(None, feed)[0])

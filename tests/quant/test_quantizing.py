@@ -134,3 +134,11 @@ def test_onnx_runtime_fuses_the_export_into_integer_kernels(tmp_path):
     onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
     kinds = Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
     assert (kinds["QLinearConv"], kinds["QLinearAdd"], kinds["Conv"]) == (7, 3, 0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"no_reconstruction": True}, {"qat_epochs": 1}])
+def test_int8_weights_cannot_saturate_unless_they_have_the_full_range(settings):
+    overrides = {"3": {"full_range": True}}
+    tiny = gnnprune.quantize(convnet(), images(), precisions=(8,), overrides=overrides, **settings)
+    safe, full = (tiny.model.program.tensors[f"{n}.weight:codes"].long().abs().max() for n in "03")
+    assert 60 < safe <= 64 < 120 < full
