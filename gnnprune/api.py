@@ -232,6 +232,8 @@ def quantize(
     pruned = model if isinstance(model, Pruned) else None
     if max_energy is not None and compression is not None:
         raise InputError("Give max_energy= or compression=, and not both.")
+    if hardware and max_energy is None:
+        raise InputError("hardware= has a use only with max_energy=.")
     if precisions is None and not quantizer and compression is None:
         inherited = pruned.precisions if pruned and (pruned.energy or not max_energy) else ()
         precisions = inherited or (ENERGY_PRECISIONS if max_energy else None)
@@ -256,15 +258,10 @@ def quantize(
         data = _rereadable(data, checked.training_epochs)
         batches = Batches(data, unpack)
     sample = draw_sample(data, calibration, seed=seed, unpack=unpack)
-    if max_energy is not None or (energy and hardware):
+    if max_energy is not None:
         chip = find_hardware(hardware or (energy.hardware if energy else None))
-        fraction = (
-            energy.fraction
-            if energy and max_energy is None
-            else Budget("energy", max_energy or 0).value
-        )
         original = count_costs(pruned.original if pruned else float_module(model), sample, chip)
-        energy = EnergyLimit(chip, original.energy_pj, fraction)
+        energy = EnergyLimit(chip, original.energy_pj, Budget("energy", max_energy).value)
     job = QuantizationJob.start(
         model, sample, checked, quantizer=quantizer, energy=energy, seed=seed
     )

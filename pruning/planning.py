@@ -116,7 +116,8 @@ class Planner:
             if predicted in tried and larger:
                 # Widths move in steps, so an aim can land on a network that was measured already.
                 aim = larger * (1 - 1e-6)
-            if shaped(analysis.coupling).achieved in tried:
+                predicted = shaped(analysis.coupling).achieved or 0
+            if predicted in tried:
                 break
             model, cut = prune_by(analysis, shaped, budget, refit=refit)
             predicted = cut.choice.achieved or 0

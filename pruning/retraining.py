@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from graphs import Part, as_captured, parts_inputs
+from pruning.norms import rebase_batch_norms
 from pruning.taps import Tap, tapped
 from trainloop import (
     Batch,
@@ -35,6 +37,10 @@ from trainloop import (
 
 # Beside a classifier's loss. Any other network's is a relative error, as a tap's is.
 _TAP_WEIGHT = 300
+# A few large steps only shake a refitted network out of its fit.
+_LEAST_WARM_UP = 100
+_LARGEST_GRADIENT = 25.0
+_REBASING_BATCHES = 4
 
 
 def retrain(
@@ -56,11 +62,18 @@ def retrain(
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("No parameter has requires_grad=True, so there is nothing to retrain.")
     student, objective = _student(model, original, example, parts, taps, loss)
+    with seeded(seed):
+        rebase_batch_norms(student.network, islice(batches, _REBASING_BATCHES))
     fit(
         student,
         objective,
         batches,
-        replace(schedule, mixed_precision=device_of(model).type == "cuda"),
+        replace(
+            schedule,
+            mixed_precision=device_of(model).type == "cuda",
+            least_warm_up=_LEAST_WARM_UP,
+            largest_gradient=_LARGEST_GRADIENT,
+        ),
         seed=seed,
         checkpoint=checkpoint,
         on_epoch=on_epoch,

@@ -105,7 +105,7 @@ def fit(
 
     def take_step(batch: Batch, step: Step) -> dict[str, float]:
         for group in optimizer.param_groups:
-            group["lr"] = schedule.rate(step.epoch, step.progress)
+            group["lr"] = schedule.rate(step.epoch, step.progress, all_steps)
         with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
             terms = forward(batch.to(device), step)
         values = total(torch.tensor([term.item() for term in terms.values()], dtype=torch.float64))
@@ -113,6 +113,8 @@ def fit(
         if not math.isfinite(means["loss"]):
             raise refuse(f"The loss became {means['loss']}", step.epoch)
         terms["loss"].backward()
+        if schedule.largest_gradient:
+            nn.utils.clip_grad_norm_(module.parameters(), schedule.largest_gradient)
         optimizer.step()
         optimizer.zero_grad()
         return means

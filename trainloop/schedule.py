@@ -19,7 +19,9 @@ class Schedule:
     """How long and how fast to train.
 
     `steps` multiplies the rate by 0.2 at 30%, 60% and 80% of the epochs. `one-cycle` rises to `lr`
-    over the first 15% of the steps, then falls to zero along a cosine.
+    over the first 15% of the steps, then falls to zero along a cosine. It rises no faster
+    than over `least_warm_up` steps, so a very short run stays below `lr`. Gradients are clipped to
+    `largest_gradient`, by their joint norm.
     """
 
     epochs: int
@@ -27,6 +29,8 @@ class Schedule:
     optimizer: Literal["adam", "sgd"] = "sgd"
     decay: Literal["constant", "steps", "one-cycle"] = "one-cycle"
     mixed_precision: bool = False
+    least_warm_up: int = 0
+    largest_gradient: float | None = None
 
     def __post_init__(self) -> None:
         if self.epochs < 1:
@@ -41,13 +45,13 @@ class Schedule:
             return optim.Adam(parameters, self.lr)
         return optim.SGD(parameters, self.lr, momentum=0.9, weight_decay=5e-4, nesterov=True)
 
-    def rate(self, epoch: int, progress: float) -> float:
-        """The learning rate in this epoch, when a fraction `progress` of all steps is done."""
+    def rate(self, epoch: int, progress: float, steps: int = 0) -> float:
+        """The learning rate in this epoch, when a fraction `progress` of all `steps` is done."""
         if self.decay == "constant":
             return self.lr
         if self.decay == "steps":
             drops = sum(epoch / self.epochs >= point for point in _STEP_POINTS)
             return self.lr * _STEP_FACTOR**drops
-        if progress < _WARM_UP:
-            return self.lr * progress / _WARM_UP
-        return self.lr * (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
+        rising = progress / max(_WARM_UP, self.least_warm_up / steps if steps else 0)
+        falling = (1 + math.cos(math.pi * max(0, progress - _WARM_UP) / (1 - _WARM_UP))) / 2
+        return self.lr * min(rising, falling)

@@ -4,6 +4,7 @@ from torch import nn
 
 from gnnprune.zoo import CifarResNet
 from pruning import Budget, prune_to, retrain
+from pruning.norms import rebase_batch_norms
 from pruning.ridge import Targets, fit_ridge
 from pruning.taps import tapped
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
@@ -89,3 +90,16 @@ def test_taps_compare_each_blocks_kept_channels_and_leave_no_hook():
     assert [tap.module for tap in cut.taps] == ["layer1.0", "layer2.0", "layer3.0"]
     assert errors[0].item() == pytest.approx(relative_error(actual, wanted[:, kept]) ** 2, 1e-4)
     assert not any(part._forward_hooks for part in (*model.modules(), *small.modules()))
+
+
+def test_rebased_batch_norms_give_the_same_function_in_both_modes():
+    model, x = convnet(), torch.randn(16, 3, 8, 8)
+    before = model(x)
+    rebase_batch_norms(model, [Batch((half,)) for half in x.chunk(2)])
+    assert relative_error(model(x), before) < 1e-5
+    assert relative_error(model.train()(x), before) < 1e-4
+
+
+def test_a_run_shorter_than_its_warm_up_stays_below_the_peak_rate():
+    schedule = Schedule(1, 1.0, least_warm_up=100)
+    assert [schedule.rate(0, 0.15, steps) for steps in (20, 1000)] == pytest.approx([0.03, 1])
