@@ -92,7 +92,7 @@ def test_a_disk_that_fills_at_any_point_loses_nothing(writes, home, tmp_path, mo
 def test_a_nan_loss_leaves_the_last_good_checkpoint(home, tmp_path, monkeypatch, capsys):
     real = loop.Schedule.rate
     monkeypatch.setattr(
-        loop.Schedule, "rate", lambda s, e, p: real(s, e, p) * (1e20 if e > 2 else 1)
+        loop.Schedule, "rate", lambda s, e, p, _steps: real(s, e, p) * (1e20 if e > 2 else 1)
     )
     assert command(f"{TRAIN} --out {tmp_path}") == 2
     assert "in epoch 4 of training the original" in capsys.readouterr().err
