@@ -8,6 +8,7 @@ from typing import Literal
 from torch import nn, optim
 
 from trainloop.errors import InputError
+from trainloop.muon import Muon
 
 _STEP_POINTS = (0.3, 0.6, 0.8)
 _STEP_FACTOR = 0.2
@@ -26,7 +27,7 @@ class Schedule:
 
     epochs: int
     lr: float
-    optimizer: Literal["adam", "sgd"] = "sgd"
+    optimizer: Literal["adam", "sgd", "muon"] = "sgd"
     decay: Literal["constant", "steps", "one-cycle"] = "one-cycle"
     mixed_precision: bool = False
     least_warm_up: int = 0
@@ -37,12 +38,14 @@ class Schedule:
             raise InputError(f"Training needs at least 1 epoch, not {self.epochs}.")
         if not 0 < self.lr < math.inf:
             raise InputError(f"The learning rate must be above 0, not {self.lr}.")
-        if self.optimizer not in ("adam", "sgd"):
-            raise InputError(f"The optimizer is adam or sgd, not '{self.optimizer}'.")
+        if self.optimizer not in ("adam", "sgd", "muon"):
+            raise InputError(f"The optimizer is adam, sgd or muon, not '{self.optimizer}'.")
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
         if self.optimizer == "adam":
             return optim.Adam(parameters, self.lr)
+        if self.optimizer == "muon":
+            return Muon(parameters, self.lr)
         return optim.SGD(parameters, self.lr, momentum=0.9, weight_decay=5e-4, nesterov=True)
 
     def rate(self, epoch: int, progress: float, steps: int = 0) -> float:

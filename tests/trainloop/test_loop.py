@@ -14,6 +14,7 @@ from trainloop import (
     read_tensors,
     write_tensors,
 )
+from trainloop.muon import orthogonalise
 
 
 def train(model, schedule, **options):
@@ -31,7 +32,7 @@ def test_training_learns_and_restores_the_mode():
     assert not model.training
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon"])
 def test_a_resumed_run_ends_with_the_same_weights(optimizer, tmp_path):
     start, schedule = convnet(), Schedule(4, 0.01, optimizer)
     unbroken, resumed, checkpoint = clone(start), clone(start), tmp_path / "state"
@@ -45,6 +46,20 @@ def test_a_resumed_run_ends_with_the_same_weights(optimizer, tmp_path):
         train(start, schedule, checkpoint=checkpoint, on_epoch=interrupt)
     assert train(resumed, schedule, checkpoint=checkpoint) == history
     assert same_weights(resumed, unbroken)
+
+
+def test_muon_learns_and_keeps_each_weights_norm():
+    model = convnet()
+    norms = {name: p.norm().item() for name, p in model.named_parameters() if p.ndim > 1}
+    train(model, Schedule(15, 0.1, "muon"))
+    assert measure_quality(model, Batches(images())).accuracy > 90
+    assert {n: model.get_parameter(n).norm().item() for n in norms} == pytest.approx(norms, 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(8, 30), (30, 8)])
+def test_orthogonalising_brings_every_singular_value_near_one(shape):
+    values = torch.linalg.svdvals(orthogonalise(100 * torch.randn(shape)))
+    assert 0.6 < values.min() <= values.max() < 1.25
 
 
 def test_a_loss_that_is_not_finite_stops_training():
