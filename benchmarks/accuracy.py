@@ -73,17 +73,20 @@ class Trial:
         )
         return scorer(self.analysis, self.analysis.price("macs"))
 
-    def ours(self, method: str, kept: float, epochs: int) -> nn.Module:
+    def ours(self, method: str, kept: float, epochs: int, checkpoint: Path) -> nn.Module:
         analysis = self.analysis
         model, cut = prune_to(analysis, self.scores(method), Budget("macs", kept))
         if not epochs:
             return model
-        schedule, example = (
-            Schedule(epochs, EvaluateSettings.retrain_lr),
-            analysis.signature.example,
-        )
         return retrain(
-            model, analysis.model, self.train, example, schedule, taps=cut.taps, seed=analysis.seed
+            model,
+            analysis.model,
+            self.train,
+            analysis.signature.example,
+            Schedule(epochs, EvaluateSettings.retrain_lr),
+            taps=cut.taps,
+            seed=analysis.seed,
+            checkpoint=checkpoint,
         )
 
     def peer(self, kept: float, epochs: int) -> nn.Module:
@@ -148,8 +151,10 @@ def measure(options: argparse.Namespace, folder: Path) -> None:
         start, this = time.perf_counter(), trial(seed)
         if method == "original":
             model = clone(this.analysis.model)
+        elif method == PEER:
+            model = this.peer(kept, epochs)
         else:
-            model = this.peer(kept, epochs) if method == PEER else this.ours(method, kept, epochs)
+            model = this.ours(method, kept, epochs, file.with_suffix(".safetensors"))
         seconds = time.perf_counter() - start
         prefer_channels_last(model, this.analysis.signature.example)
         accuracy = measure_quality(model, this.subject.test).accuracy

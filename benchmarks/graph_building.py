@@ -22,7 +22,8 @@ from trainloop import Batch
 NETWORKS = ("resnet50", "vit_b_16", "ResNet-56", "ResNet-542")
 
 
-def measure(name: str) -> str:
+def build_network(name: str) -> tuple[nn.Module, int]:
+    """With random weights, and the side of its images."""
     side = 224
     model: nn.Module
     if name.startswith("ResNet-"):
@@ -32,14 +33,22 @@ def measure(name: str) -> str:
     with torch.no_grad():
         # A classifier that starts at zero would pass no gradient.
         next(reversed([p for p in model.parameters() if p.ndim == 2])).normal_(std=0.02)
+    return model, side
+
+
+def peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def measure(name: str) -> str:
+    model, side = build_network(name)
     sample = [Batch((torch.randn(2, 3, side, side),))]
     start = time.perf_counter()
     analysis = analyse(model, sample)
     cells = []
     for features in ("basic", "full"):
         graph = GNNScorer.untrained(features).graph(analysis, analysis.price("macs"))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        cells.append(f"{time.perf_counter() - start:.1f} s, {peak:.2f} GB")
+        cells.append(f"{time.perf_counter() - start:.1f} s, {peak_gigabytes():.2f} GB")
     return f"| {name} | {graph.num_nodes:,} | {graph.num_edges:,} | {' | '.join(cells)} |"
 
 
