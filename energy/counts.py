@@ -17,17 +17,17 @@ from graphs import (
     REARRANGEMENTS,
     REDUCTIONS,
     RESHAPES,
+    SOFTMAXES,
     Op,
     Program,
     run,
     weight_layout,
 )
-from trainloop import Batch, tensors_in
+from trainloop import Batch, tensors_in, with_largest_samples
 
 FLOAT_BITS = 32
 METERING_SAMPLES = 16
 _FREE = {*COPIES, *RESHAPES, *REARRANGEMENTS, "quantize"}
-_SOFTMAXES = {"softmax", "log_softmax", "_softmax", "_log_softmax"}
 _FUSED = ACTIVATIONS | NORMS
 
 
@@ -126,7 +126,7 @@ class Widths:
 
 def metering_batch(sample: Sequence[Batch]) -> Batch:
     """A few of the largest samples, on which zeros are counted."""
-    largest = max(sample, key=lambda batch: batch.inputs[0][0].numel())
+    largest = with_largest_samples(sample)
     return largest.resized(max(2, min(len(largest), METERING_SAMPLES)))
 
 
@@ -220,6 +220,6 @@ def _elementwise(op: Op, read: int, written: int) -> tuple[int, int]:
         return written, 0
     if op.kind in ("mul", "div"):
         return 0, written
-    if op.kind in NORMS | _SOFTMAXES:
+    if op.kind in NORMS | SOFTMAXES:
         return written, written
     return (read, 0) if op.kind in POOLS | REDUCTIONS else (0, 0)

@@ -6,16 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from energy.hardware import ASICModel, BitAwareModel, HardwareModel, ShiftAddModel
-from trainloop import InputError, read_yaml, yaml_entries
+from trainloop import YAML_SWITCHES, InputError, read_yaml, yaml_entries
 
 _MODELS: dict[str, Any] = {
     "bit-aware": BitAwareModel(),
     "shift-add": ShiftAddModel(),
     "asic": ASICModel(),
 }
-_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
-    ("false", "no", "off"), False
-)
 
 
 def find_hardware(hardware: str | Path | HardwareModel | None) -> HardwareModel:
@@ -53,9 +50,9 @@ def _value(text: str, default: object, where: str) -> object:
     if isinstance(default, str):
         return text
     if isinstance(default, bool):
-        if text.lower() not in _SWITCHES:
+        if text.lower() not in YAML_SWITCHES:
             raise InputError(f"{where} is true or false, not '{text}'.")
-        return _SWITCHES[text.lower()]
+        return YAML_SWITCHES[text.lower()]
     # A comma before three digits may separate thousands, so only others are decimal ones.
     whole, _, digits = text.partition(",")
     plain = text if len(digits) == 3 and whole != "0" else text.replace(",", ".")

@@ -78,9 +78,10 @@ class LatencyTable:
         def shares(widths: np.ndarray, grid: list[int]) -> np.ndarray:
             return np.stack([np.interp(widths, grid, corner) for corner in np.eye(len(grid))], -1)
 
-        return lambda inputs, outputs: (shares(inputs, across) @ times * shares(outputs, down)).sum(
-            -1
-        )
+        def cost(inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+            return (shares(inputs, across) @ times * shares(outputs, down)).sum(-1)
+
+        return cost
 
 
 def measure_table(program: Program, bench: Bench, whole: kit.Stopwatch) -> LatencyTable:

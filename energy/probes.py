@@ -51,11 +51,8 @@ class Probe:
         probe = cls(shape[axis], program.examples[op.name].shape[axis], rows)
         if not (kernel := tuple(program.example(op.args[1]).shape[2:])):
             return probe
-
-        def per_axis(name: str) -> tuple[int, ...]:
-            return tuple(op.argument(name)) * (len(kernel) // len(op.argument(name)))
-
-        padding, dilation = op.argument("padding"), per_axis("dilation")
+        rank, padding = len(kernel), op.argument("padding")
+        dilation = op.per_axis("dilation", rank)
         reach = tuple(
             d * (k // 2) * (padding == "same") for d, k in zip(dilation, kernel, strict=True)
         )
@@ -63,8 +60,8 @@ class Probe:
             probe,
             places=tuple(shape[axis + 1 :]),
             kernel=kernel,
-            stride=per_axis("stride"),
-            padding=reach if isinstance(padding, str) else per_axis("padding"),
+            stride=op.per_axis("stride", rank),
+            padding=reach if isinstance(padding, str) else op.per_axis("padding", rank),
             dilation=dilation,
             groups=layout.groups,
             transposed=layout.transposed,

@@ -20,7 +20,7 @@ from gnnprune.quantizing import QuantizationJob
 from gnnprune.settings import QuantizationSettings
 from pruning import Budget, Choice, Planner, UnreachableBudget, energy_terms, prune_by
 from quant import ACTIVATION_BITS, EnergyLimit, Problem, judge
-from trainloop import Batch, device_of, first_samples, track
+from trainloop import Batch, both_ends, feed_copy, track
 
 _MEAN_BITS = (3, 4, 6)
 _SAMPLES = 256
@@ -102,17 +102,14 @@ class EnergySearch:
     @torch.no_grad()
     def _loss(self, choice: Choice) -> float:
         analysis = self.planner.analysis
-        half = max(1, min(_SAMPLES, sum(map(len, analysis.sample)) // 2))
-        fitted, judged = (first_samples(s, half) for s in (analysis.sample, analysis.sample[::-1]))
-        brief = replace(analysis, sample=fitted)
-        model, _ = prune_by(brief, lambda _: choice, self.budget, refit=self.refit)
+        fitted, judged = both_ends(analysis.sample, _SAMPLES)
+        model, _ = prune_by(
+            analysis, lambda _: choice, self.budget, refit=self.refit, sample=fitted
+        )
         job = self._job(model, fitted)
         job.quantizing.sensitivity_samples = _SENSITIVITY_SAMPLES
         network, _ = job.quantizing.build(job.best_policy())
-        inputs = [batch.to(device_of(model)) for batch in judged]
-        outputs, references = (
-            [batch.map(torch.clone).feed(m) for batch in inputs] for m in (network, analysis.model)
-        )
+        outputs, references = ([feed_copy(m, b) for b in judged] for m in (network, analysis.model))
         return judge(outputs, references, judged).loss
 
     @cached_property

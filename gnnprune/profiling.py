@@ -24,7 +24,7 @@ from gnnprune.reports.text import align
 from gnnprune.saved import stored_tensors
 from graphs import Program, Signature, capture_whole_or_parts
 from quant import QuantizedNetwork
-from trainloop import Batch, device_of, working_copy
+from trainloop import Batch, count_parameters, device_of, working_copy
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def count_costs(
         program, widths, params = model.program, model.widths, model.float_params
     else:
         program, _ = capture_whole_or_parts(working_copy(model), [Signature.of(sample).example])
-        widths, params = Widths(), sum(parameter.numel() for parameter in model.parameters())
+        widths, params = Widths(), count_parameters(model)
         batch = program.signature.example if program.parts or program.fixed_batch else batch
     counts = count_operations(program, batch, replace(widths, default=bits))
     layers = tuple(LayerProfile(c.layer, c.macs, hardware.energy_pj(c), c) for c in counts.layers)

@@ -15,6 +15,7 @@ from quant import Plan, QuantizedNetwork, fold
 from trainloop import (
     InputError,
     clone,
+    count_parameters,
     integer_attributes,
     named_tensors,
     read_json,
@@ -101,5 +102,5 @@ def _rebuild(
     program = fold(capture(working_copy(model), Signature.from_json(recipe["inputs"])))
     saved = recipe["quantization"]
     plan = Plan(saved["weight_bits"], tuple(saved["activations"]), saved["input_bits"])
-    params = sum(parameter.numel() for parameter in model.parameters())
+    params = count_parameters(model)
     return QuantizedNetwork.from_packed(program, plan, tensors, params)

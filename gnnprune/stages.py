@@ -1,6 +1,7 @@
 """The pruning that the Python API and `evaluate.py` share."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from energy import Bench, HardwareModel, LatencyTable
 from gnnprune.energy_search import EnergySearch
@@ -40,7 +41,7 @@ class PruneStage:
         """Raise `UnreachableBudget` if that shows without a clock. Any scores serve for this."""
         planner, budget = self.planner, self.budget
         if budget.kind == "energy":
-            self._energy_search().check_reachable()
+            self._energy_search.check_reachable()
         elif budget.kind != "latency":
             planner.choose(budget, planner.analysis.coupling)
         elif self.target.table:
@@ -50,7 +51,7 @@ class PruneStage:
         """For a budget that is measured, which takes a while and may differ from run to run."""
         if self.budget.kind == "latency":
             return self.planner.for_latency(self.budget, self.target.bench, self.target.table)
-        return self._energy_search().choose()
+        return self._energy_search.choose()
 
     def run(self, origin: Origin, choice: Choice | None = None) -> Pruned:
         analysis, budget = self.planner.analysis, self.budget
@@ -60,12 +61,13 @@ class PruneStage:
         else:
             model, cut = self.planner.prune(budget, refit=self.refit)
         precisions = self.target.quantization.precisions if budget.is_measured else ()
-        energy = self._energy_search().limit if budget.kind == "energy" and precisions else None
+        energy = self._energy_search.limit if budget.kind == "energy" and precisions else None
         parts = analysis.program.parts
         return Pruned(
             model, analysis.signature, origin, cut, analysis.model, parts, None, precisions, energy
         )
 
+    @cached_property
     def _energy_search(self) -> EnergySearch:
         hardware, settings = self.target.hardware, self.target.quantization
         return EnergySearch(self.planner, self.budget, hardware, settings, self.refit)

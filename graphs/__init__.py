@@ -1,6 +1,13 @@
 """Capturing a network, running its operators, coupling its channels, and its PyG graph."""
 
-from graphs.branches import BYPASS, Branch, find_branches, is_residual, without_branches
+from graphs.branches import (
+    BYPASS,
+    Branch,
+    find_branches,
+    following_sum,
+    is_residual,
+    without_branches,
+)
 from graphs.capture import capture
 from graphs.contractions import contraction_of
 from graphs.coupling import PINNED, Coupling, Pin, Site, layer_of, spread
@@ -26,6 +33,7 @@ from graphs.kinds import (
     RECURRENCES,
     REDUCTIONS,
     RESHAPES,
+    SOFTMAXES,
     TRANSPOSED_CONVOLUTIONS,
 )
 from graphs.layers import WeightLayout, batch_norm_scale, weight_layout
@@ -58,6 +66,7 @@ __all__ = [
     "RECURRENCES",
     "REDUCTIONS",
     "RESHAPES",
+    "SOFTMAXES",
     "TRANSPOSED_CONVOLUTIONS",
     "Branch",
     "ChannelStatistics",
@@ -90,6 +99,7 @@ __all__ = [
     "export_onnx",
     "find_branches",
     "find_padding",
+    "following_sum",
     "full_features",
     "gate_hook",
     "is_residual",

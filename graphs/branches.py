@@ -31,6 +31,14 @@ def is_residual(op: Op, program: Program) -> bool:
     return floats and operands[0].shape == operands[1].shape
 
 
+def following_sum(op: Op, program: Program) -> Op | None:
+    """The addition that alone reads this result, and passes a change in it on one for one."""
+    add = program.only_user(op.name)
+    if not add or add.kind != "add" or add.kwargs.get("alpha", 1) != 1 or len(add.reads) != 2:
+        return None
+    return add if program.examples[add.name].shape == program.examples[op.name].shape else None
+
+
 def find_branches(program: Program) -> list[Branch]:
     """Of an addition's two sides, the branch is the one with more layers. None holds another."""
 

@@ -24,6 +24,7 @@ from trainloop import (
     InputError,
     clone,
     device_of,
+    feed_copy,
     float_outputs,
     integer_attributes,
     named_tensors,
@@ -86,7 +87,7 @@ def _run_eagerly(model: nn.Module, example: Batch) -> CallRecord:
     name, outputs = type(model).__name__, []
 
     def feed(module: nn.Module) -> None:
-        outputs.append(example.map(torch.clone).feed(module))
+        outputs.append(feed_copy(module, example))
 
     try:
         record = record_calls(model, feed)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from graphs.coupling import Coupling, Site, spread
-from graphs.kinds import RECURRENCES
+from graphs.kinds import RECURRENCES, SOFTMAXES
 from graphs.program import Op, Ref
 from graphs.runner import Override
 
@@ -128,12 +128,8 @@ def _layer_norm(op: Op, args: Arguments, _: dict[str, Any], gate: Tensor) -> Ten
     x, axes, eps = args[0], tuple(range(-len(args[1]), 0)), op.argument("eps")
     if op.kind == "layer_norm":
         x = x - _mean(x, gate, axes)
-    x = (
-        x
-        * (
-            _mean(x.square(), gate, axes) + (torch.finfo(x.dtype).eps if eps is None else eps)
-        ).rsqrt()
-    )
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    x = x * (_mean(x.square(), gate, axes) + eps).rsqrt()
     return _affine(x, args[2], args[3] if op.kind == "layer_norm" else None, 0)
 
 
@@ -149,12 +145,8 @@ def _group_norm(op: Op, args: Arguments, _: dict[str, Any], gate: Tensor) -> Ten
 def _batch_norm(op: Op, args: Arguments, _: dict[str, Any], gate: Tensor) -> Any:
     x, axes = args[0], (0, *range(2, args[0].ndim))
     x = x - _mean(x, gate, axes)
-    x = _affine(
-        x * (_mean(x.square(), gate, axes) + op.argument("eps")).rsqrt(),
-        args[1],
-        args[2],
-        x.ndim - 2,
-    )
+    x = x * (_mean(x.square(), gate, axes) + op.argument("eps")).rsqrt()
+    x = _affine(x, args[1], args[2], x.ndim - 2)
     return x if op.kind == "batch_norm" else (x, None, None)
 
 
@@ -167,7 +159,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 _WEIGHTED: dict[str, Callable[[Op, Arguments, dict[str, Any], Tensor], Any]] = {
     **dict.fromkeys({"mean", "var", "std", "var_mean", "std_mean"}, _statistic),
     **dict.fromkeys({"amax", "amin", "max", "min", "logsumexp"}, _excluding),
-    **dict.fromkeys({"softmax", "log_softmax", "_softmax", "_log_softmax"}, _softmax),
+    **dict.fromkeys(SOFTMAXES, _softmax),
     **dict.fromkeys({"layer_norm", "rms_norm"}, _layer_norm),
     **dict.fromkeys({"batch_norm", "_native_batch_norm_legit"}, _batch_norm),
     "group_norm": _group_norm,

@@ -7,6 +7,7 @@ ACTIVATIONS = {
     *("sigmoid", "log_sigmoid", "tanh", "softplus", "hardtanh", "hardsigmoid", "hardswish"),
 }
 NORMS = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
+SOFTMAXES = {"softmax", "log_softmax", "_softmax", "_log_softmax"}
 POOLS = {
     f"{adaptive}{reduction}_pool{rank}d"
     for adaptive in ("", "adaptive_")

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from graphs.capture import NotCapturable, capture
 from graphs.program import Part, Program, Slot
 from graphs.signature import Signature
-from trainloop import Batch, InputError, clone, device_of, split, tensors_in
+from trainloop import Batch, InputError, clone, feed_copy, split, tensors_in
 
 _SAMPLE_BYTES = 2**30
 _Call = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -127,7 +127,7 @@ def _record(model: nn.Module, names: list[str], batch: Batch) -> list[_Call]:
         stand_in.get_submodule(name).register_forward_pre_hook(
             lambda _, args, kwargs, name=name: keep(name, args, kwargs), with_kwargs=True
         )
-    batch.to(device_of(model)).map(torch.clone).feed(stand_in)
+    feed_copy(stand_in, batch)
     return calls
 
 

@@ -54,6 +54,11 @@ class Op:
                 )
         return default
 
+    def per_axis(self, name: str, rank: int) -> tuple[int, ...]:
+        """An argument such as `stride`, which may give one value for all spatial axes."""
+        values = tuple(self.argument(name))
+        return values * (rank // len(values))
+
     def reduced_axes(self, rank: int) -> tuple[int, ...]:
         named = self.argument("dim")
         axes = [named] if isinstance(named, int) else named or range(rank)
@@ -143,8 +148,12 @@ class Program:
                 finished[users[-1].name].append(name)
         return finished
 
+    def op(self, name: str) -> Op:
+        return self.ops[self.position[name]]
+
     def producer(self, name: str) -> Op | None:
-        return self.ops[self.position[name]] if name in self.position else None
+        """None for an input or a stored tensor."""
+        return self.op(name) if name in self.position else None
 
     def only_user(self, name: str) -> Op | None:
         users = self.users[name]

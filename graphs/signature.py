@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainloop import Batch, InputError
+from trainloop import Batch, InputError, with_largest_samples
 
 # Export takes a size of 1 for a constant.
 EXAMPLE_BATCH_SIZE = 2
@@ -23,7 +23,7 @@ class Signature:
     @classmethod
     def of(cls, sample: Sequence[Batch]) -> "Signature":
         """The batch axis is free, and so is any axis whose size differs within the sample."""
-        largest = max(sample, key=lambda batch: batch.inputs[0][0].numel())
+        largest = with_largest_samples(sample)
         free_axes = []
         for index, tensor in enumerate(largest.inputs):
             shapes = [batch.inputs[index].shape for batch in sample]

@@ -4,7 +4,7 @@ from pruning.analysis import Analysis, analyse
 from pruning.budget import Budget, Cost, UnreachableBudget
 from pruning.choice import Choice, choose, cut_to_limit
 from pruning.measured import energy_terms
-from pruning.patches import input_rows, random_places
+from pruning.patches import input_rows, most_rows, random_places
 from pruning.pipeline import Cut, LayerCut, prune_by
 from pruning.planning import Planner, Shape, prune_to
 from pruning.protection import LayerRatios
@@ -34,6 +34,7 @@ __all__ = [
     "cut_to_limit",
     "energy_terms",
     "input_rows",
+    "most_rows",
     "prune_by",
     "prune_to",
     "put_stubs",

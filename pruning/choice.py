@@ -73,9 +73,8 @@ def survivors(scores: Tensor, coupling: Coupling) -> Tensor:
     for sets, least in coupling.floors:
         if (missing := least - int(spread(stays, sets, True).sum())) > 0:
             undecided = sets[~spread(stays, sets, True)]
-            stays[undecided[scores[undecided].argsort(descending=True, stable=True)[:missing]]] = (
-                True
-            )
+            best = scores[undecided].argsort(descending=True, stable=True)[:missing]
+            stays[undecided[best]] = True
     for sets in sorted(coupling.distinct_axes, key=len):
         if (sets != PINNED).all() and not stays[sets].any():
             stays[sets[scores[sets].argmax()]] = True

@@ -46,7 +46,7 @@ def energy_terms(
     """Moving a value follows that value's width. The weights and arithmetic follow the MACs."""
     terms = []
     for layer in counts.layers:
-        op, energy = program.ops[program.position[layer.op]], hardware.energy_pj(layer)
+        op, energy = program.op(layer.op), hardware.energy_pj(layer)
         products = mac_products(op, program, coupling)
         if not layer.macs:
             terms.append(Term.product(op.name, energy, _axes(op.name, coupling)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainloop import Batch, device_of
+from trainloop import Batch, feed_copy
 
 
 @torch.no_grad()
@@ -29,7 +29,7 @@ def rebase_batch_norms(model: nn.Module, batches: Iterable[Batch]) -> None:
         for norm in filter(_can_rebase, model.modules()):
             hooks.enter_context(norm.register_forward_pre_hook(record))
         for batch in batches:
-            batch.to(device_of(model)).map(torch.clone).feed(model)
+            feed_copy(model, batch)
 
     for norm, statistics in seen.items():
         assert norm.running_mean is not None and norm.running_var is not None

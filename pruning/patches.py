@@ -9,6 +9,14 @@ from torch.nn import functional as F
 
 from graphs import TRANSPOSED_CONVOLUTIONS, Op
 
+_MOST_ROWS = 32_768
+_MOST_MATRIX_ELEMENTS = 2**26
+
+
+def most_rows(columns: int) -> int:
+    """How many rows of this width a regression takes, which bounds its time and memory."""
+    return min(_MOST_ROWS, _MOST_MATRIX_ELEMENTS // columns)
+
 
 def input_rows(
     op: Op, x: Tensor, kernel: Sequence[int], places: tuple[Tensor, ...], channels: Tensor
@@ -20,19 +28,21 @@ def input_rows(
     if not kernel:
         return x[places][:, channels, None]
     rank = len(kernel)
-    stride, dilation = (_per_axis(op.argument(name), rank) for name in ("stride", "dilation"))
+    stride, dilation = (op.per_axis(name, rank) for name in ("stride", "dilation"))
     spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel, strict=True)]
     padding = op.argument("padding")
     if padding == "same":
         sides = [((span - 1) // 2, span // 2) for span in spans]
+    elif padding == "valid":
+        sides = [(0, 0)] * rank
     else:
-        sides = [(size, size) for size in _per_axis([0] if padding == "valid" else padding, rank)]
+        sides = [(size, size) for size in op.per_axis("padding", rank)]
     transposed = op.kind in TRANSPOSED_CONVOLUTIONS
     if transposed:
         # It equals a plain convolution, with the kernel reversed, over inputs spread by the stride.
-        extra = zip(spans, sides, _per_axis(op.argument("output_padding"), rank), strict=True)
+        extra = zip(spans, sides, op.per_axis("output_padding", rank), strict=True)
         sides = [(span - 1 - side, span - 1 - side + more) for span, (side, _), more in extra]
-        x, stride = _spread(x, stride), [1] * rank
+        x, stride = _spread(x, stride), (1,) * rank
     # With the channels last, each tap of a window is one run of memory.
     x = x.movedim(-rank - 1, -1)
     x = x if channels.all() else x.index_select(-1, channels.nonzero().flatten().to(x.device))
@@ -52,7 +62,7 @@ def random_places(shape: Sequence[int], count: int, allowed: Tensor | None) -> t
     return torch.unravel_index(order[:count].sort().values, tuple(shape))
 
 
-def _spread(x: Tensor, stride: list[int]) -> Tensor:
+def _spread(x: Tensor, stride: Sequence[int]) -> Tensor:
     sizes = [
         (size - 1) * step + 1 for size, step in zip(x.shape[-len(stride) :], stride, strict=True)
     ]
@@ -60,7 +70,3 @@ def _spread(x: Tensor, stride: list[int]) -> Tensor:
     index: Any = (..., *(slice(None, None, step) for step in stride))
     spread[index] = x
     return spread
-
-
-def _per_axis(values: Sequence[int], rank: int) -> list[int]:
-    return list(values) * (rank // len(values))

@@ -1,6 +1,6 @@
 """Choose, refit, cut and check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,7 +14,7 @@ from pruning.choice import Choice
 from pruning.removal import with_stubs
 from pruning.surgery import cut
 from pruning.taps import Tap, find_taps
-from trainloop import InputError, seeded
+from trainloop import Batch, InputError, seeded
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,17 @@ class Cut:
 
 
 def prune_by(
-    analysis: Analysis, choose: Callable[[Coupling], Choice], budget: Budget, *, refit: bool = True
+    analysis: Analysis,
+    choose: Callable[[Coupling], Choice],
+    budget: Budget,
+    *,
+    refit: bool = True,
+    sample: Sequence[Batch] | None = None,
 ) -> tuple[nn.Module, Cut]:
     """A physically smaller copy of the analysed module, proven equal to the gated network.
 
     If some widths break the module, `choose` is asked again with floors that rule them out.
+    Refit takes `sample`, or else the whole calibration sample.
     """
     coupling = analysis.coupling
     while True:
@@ -65,7 +71,7 @@ def prune_by(
         if refit and (removals or not kept.all()):
             with seeded(analysis.seed):
                 program, refitted = refitting.refit(
-                    analysis.program, coupling, kept, analysis.sample, program
+                    analysis.program, coupling, kept, sample or analysis.sample, program
                 )
         model = with_stubs(cut(analysis.model, program, coupling, kept), removals)
         if (problem := analysis.verifier.mismatch(model, program, coupling, kept)) is None:

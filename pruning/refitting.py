@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,21 +14,19 @@ from graphs import (
     Op,
     Override,
     Program,
-    Ref,
     Site,
     batch_norm_scale,
     cacheable,
+    following_sum,
     gate_hook,
     real_positions,
     spread,
 )
-from pruning.patches import input_rows, random_places
+from pruning.patches import input_rows, most_rows, random_places
 from pruning.ridge import Targets, fit_ridge
 from pruning.weights import LayerWeight
 from trainloop import Batch, track
 
-_MAX_ROWS = 32_768
-_MAX_MATRIX_ELEMENTS = 2**26
 _HELD_OUT_EVERY = 8
 
 
@@ -96,12 +94,7 @@ def _find_aim(site: Site, program: Program) -> _Aim:
         mean = norm.argument("running_mean")
         through_mean = aim.offset is None and program.owns(norm, mean)
         aim = _Aim(norm, scale, *((mean.name, -1) if through_mean else (aim.offset, 1)))
-    add = program.only_user(aim.op.name)
-    if add and add.kind == "add" and add.kwargs.get("alpha", 1) == 1:
-        same_shape = program.examples[add.name].shape == program.examples[op.name].shape
-        if same_shape and all(isinstance(operand, Ref) for operand in add.args):
-            aim = _Aim(add, aim.scale, aim.offset, aim.sign)
-    return aim
+    return replace(aim, op=following_sum(aim.op, program) or aim.op)
 
 
 def _past_removed_branches(name: str, program: Program) -> str:
@@ -139,7 +132,7 @@ class _Problem:
         self.outputs = all_filters if filters is None else spread(kept, filters, True)
         self.inputs = spread(kept, site.sets, True)
         columns = int(self.inputs.sum()) * math.prod(self.kernel)
-        self.rows = min(_MAX_ROWS, _MAX_MATRIX_ELEMENTS // columns)
+        self.rows = most_rows(columns)
         self.samples_seen = 0
         self.variance = 0.0
         self.observed: list[tuple[Tensor, ...]] = []

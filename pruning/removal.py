@@ -26,8 +26,8 @@ from pruning.verification import Verifier
 from trainloop import (
     Batch,
     clone,
-    device_of,
     distillation_loss,
+    feed_copy,
     first_samples,
     named_tensors,
     track,
@@ -133,7 +133,7 @@ def _calls(model: nn.Module, example: Batch) -> list[tuple[str, object]]:
 
     for part in names:
         part.register_forward_hook(record)
-    example.to(device_of(model)).map(torch.clone).feed(model)
+    feed_copy(model, example)
     return calls
 
 

@@ -26,6 +26,7 @@ from trainloop import (
     class_logits,
     device_of,
     distillation_loss,
+    feed_copy,
     fit,
     label_loss,
     match_state,
@@ -137,7 +138,7 @@ def _student(
             batch = found
         with tapped(student, teacher, taps) as errors:
             with torch.no_grad():
-                reference = batch.map(torch.clone).feed(as_captured(teacher, parts))
+                reference = feed_copy(as_captured(teacher, parts), batch)
             output = batch.feed(as_captured(student, parts))
         total = distillation_loss(output, reference, batch.target)
         classifies = class_logits(output, batch.target) is not None

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from graphs import Coupling, Program, as_captured, explain, gate_hook, run
 from pruning.choice import survivors
 from pruning.surgery import cut
-from trainloop import Batch, InputError, clone, device_of, float_outputs, seeded
+from trainloop import Batch, InputError, clone, device_of, feed_copy, float_outputs, seeded
 
 # A literal view(-1, n) can turn one batch size into another, so a single size proves little.
 _BATCH_SIZES = (2, 3)
@@ -40,7 +40,7 @@ class Verifier:
             try:
                 with _exact(program):
                     stand_in = as_captured(clone(smaller, share_tensors=True), program.parts)
-                    actual = float_outputs(batch.map(torch.clone).feed(stand_in))
+                    actual = float_outputs(feed_copy(stand_in, batch))
             except Exception as error:  # The user's forward may raise anything.
                 return explain(error)
             with _exact(program):
@@ -119,9 +119,7 @@ class Verifier:
         stand_in = clone(model, share_tensors=not training).train(training)
         try:
             with seeded(0):
-                self.whole_example.resized(_BATCH_SIZES[-1]).to(device_of(model)).map(
-                    torch.clone
-                ).feed(stand_in)
+                feed_copy(stand_in, self.whole_example.resized(_BATCH_SIZES[-1]))
         except Exception as error:  # The user's forward may raise anything.
             return f"{'in train mode, ' * training}{explain(error)}"
         return None

@@ -6,9 +6,9 @@ from typing import Any
 import yaml
 
 from quant.quantizer import BIT_KEYS
-from trainloop import InputError, read_yaml, yaml_entries
+from trainloop import YAML_NULLS, InputError, read_yaml, yaml_entries
 
-_NONE = ("", "~", "null", "none")
+_NONE = (*YAML_NULLS, "none")
 
 
 def read_overrides(path: str | Path) -> dict[str, dict[str, Any]]:

@@ -21,7 +21,15 @@ from quant.reconstruction import reconstruct
 from quant.rounding import round_bias
 from quant.sensitivity import LayerTrials, Outcome, Sensitivities, measure_sensitivities
 from quant.training import Training, train_quantized
-from trainloop import Batch, InputError, clone, first_samples, seeded, working_copy
+from trainloop import (
+    Batch,
+    InputError,
+    clone,
+    count_parameters,
+    first_samples,
+    seeded,
+    working_copy,
+)
 
 
 @dataclass(frozen=True)
@@ -159,7 +167,7 @@ class Quantizing:
             )
         tensors = {**staged.tensors, **self._rounded_biases(staged, bits)}
         tensors = {name: t for name, t in tensors.items() if name not in plan.weight_bits}
-        params = sum(parameter.numel() for parameter in self.model.parameters())
+        params = count_parameters(self.model)
         return QuantizedNetwork(self.program, plan, tensors, params), history
 
     def _count(self, network: QuantizedNetwork) -> Counts:
@@ -209,7 +217,7 @@ class Quantizing:
         plan = replace(plan, activations=tuple(grids), input_bits=dict(plan.input_bits))
         narrow = {}
         for name, width in plan.input_bits.items():
-            source = self.program.ops[self.program.position[name]].args[0].name
+            source = self.program.op(name).args[0].name
             narrow[name] = width if source in plan.activations else None
             if width and narrow[name]:
                 grids[f"{name}:input"] = self._ranges[source].grid(width)
@@ -222,7 +230,7 @@ class Quantizing:
         biases, tensors = {}, staged.tensors
         for layer in self.layers:
             if (bias := layer.bias(staged)) and (width := bits[layer.name].bias):
-                source = staged.ops[staged.position[layer.calls[0].name]].args[0].name
+                source = staged.op(layer.calls[0].name).args[0].name
                 names = (source.replace(":quantized", ":scale"), f"{layer.weight}:scale")
                 step = None
                 if len(layer.calls) == 1 and all(name in tensors for name in names):

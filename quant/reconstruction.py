@@ -11,15 +11,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphs import Execution, Op, Program, cacheable
-from pruning import input_rows, random_places
+from graphs import Execution, Program, cacheable, following_sum
+from pruning import input_rows, most_rows, random_places
 from quant.layers import Layer
 from quant.least_squares import fit_codes
 from quant.rounding import dequantize
 from trainloop import Batch, track
 
-_MAX_ROWS = 32_768
-_MAX_MATRIX_ELEMENTS = 2**26
 # A Gram matrix for more inputs than this would take gigabytes.
 _WIDEST = 8192
 
@@ -61,9 +59,9 @@ def observe(
     layer: Layer, program: Program, paused: Sequence[Execution], errors: Sequence[Tensor] | None
 ) -> Regression:
     """The regression from runs that are paused at the layer, and its output's error in each."""
-    op = program.ops[program.position[layer.calls[0].name]]
+    op = program.op(layer.calls[0].name)
     weight = program.tensors[layer.weight].movedim(layer.layout.filter_axis, 0)
-    rows = min(_MAX_ROWS, _MAX_MATRIX_ELEMENTS // (weight[0].numel() * layer.layout.groups))
+    rows = most_rows(weight[0].numel() * layer.layout.groups)
     inputs, misses = [], []
     for index, execution in enumerate(paused):
         x, axis = execution.resolve(program, op.args[0]), layer.layout.channel_axis
@@ -129,7 +127,8 @@ def reconstruct(
         if can_regress(layer, folded):
             floats = [execution.advance(folded, folded.position[name]) for execution in floats]
             paused = [execution.advance(staged, staged.position[name]) for execution in paused]
-            aim = _aim(layer.calls[0], folded)
+            # Aiming at a residual sum cancels the errors in the shortcut too.
+            aim = (following_sum(layer.calls[0], folded) or layer.calls[0]).name
             errors = [
                 _value(exact, folded, aim) - _value(execution, staged, aim)
                 for exact, execution in zip(floats, paused, strict=True)
@@ -138,15 +137,6 @@ def reconstruct(
         bits = weight_bits[layer.weight]
         staged = staged.with_tensors(fitted_tensors(layer, staged, regression, bits, thorough=True))
     return staged
-
-
-def _aim(op: Op, program: Program) -> str:
-    """A residual sum, if one follows, so that errors in the shortcut are cancelled too."""
-    add = program.only_user(op.name)
-    if add and add.kind == "add" and not add.kwargs and len(set(add.reads)) == 2:
-        same_shape = program.examples[add.name].shape == program.examples[op.name].shape
-        return add.name if same_shape else op.name
-    return op.name
 
 
 def _value(execution: Execution, program: Program, name: str) -> Tensor:

@@ -31,8 +31,10 @@ from trainloop.metrics import (
 )
 from trainloop.modules import (
     clone,
+    count_parameters,
     device_of,
     dtype_of,
+    feed_copy,
     in_mode,
     integer_attributes,
     match_state,
@@ -50,16 +52,25 @@ from trainloop.ranks import (
     launched_ranks,
     own_rows,
 )
-from trainloop.sampling import RandomBatches, draw_sample, first_samples, split
+from trainloop.sampling import (
+    RandomBatches,
+    both_ends,
+    draw_sample,
+    first_samples,
+    split,
+    with_largest_samples,
+)
 from trainloop.schedule import Schedule
 from trainloop.tables import Row, read_table, write_table
 from trainloop.text import read_text
-from trainloop.yaml_files import read_yaml, yaml_entries
+from trainloop.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
 
 __all__ = [
     "DISTILLATION_TEMPERATURE",
     "FORMAT",
     "TEMPORARY_PREFIX",
+    "YAML_NULLS",
+    "YAML_SWITCHES",
     "Batch",
     "Batches",
     "EpochBatches",
@@ -77,13 +88,16 @@ __all__ = [
     "adopt_leaders_tensors",
     "agreed",
     "atomic",
+    "both_ends",
     "check_format",
     "class_logits",
     "clone",
+    "count_parameters",
     "device_of",
     "distillation_loss",
     "draw_sample",
     "dtype_of",
+    "feed_copy",
     "first_samples",
     "fit",
     "float_outputs",
@@ -114,6 +128,7 @@ __all__ = [
     "track",
     "unpack_for",
     "user_loss",
+    "with_largest_samples",
     "working_copy",
     "write_json",
     "write_table",

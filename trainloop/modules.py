@@ -30,6 +30,15 @@ def dtype_of(module: nn.Module) -> torch.dtype:
     return next(floats, torch.float32)
 
 
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def feed_copy(module: nn.Module, batch: Batch) -> Any:
+    """The output for a copy of the batch on the module's device. Forward may overwrite inputs."""
+    return batch.to(device_of(module)).map(torch.clone).feed(module)
+
+
 def integer_attributes(module: nn.Module) -> dict[str, dict[str, Any]]:
     """By submodule, the attributes that are an integer, or a tuple or list of integers."""
 
@@ -111,7 +120,7 @@ def prefer_channels_last(module: nn.Module, example: Batch) -> None:
     _store_weights(module, torch.channels_last)
     try:
         with torch.no_grad(), in_mode(module, training=False):
-            example.to(device_of(module)).feed(module)
+            feed_copy(module, example)
     except RuntimeError:
         # A `view` in forward needs the default layout. Any other fault shows in the next run.
         _store_weights(module, torch.contiguous_format)

@@ -61,9 +61,8 @@ def is_leader() -> bool:
 def own_rows(count: int, *, at_least: int = 0) -> Tensor:
     """This rank's share of `count` rows. Rows are repeated only to reach `at_least`."""
     rank, ranks = _PLACE.get()
-    return torch.arange(max(count, at_least * ranks if ranks > 1 else 0))[rank::ranks] % max(
-        count, 1
-    )
+    padded = max(count, at_least * ranks) if ranks > 1 else count
+    return torch.arange(padded)[rank::ranks] % max(count, 1)
 
 
 def total(values: Tensor) -> Tensor:

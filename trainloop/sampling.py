@@ -59,6 +59,20 @@ def first_samples(batches: Iterable[Batch], count: int) -> list[Batch]:
     return taken
 
 
+def both_ends(batches: Sequence[Batch], count: int) -> tuple[list[Batch], list[Batch]]:
+    """Samples to fit on, and others to judge on: at most `count` of each, and at most half.
+
+    A lone sample has to serve both.
+    """
+    count = max(1, min(count, sum(map(len, batches)) // 2))
+    backwards = (batch.take(torch.arange(len(batch)).flip(0)) for batch in reversed(batches))
+    return first_samples(batches, count), first_samples(backwards, count)
+
+
+def with_largest_samples(batches: Iterable[Batch]) -> Batch:
+    return max(batches, key=lambda batch: batch.inputs[0][0].numel())
+
+
 class RandomBatches:
     """An epoch of `steps` batches from a sample, picked with torch's seed. Ranks share each."""
 

@@ -8,6 +8,8 @@ import yaml
 from trainloop.errors import InputError
 from trainloop.text import read_text
 
+YAML_NULLS = ("", "~", "null")
+YAML_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LARGEST_BYTES = 2**20
 
 

@@ -11,12 +11,20 @@ from typing import Any
 import yaml
 
 from gnnprune.settings import PER_NETWORK, Common, flag
-from trainloop import FORMAT, InputError, check_format, read_yaml, write_text, yaml_entries
+from trainloop import (
+    FORMAT,
+    YAML_NULLS,
+    YAML_SWITCHES,
+    InputError,
+    check_format,
+    read_yaml,
+    write_text,
+    yaml_entries,
+)
 
 CONFIG_FILE = "settings.yaml"
 _LIBRARIES = ("gnnprune", "torch", "torchvision", "torch_geometric", "numpy", "onnxruntime", "pulp")
 _ABOUT_THE_FILE = ("format", "command", "versions")
-_NOTHING, _YES, _NO = ("", "~", "null"), ("true", "yes", "on"), ("false", "no", "off")
 
 
 def write_config(folder: Path, command: str, settings: Mapping[str, Any]) -> None:
@@ -77,9 +85,9 @@ def read_config(path: Path, command: str, switches: set[str]) -> tuple[list[str]
         values = _texts(node, path)
         if name in switches:
             answer = " ".join(values).lower() or "false"
-            if answer not in (*_YES, *_NO):
+            if answer not in YAML_SWITCHES:
                 raise InputError(f"{path}: {name} is true or false, not '{answer}'.")
-            arguments += [flag(name)] if answer in _YES else []
+            arguments += [flag(name)] if YAML_SWITCHES[answer] else []
         elif name == "precisions" and (values or isinstance(node, yaml.SequenceNode)):
             arguments += [flag(name), ",".join(values) or "none"]
         elif len(values) == 1:
@@ -94,4 +102,4 @@ def _texts(node: Any, path: Path) -> list[str]:
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         line = node.start_mark.line + 1
         raise InputError(f"{path}, line {line}: an option takes a value, or a list of values.")
-    return [x.value.strip() for x in items if x.style or x.value.lower() not in _NOTHING]
+    return [x.value.strip() for x in items if x.style or x.value.lower() not in YAML_NULLS]

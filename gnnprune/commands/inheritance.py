@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from gnnprune.commands.runs import ORIGINAL_FILE, Run, runs_of
-from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, PER_NETWORK, Source, names_code
+from gnnprune.settings import (
+    DEFAULT_SOURCE,
+    PER_NETWORK,
+    Source,
+    names_code,
+)
 from trainloop import InputError
 
 
@@ -17,7 +22,7 @@ def with_training_run(given: Mapping[str, Any]) -> dict[str, Any]:
     else:
         run = _newest_fitting(given)
     if run is None:
-        return {"net": DEFAULT_NET, "data": DEFAULT_DATA, **given}
+        return {**DEFAULT_SOURCE, **given}
     if missing := names_code({"net": run.settings["net"]}, given):
         raise InputError(f"{run.folder} used your own code. Add {missing}")
     return {**_supplied_by(run), "run": str(run.folder.resolve()), **given}

@@ -9,7 +9,7 @@ from gnnprune.commands.runs import canonical, check_absent, new_folder
 from gnnprune.commands.subject import open_subject
 from gnnprune.commands.terminal import say
 from gnnprune.inspection import Inspection
-from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, InspectSettings
+from gnnprune.settings import DEFAULT_SOURCE, InspectSettings
 from pruning import analyse
 from trainloop import draw_sample
 
@@ -17,7 +17,7 @@ _FILES = ("graph.png", "graph.graphml")
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
-    settings = InspectSettings(**{"net": DEFAULT_NET, "data": DEFAULT_DATA, **canonical(given)})
+    settings = InspectSettings(**{**DEFAULT_SOURCE, **canonical(given)})
     check_one_input(given)
     check_absent(out, _FILES)
     if settings.input_shape:

@@ -8,11 +8,11 @@ from energy import KIT_FILES, write_kit
 from gnnprune.commands.runs import canonical, check_absent, new_folder
 from gnnprune.commands.subject import open_subject
 from gnnprune.commands.terminal import say
-from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, KitSettings
+from gnnprune.settings import DEFAULT_SOURCE, KitSettings
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
-    settings = KitSettings(**{"net": DEFAULT_NET, "data": DEFAULT_DATA, **canonical(given)})
+    settings = KitSettings(**{**DEFAULT_SOURCE, **canonical(given)})
     check_absent(out, KIT_FILES)
     subject = open_subject(settings).check_trained()
     folder = Path(out) if out else new_folder("kit", str(settings.net))

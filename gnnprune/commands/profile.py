@@ -15,7 +15,7 @@ from gnnprune.commands.terminal import say
 from gnnprune.profiling import count_costs, with_times
 from gnnprune.reports.profile import PROFILE_FILES, write_profile
 from gnnprune.saved import RECIPE_FILE, load
-from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, ProfileSettings
+from gnnprune.settings import DEFAULT_SOURCE, ProfileSettings
 from graphs import Signature
 from trainloop import Batch, read_json, reading
 
@@ -28,7 +28,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     check_one_input(given)
     check_absent(out, (*PROFILE_FILES, _TRACE_FILE))
     saved = saved_source(Path(given["model"]), given) if "model" in given else {}
-    settings = ProfileSettings(**{"net": DEFAULT_NET, "data": DEFAULT_DATA, **saved, **given})
+    settings = ProfileSettings(**{**DEFAULT_SOURCE, **saved, **given})
     if settings.model and not given.keys() & {"data", "input_shape"}:
         with reading(recipe := Path(settings.model) / RECIPE_FILE):
             example = Signature.from_json(read_json(recipe)["inputs"]).example

@@ -17,7 +17,7 @@ from gnnprune.commands.terminal import say
 from gnnprune.quantizing import QuantizationJob, quantizer_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
 from gnnprune.saved import ONNX_FILE
-from gnnprune.settings import DEFAULT_DATA, DEFAULT_NET, QuantizeSettings
+from gnnprune.settings import DEFAULT_SOURCE, QuantizeSettings
 from graphs import run as run_program
 from quant import (
     Outcome,
@@ -36,7 +36,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if earlier and earlier.finished:
         say(f"{earlier.folder} has finished already.")
         return
-    defaults = earlier.settings if earlier else {"net": DEFAULT_NET, "data": DEFAULT_DATA}
+    defaults = earlier.settings if earlier else DEFAULT_SOURCE
     if "model" in given and not earlier:
         defaults = {**defaults, **saved_source(Path(given["model"]), given)}
     settings = QuantizeSettings(**{**defaults, **given})

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from gnnprune.bundled import DEMO_WEIGHTS
+from gnnprune.commands.preprocessing import choose_preprocessing, input_channels
 from gnnprune.commands.terminal import warn
 from gnnprune.data import Dataset, ImageBatches, Preprocessing, open_dataset
-from gnnprune.data.images import COLOUR, GREY
 from gnnprune.saved import Origin
 from gnnprune.settings import Common, is_user_code
 from gnnprune.zoo import (
@@ -114,7 +114,9 @@ def open_subject(settings: Common, *, random_weights: bool = False) -> Subject:
     classes = (
         len(dataset.classes) if len(dataset.classes) > 1 else published.classes if published else 2
     )
-    spec = _spec(architecture, classes, dataset, _preprocessing(architecture, dataset, settings))
+    spec = _spec(
+        architecture, classes, dataset, choose_preprocessing(architecture, dataset, settings)
+    )
     if checkpoint:
         spec = spec_from_weights(architecture, spec, checkpoint)
     with seeded(settings.seed):
@@ -125,7 +127,7 @@ def open_subject(settings: Common, *, random_weights: bool = False) -> Subject:
         elif published and published.classes == classes and not random_weights:
             model, weights = _download(architecture), f"published for {spec.name}"
 
-    preprocessing = _preprocessing(architecture, dataset, settings, _input_channels(model))
+    preprocessing = choose_preprocessing(architecture, dataset, settings, input_channels(model))
     train, test = dataset.batches(preprocessing)
     spec = _spec(architecture, spec.classes, dataset, preprocessing)
     outputs = _count_classes(model.float().eval(), dataset, preprocessing, spec)
@@ -165,42 +167,6 @@ def _spec(
 ) -> NetworkSpec:
     channels, height, width = _first_image(dataset, preprocessing).shape[1:]
     return NetworkSpec(architecture.name, classes, (channels, height, width))
-
-
-def _input_channels(model: nn.Module) -> int | None:
-    first = next((part for part in model.modules() if isinstance(part, nn.Conv2d)), None)
-    return first.in_channels if first and first.in_channels in (1, 3) else None
-
-
-def _preprocessing(
-    architecture: Architecture, dataset: Dataset, settings: Common, channels: int | None = None
-) -> Preprocessing:
-    """Images get as many channels as there are means."""
-    own, stored = architecture.preprocessing, dataset.train.images[0].shape
-    channels = channels or max(len(own.mean) if own else stored[0], len(settings.mean or ()))
-    own = own or (GREY if channels == 1 else COLOUR)
-    if len(own.mean) != channels:
-        own = replace(own, mean=(sum(own.mean) / 3,), std=(sum(own.std) / 3,))
-    if dataset.normalised:
-        own = replace(own, mean=(0.0,), std=(1.0,))
-    side = settings.image_size
-    if (
-        not side
-        and not own.crop
-        and (dataset.mixed_sizes or max(stored[1:]) > architecture.largest_side)
-    ):
-        if architecture.usual_side is None:
-            raise InputError(f"The images of {settings.data} differ in size. Give --image-size.")
-        side = architecture.usual_side
-    if side:
-        margin = own.resize / own.crop if own.resize and own.crop else 1
-        own = replace(own, resize=round(side * margin), crop=side)
-    mean, std = settings.mean or own.mean, settings.std or own.std
-    if channels not in (1, 3) or {len(mean), len(std)} - {1, channels}:
-        raise InputError(
-            "--mean and --std take one value, or one for each of the network's channels."
-        )
-    return replace(own, mean=mean * (channels // len(mean)), std=std * (channels // len(std)))
 
 
 @torch.no_grad()

@@ -13,10 +13,10 @@ from gnnprune.commands.subject import Subject
 from gnnprune.commands.terminal import say
 from gnnprune.profiling import Profile, count_costs, gpu_time, with_layer_times
 from gnnprune.quantizing import QuantizationJob
-from gnnprune.reports.breakdown import Breakdown
+from gnnprune.reports.breakdown import Breakdown, GraphNode, ranked_layers
 from gnnprune.reports.machine import describe_machine
 from gnnprune.reports.record import BudgetRun, Record, Stage
-from gnnprune.results import Pruned, Result
+from gnnprune.results import Pruned, Quantized, Result
 from gnnprune.saved import ONNX_FILE
 from gnnprune.settings import EvaluateSettings
 from gnnprune.stages import PruneStage, Target
@@ -60,6 +60,10 @@ class Sweep:
         """One ranking serves all the budgets, which are of one kind."""
         price = self.analysis.price(self.settings.budgets[0][0])
         return Planner(self.analysis, agreed(lambda: self.scorer(self.analysis, price)), self.shape)
+
+    @cached_property
+    def _graph(self) -> list[GraphNode]:
+        return ranked_layers(self._planner)
 
     @cached_property
     def _original(self) -> Profile:
@@ -107,20 +111,25 @@ class Sweep:
             costs = self._costs(pruned.model)
             stages["retrained"] = self._measure(f"{name} retrained", pruned.model, costs, channels)
         _write(pruned, self.run.folder / name / "pruned")
+
+        last, refusal = costs, None
+        tiny = self._quantized(pruned, name) if settings.precisions else None
+        if isinstance(tiny, InputError):
+            say(refusal := str(tiny))
+        elif tiny:
+            last = self._costs(tiny.model)
+            stages["quantized"] = self._measure(f"{name} quantized", tiny.model, last, channels)
+            _write(tiny, self.run.folder / name / "quantized")
+
+        timed = with_layer_times(costs, settings.latency_batch)
+        layers = Breakdown.of(self._graph, pruned.cut, self._original, timed, last)
+        layers.write(self.run.folder / name)
         chosen = pruned.cut.choice
         achieved = chosen.achieved
-        if budget.kind == "energy":
-            achieved = None if settings.precisions else costs.energy_pj / self._original.energy_pj
-        result = BudgetRun(
-            budget, name, stages, None, achieved, chosen.basis or None, len(chosen.branches)
-        )
-        result, last = (
-            self._with_quantized(result, pruned) if settings.precisions else (result, None)
-        )
-        timed = with_layer_times(costs, settings.latency_batch)
-        layers = Breakdown.of(self._planner, pruned.cut, self._original, timed, last or costs)
-        layers.write(self.run.folder / name)
-        return result
+        if budget.kind == "energy" and not refusal:
+            achieved = last.energy_pj / self._original.energy_pj
+        basis, branches = chosen.basis or None, len(chosen.branches)
+        return BudgetRun(budget, name, stages, refusal, achieved, basis, branches)
 
     def _choice(self, stage: PruneStage, name: str) -> Choice:
         """A resumed run must go on with the widths that it had, whatever a new timing would say."""
@@ -129,10 +138,9 @@ class Sweep:
             stage.choose().write(path)
         return Choice.read(path)
 
-    def _with_quantized(
-        self, result: BudgetRun, pruned: Pruned
-    ) -> tuple[BudgetRun, Profile | None]:
-        settings, name = self.settings, str(result.folder)
+    def _quantized(self, pruned: Pruned, name: str) -> Quantized | InputError:
+        """The result, or the reason why no bits meet the budget. The sweep then goes on."""
+        settings = self.settings
         job = QuantizationJob.start(
             pruned, self.analysis.sample, settings, energy=pruned.energy, seed=settings.seed
         )
@@ -140,18 +148,11 @@ class Sweep:
             policy = agreed(job.best_policy)
             job.quantizing.sensitivities = agreed(lambda: job.quantizing.sensitivities)
         except InputError as error:
-            say(str(error))
-            return replace(result, error=str(error)), None
+            return error
         tiny = build_quantized(job, policy, self.subject, self.run, name)
         adopt_leaders_tensors(tiny.model)
         write_sensitivities(self.run.folder / name, tiny.sensitivities)
-        costs, channels = self._costs(tiny.model), pruned.cut.channels[1]
-        stage = self._measure(f"{name} quantized", tiny.model, costs, channels)
-        _write(tiny, self.run.folder / name / "quantized")
-        achieved = tiny.quantization.achieved if pruned.energy else result.achieved
-        return replace(
-            result, stages={**result.stages, "quantized": stage}, achieved=achieved
-        ), costs
+        return tiny
 
     def _retrained(self, pruned: Pruned, name: str) -> Pruned:
         settings = self.settings

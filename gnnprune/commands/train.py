@@ -18,9 +18,8 @@ from gnnprune.original import train_original
 from gnnprune.reports.curves import Curves
 from gnnprune.scoring import fit_scorer, starting_scorer
 from gnnprune.settings import (
-    DEFAULT_DATA,
-    DEFAULT_NET,
     DEFAULT_ORIGINAL_EPOCHS,
+    DEFAULT_SOURCE,
     TrainSettings,
     is_user_code,
 )
@@ -34,7 +33,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if earlier and earlier.finished:
         say(f"{earlier.folder} has finished already.")
         return
-    defaults = earlier.settings if earlier else {"net": DEFAULT_NET, "data": DEFAULT_DATA}
+    defaults = earlier.settings if earlier else DEFAULT_SOURCE
     settings = TrainSettings(**{**defaults, **given})
     starting_scorer(settings, settings.seed)
     subject = open_subject(settings, random_weights=bool(settings.train_original))

@@ -17,17 +17,8 @@ from trainloop import InputError, track
 
 LARGEST_PIXELS = 80_000_000
 _SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif"),
+    *(".webp", ".tif", ".tiff", ".ppm", ".pgm"),
 }
 _ORIENTATION = 0x0112
 _GREY_MODES = ("1", "L", "LA", "I", "I;16")

@@ -45,7 +45,7 @@ class Breakdown:
 
     @classmethod
     def of(
-        cls, planner: Planner, cut: Cut, original: Profile, pruned: Profile, last: Profile
+        cls, graph: list[GraphNode], cut: Cut, original: Profile, pruned: Profile, last: Profile
     ) -> "Breakdown":
         names = dict.fromkeys(layer.name for layer in original.layers if layer.macs)
         widths = {layer.layer: (layer.before, len(layer.kept)) for layer in cut.layers}
@@ -70,7 +70,7 @@ class Breakdown:
             )
             for n in (*names, _OTHERS)
         ]
-        return cls(layers, _scored_graph(planner), [str(pin) for pin in cut.pins])
+        return cls(layers, graph, [str(pin) for pin in cut.pins])
 
     def write(self, folder: Path) -> None:
         write_json(folder / BREAKDOWN_FILE, asdict(self))
@@ -83,7 +83,7 @@ class Breakdown:
             return cls(layers, [GraphNode(**node) for node in content["graph"]], content["pins"])
 
 
-def _scored_graph(planner: Planner) -> list[GraphNode]:
+def ranked_layers(planner: Planner) -> list[GraphNode]:
     program, coupling = planner.analysis.program, planner.analysis.coupling
     graph = build_graph(program, coupling, torch.zeros(coupling.count, 0))
     first, second = graph.edge_index - coupling.count

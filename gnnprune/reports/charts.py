@@ -11,12 +11,6 @@ from matplotlib.figure import Figure
 from gnnprune.reports.breakdown import GraphNode
 from gnnprune.reports.record import Record
 
-_COSTS = {
-    "macs": ("MACs, millions", 1e6),
-    "bytes": ("Size, MB", 1e6),
-    "cpu_ms": ("CPU time, ms", 1),
-    "energy_pj": ("Estimated energy, µJ", 1e6),
-}
 _COLOURS = {
     "original": "#555555",
     "pruned": "#e69f00",
@@ -27,13 +21,13 @@ _ROW, _ARCS, _STRIP, _LETTER = 17, 90, 384, 7.3
 _PINNED = "#c8c8c8"
 
 
-def accuracy_against_costs(record: Record) -> str:
+def accuracy_against_costs(record: Record) -> Figure:
     runs = sorted(record.runs, key=lambda run: run.budget.kept_fraction)
     lines = {name: [run.stages[name] for run in runs if name in run.stages] for name in _COLOURS}
     lines["original"] = [record.original]
     figure = Figure(figsize=(10, 3), layout="constrained")
-    panels = figure.subplots(1, len(_COSTS), sharey=True)
-    for axes, (cost, (label, unit)) in zip(panels, _COSTS.items(), strict=True):
+    panels = figure.subplots(1, len(record.costs), sharey=True, squeeze=False)[0]
+    for axes, (label, (cost, unit)) in zip(panels, record.costs.items(), strict=True):
         for name, stages in lines.items():
             if points := [
                 (getattr(s, cost) / unit, s.accuracy) for s in stages if getattr(s, cost)
@@ -49,6 +43,10 @@ def accuracy_against_costs(record: Record) -> str:
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )
+    return figure
+
+
+def inline_svg(figure: Figure) -> str:
     text = StringIO()
     with rc_context({"svg.fonttype": "none"}):
         figure.savefig(

@@ -5,19 +5,12 @@ from html import escape
 from pathlib import Path
 
 from gnnprune.reports.breakdown import BREAKDOWN_FILE, Breakdown
-from gnnprune.reports.charts import accuracy_against_costs, scored_graph
+from gnnprune.reports.charts import accuracy_against_costs, inline_svg, scored_graph
 from gnnprune.reports.record import Record, Stage
 from gnnprune.reports.table import remarks, sources
 from trainloop import write_text
 
 REPORT_FILE = "report.html"
-_COSTS = {
-    "Size, kB": ("bytes", 1e3),
-    "MACs, millions": ("macs", 1e6),
-    "CPU, ms": ("cpu_ms", 1),
-    "GPU, ms": ("gpu_ms", 1),
-    "Energy, µJ": ("energy_pj", 1e6),
-}
 
 
 def write_report(folder: Path, record: Record, command: str) -> None:
@@ -40,7 +33,7 @@ def write_report(folder: Path, record: Record, command: str) -> None:
         _answer(record),
         _list(remarks(record)),
         "<h2>Accuracy against each cost</h2>",
-        f'<div class="wide">{accuracy_against_costs(record)}</div>',
+        f'<div class="wide">{inline_svg(accuracy_against_costs(record))}</div>',
         '<h2>Layer by layer</h2><p class="note">Grey is before, and blue after. Times are those of '
         "the float network's operators in PyTorch.</p>",
         *(
@@ -56,8 +49,7 @@ def write_report(folder: Path, record: Record, command: str) -> None:
 
 
 def _answer(record: Record) -> str:
-    original = record.original
-    costs = {title: cost for title, cost in _COSTS.items() if getattr(original, cost[0])}
+    original, costs = record.original, record.costs
 
     def row(name: str, stage: Stage) -> list[str]:
         changes = [f"{stage.accuracy - original.accuracy:+.2f}"]

@@ -8,6 +8,14 @@ from pruning import Budget
 from trainloop import read_json, reading, write_json
 
 RESULTS_FILE = "results.json"
+COSTS = {
+    "Size, kB": ("bytes", 1e3),
+    "MACs, millions": ("macs", 1e6),
+    "CPU, ms": ("cpu_ms", 1),
+    "GPU, ms": ("gpu_ms", 1),
+    "Energy, µJ": ("energy_pj", 1e6),
+}
+"""By title, a field of `Stage` and the unit that it is shown in."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,11 @@ class Record:
     uncounted: tuple[str, ...]
     original: Stage
     runs: tuple[BudgetRun, ...] = ()
+
+    @property
+    def costs(self) -> dict[str, tuple[str, float]]:
+        """Those of `COSTS` that were measured."""
+        return {title: cost for title, cost in COSTS.items() if getattr(self.original, cost[0])}
 
     def write(self, folder: Path) -> None:
         write_json(folder / RESULTS_FILE, asdict(self))

@@ -8,6 +8,7 @@ from gnnprune.settings.options import FINITE, POSITIVE, SEED, Checked, Range, op
 
 DEFAULT_NET = "WRN_40_2"
 DEFAULT_DATA = "demo"
+DEFAULT_SOURCE: Mapping[str, Any] = {"net": DEFAULT_NET, "data": DEFAULT_DATA}
 DEFAULT_CALIBRATION = 1024
 LARGEST_SIDE = 4096
 

@@ -126,17 +126,8 @@ _LIKE = {f"{start}_like" for start in ("zeros", "ones", "empty", "full", "rand",
 _UNTAGGED = {
     *("where", "masked_fill", "copy", "fill", "zero", "floor_divide", "threshold", "square"),
     *("hardshrink", "softshrink", "rsub", "clip", "__and__", "__or__", "isclose"),
-    *(
-        "dropout",
-        "feature_dropout",
-        "true_divide",
-        "multiply",
-        "divide",
-        "subtract",
-        "negative",
-        "absolute",
-        "special_expit",
-    ),
+    *("dropout", "feature_dropout", "true_divide", "multiply", "divide", "subtract"),
+    *("negative", "absolute", "special_expit"),
 }
 
 RULES: dict[str, Rule] = {

@@ -1,6 +1,6 @@
 """Reductions and norms across channels. `graphs.gating` takes them over the kept ones only."""
 
-from graphs.kinds import REDUCTIONS
+from graphs.kinds import REDUCTIONS, SOFTMAXES
 from graphs.program import Op
 from graphs.rules.channelwise import elementwise
 from graphs.rules.weighted import removes_whole_groups
@@ -76,7 +76,7 @@ def gated_linear_unit(op: Op, tracker: Tracker) -> Axes:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys({*REDUCTIONS, "argmax", "argmin", "prod"}, reduction),
-    **dict.fromkeys({"softmax", "log_softmax", "_softmax", "_log_softmax"}, softmax),
+    **dict.fromkeys(SOFTMAXES, softmax),
     **dict.fromkeys({"layer_norm", "rms_norm"}, layer_norm),
     "group_norm": group_norm,
     "_weight_norm": weight_norm,

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainloop import Batches, InputError, draw_sample
+from trainloop import Batches, InputError, both_ends, draw_sample
 
 X, Y = torch.ones(4, 3), torch.arange(4)
 
@@ -35,6 +35,15 @@ def test_a_loader_sorted_by_class_is_sampled_across_classes():
     sample = draw_sample(DataLoader(TensorDataset(torch.ones(1000, 3), labels), 10), 100)
     drawn = torch.cat([batch.target for batch in sample])
     assert (len(drawn), len(drawn.unique())) == (100, 10)
+
+
+@pytest.mark.parametrize(("samples", "each"), [(2, 1), (7, 3), (40, 20), (100, 25)])
+def test_samples_to_judge_on_are_never_fitted_on(samples, each):
+    fitted, judged = (
+        set(torch.cat([batch.args[0] for batch in end]).tolist())
+        for end in both_ends(draw_sample([torch.arange(samples)], samples), 25)
+    )
+    assert (len(fitted), len(judged), fitted & judged) == (each, each, set())
 
 
 def test_an_endless_generator_is_read_only_as_far_as_needed():

@@ -1,0 +1,47 @@
+"""How images are prepared, from the options, the network and the data, in that order."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from gnnprune.data import Dataset, Preprocessing
+from gnnprune.data.images import COLOUR, GREY
+from gnnprune.settings import Common
+from gnnprune.zoo import Architecture
+from trainloop import InputError
+
+
+def input_channels(model: nn.Module) -> int | None:
+    first = next((part for part in model.modules() if isinstance(part, nn.Conv2d)), None)
+    return first.in_channels if first and first.in_channels in (1, 3) else None
+
+
+def choose_preprocessing(
+    architecture: Architecture, dataset: Dataset, settings: Common, channels: int | None = None
+) -> Preprocessing:
+    """Images get as many channels as there are means."""
+    own, stored = architecture.preprocessing, dataset.train.images[0].shape
+    channels = channels or max(len(own.mean) if own else stored[0], len(settings.mean or ()))
+    own = own or (GREY if channels == 1 else COLOUR)
+    if len(own.mean) != channels:
+        own = replace(own, mean=(sum(own.mean) / 3,), std=(sum(own.std) / 3,))
+    if dataset.normalised:
+        own = replace(own, mean=(0.0,), std=(1.0,))
+    side = settings.image_size
+    if (
+        not side
+        and not own.crop
+        and (dataset.mixed_sizes or max(stored[1:]) > architecture.largest_side)
+    ):
+        if architecture.usual_side is None:
+            raise InputError(f"The images of {settings.data} differ in size. Give --image-size.")
+        side = architecture.usual_side
+    if side:
+        margin = own.resize / own.crop if own.resize and own.crop else 1
+        own = replace(own, resize=round(side * margin), crop=side)
+    mean, std = settings.mean or own.mean, settings.std or own.std
+    if channels not in (1, 3) or {len(mean), len(std)} - {1, channels}:
+        raise InputError(
+            "--mean and --std take one value, or one for each of the network's channels."
+        )
+    return replace(own, mean=mean * (channels // len(mean)), std=std * (channels // len(std)))
