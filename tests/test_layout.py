@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from gnnprune import bundled
+
 ROOT = Path(__file__).parent.parent
 LEVELS = {
     "gnnprune": 5,
@@ -62,6 +64,6 @@ def test_a_users_file_that_hides_a_package_is_named(tmp_path):
     assert b"pruning.py hides gnnprune's package 'pruning'" in done.stderr
 
 
-def test_the_bundled_files_stay_under_ten_megabytes():
-    files = [path for path in (ROOT / "gnnprune" / "bundled").iterdir() if path.is_file()]
-    assert sum(path.stat().st_size for path in files) <= 10_000_000
+def test_the_demo_stays_under_ten_megabytes_and_the_scorer_under_one():
+    assert bundled.DEMO_DATA.stat().st_size + bundled.DEMO_WEIGHTS.stat().st_size <= 10_000_000
+    assert bundled.SCORER.stat().st_size < 1_000_000

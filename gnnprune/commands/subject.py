@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from gnnprune.bundled import DEMO_WEIGHTS
+from gnnprune import bundled
 from gnnprune.commands.preprocessing import choose_preprocessing, input_channels
 from gnnprune.commands.terminal import warn
 from gnnprune.data import Dataset, ImageBatches, Preprocessing, open_dataset
@@ -106,7 +106,7 @@ class Subject:
 def open_subject(settings: Common, *, random_weights: bool = False) -> Subject:
     device = pick_device(settings.device)
     architecture = find_architecture(str(settings.net))
-    checkpoint = None if random_weights else _checkpoint(architecture, settings)
+    checkpoint, weights = (None, None) if random_weights else _checkpoint(architecture, settings)
     data_dir = Path(settings.data_dir or "data")
     dataset = open_dataset(str(settings.data), data_dir, settings.split_seed or 0, settings.classes)
 
@@ -120,10 +120,9 @@ def open_subject(settings: Common, *, random_weights: bool = False) -> Subject:
     if checkpoint:
         spec = spec_from_weights(architecture, spec, checkpoint)
     with seeded(settings.seed):
-        model, weights = architecture.build(spec), None
+        model = architecture.build(spec)
         if checkpoint:
             checkpoint.load_into(model)
-            weights = settings.weights or "bundled, trained on all of Fashion-MNIST's training set"
         elif published and published.classes == classes and not random_weights:
             model, weights = _download(architecture), f"published for {spec.name}"
 
@@ -139,12 +138,15 @@ def open_subject(settings: Common, *, random_weights: bool = False) -> Subject:
     return subject.labelled_by(model)
 
 
-def _checkpoint(architecture: Architecture, settings: Common) -> Checkpoint | None:
-    if settings.weights:
-        return Checkpoint.read(Path(settings.weights), allow_pickle=settings.allow_pickle)
-    if architecture.name == "WRN_40_2" and settings.data in ("demo", "fashion-mnist"):
-        return Checkpoint.read(DEMO_WEIGHTS)
-    return None
+def _checkpoint(
+    architecture: Architecture, settings: Common
+) -> tuple[Checkpoint, str] | tuple[None, None]:
+    """The user's weights or else bundled ones, and where they came from."""
+    if path := settings.weights:
+        return Checkpoint.read(Path(path), allow_pickle=settings.allow_pickle), path
+    if found := bundled.WEIGHTS.get((architecture.name, str(settings.data))):
+        return Checkpoint.read(found[0]), found[1]
+    return None, None
 
 
 def _download(architecture: Architecture) -> nn.Module:
