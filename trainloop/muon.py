@@ -45,11 +45,13 @@ class Muon(optim.Optimizer):
 
     def _update(self, parameter: Tensor, gradient: Tensor, lr: float) -> None:
         state = self.state[parameter]
-        momentum = state.setdefault("momentum", gradient.clone()).lerp_(gradient, 1 - _MOMENTUM)
-        ahead = gradient.lerp(momentum, _MOMENTUM)
+        if not state:
+            state["momentum"] = gradient.clone()
+            if parameter.ndim < 2:
+                state["square"] = gradient.square()
+        ahead = gradient.lerp(state["momentum"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
         if parameter.ndim < 2:
-            square = state.setdefault("square", gradient.square())
-            square.lerp_(gradient.square(), 1 - _SQUARE_DECAY)
+            square = state["square"].lerp_(gradient.square(), 1 - _SQUARE_DECAY)
             parameter.addcdiv_(ahead, square.sqrt().clamp_min(_TINY), value=-_VECTOR_RATE * lr)
             return
         direction = orthogonalise(ahead.flatten(1)).view(parameter.shape)
