@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from trainloop.batches import Batch, tensors_in
 from trainloop.errors import InputError
-from trainloop.modules import device_of, in_mode
+from trainloop.modules import device_of, feed_copy, in_mode
 from trainloop.progress import track
 from trainloop.ranks import total
 
@@ -60,7 +60,7 @@ def distillation_loss(output: Any, reference: Any, target: Any) -> Tensor:
     return DISTILLATION_TEMPERATURE**2 * F.kl_div(new, old, reduction="batchmean", log_target=True)
 
 
-def label_loss(output: Any, target: Any) -> Tensor:
+def label_loss(output: Any, target: Any, smoothing: float = 0.0) -> Tensor:
     """Cross-entropy against class labels."""
     logits = class_logits(output, target)
     if logits is None:
@@ -69,7 +69,7 @@ def label_loss(output: Any, target: Any) -> Tensor:
         raise InputError(
             f"The data has label {int(target.max())}, and the network {logits.shape[1]} classes."
         )
-    return F.cross_entropy(logits, target.to(logits.device, torch.long))
+    return F.cross_entropy(logits, target.to(logits.device, torch.long), label_smoothing=smoothing)
 
 
 def user_loss(loss: Loss, output: Any, target: Any) -> Tensor:
@@ -85,8 +85,8 @@ def user_loss(loss: Loss, output: Any, target: Any) -> Tensor:
 def measure_metric(model: nn.Module, metric: Metric, batches: Sequence[Batch]) -> float:
     """The metric's mean over the samples."""
     with in_mode(model, training=False):
-        on_device = (batch.to(device_of(model)).map(torch.clone) for batch in batches)
-        summed = sum(len(b) * float(metric(b.feed(model), b.target)) for b in on_device)
+        on_device = (batch.to(device_of(model)) for batch in batches)
+        summed = sum(len(b) * float(metric(feed_copy(model, b), b.target)) for b in on_device)
     return summed / sum(map(len, batches))
 
 

@@ -59,14 +59,18 @@ def first_samples(batches: Iterable[Batch], count: int) -> list[Batch]:
     return taken
 
 
-def both_ends(batches: Sequence[Batch], count: int) -> tuple[list[Batch], list[Batch]]:
-    """Samples to fit on, and others to judge on: at most `count` of each, and at most half.
+def both_ends(
+    batches: Sequence[Batch], count: int, judged_per_fitted: int = 1
+) -> tuple[list[Batch], list[Batch]]:
+    """At most `count` samples to fit on, and `judged_per_fitted` times as many others to judge on.
 
     A lone sample has to serve both.
     """
-    count = max(1, min(count, sum(map(len, batches)) // 2))
+    samples = sum(map(len, batches))
+    count = max(1, min(count, samples // (1 + judged_per_fitted)))
+    judged = max(1, min(count * judged_per_fitted, samples - count))
     backwards = (batch.take(torch.arange(len(batch)).flip(0)) for batch in reversed(batches))
-    return first_samples(batches, count), first_samples(backwards, count)
+    return first_samples(batches, count), first_samples(backwards, judged)
 
 
 def with_largest_samples(batches: Iterable[Batch]) -> Batch:

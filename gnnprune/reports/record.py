@@ -13,7 +13,7 @@ COSTS = {
     "MACs, millions": ("macs", 1e6),
     "CPU, ms": ("cpu_ms", 1),
     "GPU, ms": ("gpu_ms", 1),
-    "Energy, µJ": ("energy_pj", 1e6),
+    "Estimated energy, µJ": ("energy_pj", 1e6),
 }
 """By title, a field of `Stage` and the unit that it is shown in."""
 

@@ -37,13 +37,16 @@ def test_a_loader_sorted_by_class_is_sampled_across_classes():
     assert (len(drawn), len(drawn.unique())) == (100, 10)
 
 
-@pytest.mark.parametrize(("samples", "each"), [(2, 1), (7, 3), (40, 20), (100, 25)])
-def test_samples_to_judge_on_are_never_fitted_on(samples, each):
+@pytest.mark.parametrize(
+    ("samples", "ratio", "sizes"),
+    [(2, 1, (1, 1)), (7, 1, (3, 3)), (100, 1, (25, 25)), (2, 2, (1, 1)), (40, 2, (13, 26))],
+)
+def test_samples_to_judge_on_are_never_fitted_on(samples, ratio, sizes):
     fitted, judged = (
         set(torch.cat([batch.args[0] for batch in end]).tolist())
-        for end in both_ends(draw_sample([torch.arange(samples)], samples), 25)
+        for end in both_ends(draw_sample([torch.arange(samples)], samples), 25, ratio)
     )
-    assert (len(fitted), len(judged), fitted & judged) == (each, each, set())
+    assert (len(fitted), len(judged), fitted & judged) == (*sizes, set())
 
 
 def test_an_endless_generator_is_read_only_as_far_as_needed():
