@@ -11,7 +11,7 @@ from energy import describe_processor
 def describe_machine(device: torch.device) -> str:
     parts = [
         describe_processor(),
-        f"{torch.get_num_threads()} threads",
+        f"{torch.get_num_threads()} thread(s)",
         *([torch.cuda.get_device_name(device)] if device.type == "cuda" else []),
         platform.system(),
         f"torch {torch.__version__}",
