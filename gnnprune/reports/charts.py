@@ -5,6 +5,7 @@ from html import escape
 from io import StringIO
 
 from matplotlib import colormaps, rc_context
+from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
@@ -19,6 +20,7 @@ _COLOURS = {
 }
 _ROW, _ARCS, _STRIP, _LETTER = 17, 90, 384, 7.3
 _PINNED = "#c8c8c8"
+_WIDEST_LINEAR = 25
 
 
 def accuracy_against_costs(record: Record) -> Figure:
@@ -35,8 +37,8 @@ def accuracy_against_costs(record: Record) -> Figure:
                 axes.plot(
                     *zip(*points, strict=True), "o-", color=_COLOURS[name], label=name, markersize=4
                 )
-        axes.set(xlabel=label, xlim=(0, 1.04 * axes.get_xlim()[1]))
-        axes.locator_params("x", nbins=4)
+        axes.set_xlabel(label)
+        _scale_costs(axes)
         axes.grid(color="#e8e8e8")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Test accuracy, %")
@@ -44,6 +46,17 @@ def accuracy_against_costs(record: Record) -> Figure:
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )
     return figure
+
+
+def _scale_costs(axes: Axes) -> None:
+    """From zero, unless that would crowd most of a sweep against the axis."""
+    least, most = axes.dataLim.intervalx
+    if most > _WIDEST_LINEAR * least:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+    else:
+        axes.set_xlim(0, 1.08 * most)
+        axes.locator_params("x", nbins=4)
 
 
 def inline_svg(figure: Figure) -> str:

@@ -53,7 +53,7 @@ def _answer(record: Record) -> str:
 
     def row(name: str, stage: Stage) -> list[str]:
         changes = [f"{stage.accuracy - original.accuracy:+.2f}"]
-        changes += [f"{getattr(stage, c) / getattr(original, c):.0%}" for c, _ in costs.values()]
+        changes += [_share(getattr(stage, c) / getattr(original, c)) for c, _ in costs.values()]
         figures = [
             f"{stage.accuracy:.2f}%",
             *(_number(getattr(stage, c) / u) for c, u in costs.values()),
@@ -69,7 +69,9 @@ def _answer(record: Record) -> str:
         # Retraining replaces the pruned network, which is not saved.
         shown = (name for name in run.stages if name != "pruned" or "retrained" not in run.stages)
         rows += [row(f"{run.folder} {name}", run.stages[name]) for name in shown]
-    return _table(["", *(f"{title} <small></small>" for title in ("Accuracy", *costs))], rows)
+    # The unit takes a line of its own, or five costs would not fit the page.
+    titles = (title.replace(", ", "<br>") for title in ("Accuracy", *costs))
+    return _table(["", *(f'<span class="title">{title}</span>' for title in titles)], rows)
 
 
 def _layers(breakdown: Breakdown) -> str:
@@ -101,6 +103,10 @@ def _graph(breakdown: Breakdown) -> str:
         "score in the network (yellow) to the lowest (purple). Grey channels cannot be removed. "
         f'Arcs follow the data.</p><div class="wide">{scored_graph(breakdown.graph)}</div>'
     )
+
+
+def _share(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 0.1 else f"{100 * fraction:.2g}%"
 
 
 def _number(value: float) -> str:

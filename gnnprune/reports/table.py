@@ -44,24 +44,43 @@ def sources(record: Record) -> dict[str, str]:
 
 
 def remarks(record: Record) -> list[str]:
-    """Budgets that were not met, those that were measured, and cuts that gave little speed."""
-    texts = (text for run in record.runs for text in (run.error, _remark(run, record.original)))
-    return [text for text in texts if text]
+    """Budgets that were not met, those that were measured, and stages that gave little speed."""
+    texts = [text for run in record.runs for text in (run.error, _measured(run))]
+    return [text for text in (*texts, _slow_cuts(record), _slow_integers(record)) if text]
 
 
-def _remark(run: BudgetRun, original: Stage) -> str:
-    if run.achieved is not None:
-        unit = "time" if run.budget.kind == "latency" else "energy"
-        branches = f" {run.branches} residual branch(es) went." if run.branches else ""
-        share = f"{run.achieved:.3f} of the original's {unit}"
-        return f"{run.folder} takes {share}, {run.basis}.{branches}"
-    pruned = run.stages.get("pruned")
-    if not (pruned and pruned.cpu_ms and original.cpu_ms and original.macs):
+def _measured(run: BudgetRun) -> str:
+    if run.achieved is None:
         return ""
-    macs, time = pruned.macs / original.macs, pruned.cpu_ms / original.cpu_ms
-    if macs > 0.9 or 1 - time >= _FAIR_RETURN * (1 - macs):
+    unit = "time" if run.budget.kind == "latency" else "energy"
+    branches = f" {run.branches} residual branch(es) went." if run.branches else ""
+    share = f"{run.achieved:.3f} of the original's {unit}"
+    return f"{run.folder} takes {share}, {run.basis}.{branches}"
+
+
+def _slow_cuts(record: Record) -> str:
+    original, slow = record.original, []
+    for run in record.runs:
+        pruned = run.stages.get("pruned")
+        if run.achieved is None and pruned and pruned.cpu_ms and original.cpu_ms and original.macs:
+            macs, time = pruned.macs / original.macs, pruned.cpu_ms / original.cpu_ms
+            if macs <= 0.9 and 1 - time < _FAIR_RETURN * (1 - macs):
+                slow.append(
+                    f"{run.folder} has {macs:.0%} of the MACs, but takes {time:.0%} of the time."
+                )
+    if not slow:
         return ""
-    return (
-        f"{run.folder} has {macs:.0%} of the MACs, but takes {time:.0%} of the time. "
-        "For speed, give --max-latency."
-    )
+    others = f" {len(slow) - 1} more budget(s) save as little." if slow[1:] else ""
+    return f"{slow[0]}{others} For speed, give --max-latency."
+
+
+def _slow_integers(record: Record) -> str:
+    def is_slower(run: BudgetRun) -> bool:
+        pruned, quantized = run.stages.get("pruned"), run.stages.get("quantized")
+        if not (pruned and quantized and pruned.cpu_ms and quantized.cpu_ms):
+            return False
+        noise = max(pruned.cpu_ms_spread or 0, quantized.cpu_ms_spread or 0)
+        return quantized.cpu_ms > pruned.cpu_ms + noise
+
+    names = ", ".join(str(run.folder) for run in record.runs if is_slower(run))
+    return names and f"On this CPU, the quantized file is slower than the float one for {names}."

@@ -7,9 +7,12 @@ from pathlib import Path
 from gnnprune.commands.runs import Run
 from gnnprune.parser import parse
 from gnnprune.reports.breakdown import Breakdown
+from gnnprune.reports.charts import accuracy_against_costs
 from gnnprune.reports.page import write_report
-from gnnprune.reports.record import Record
+from gnnprune.reports.record import BudgetRun, Record, Stage
+from gnnprune.reports.table import remarks
 from gnnprune.settings import EvaluateSettings
+from pruning import Budget
 
 
 def test_the_report_stands_alone_and_gives_the_answer_first(home):
@@ -46,3 +49,39 @@ def test_names_from_users_files_stay_text(home, tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<img" not in page
     assert "&lt;img" in page
+
+
+def sweep_of(*stages):
+    """An original of 1,000 bytes and MACs that takes 1 ms, and a budget for each set of stages."""
+    original = Stage(90.0, 0.1, 10, 250, 1000, 1000, 1e6, cpu_ms=1.0, cpu_ms_spread=0.05)
+    runs = tuple(
+        BudgetRun(
+            Budget("prune", 0.1 * index),
+            f"cut{index}",
+            {name: replace(original, **changes) for name, changes in own.items()},
+        )
+        for index, own in enumerate(stages, 1)
+    )
+    return Record(*"nwdsmte", (), original, runs)
+
+
+def test_a_sweep_of_slow_cuts_gets_one_remark():
+    assert remarks(sweep_of(*[{"pruned": {"macs": 500, "cpu_ms": 0.9}}] * 3)) == [
+        "cut1 has 50% of the MACs, but takes 90% of the time. "
+        "2 more budget(s) save as little. For speed, give --max-latency."
+    ]
+
+
+def test_quantized_files_that_are_slower_beyond_noise_are_named():
+    record = sweep_of(*({"pruned": {}, "quantized": {"cpu_ms": ms}} for ms in (0.5, 1.02, 1.5)))
+    assert remarks(record) == [
+        "On this CPU, the quantized file is slower than the float one for cut3."
+    ]
+
+
+def test_a_cost_that_falls_very_far_stays_readable(tmp_path):
+    record = sweep_of({"pruned": {"bytes": 4, "macs": 500}})
+    size, macs, *_ = accuracy_against_costs(record).axes
+    assert (size.get_xscale(), macs.get_xscale(), macs.get_xlim()[0]) == ("log", "linear", 0)
+    write_report(tmp_path, record, "")
+    assert "<small>0.4%</small>" in (tmp_path / "report.html").read_text()
