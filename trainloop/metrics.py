@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from trainloop.batches import Batch, tensors_in
 from trainloop.errors import InputError
-from trainloop.modules import device_of, feed_copy, in_mode
+from trainloop.modules import device_of, in_mode
 from trainloop.progress import track
 from trainloop.ranks import total
 
@@ -85,8 +85,9 @@ def user_loss(loss: Loss, output: Any, target: Any) -> Tensor:
 def measure_metric(model: nn.Module, metric: Metric, batches: Sequence[Batch]) -> float:
     """The metric's mean over the samples."""
     with in_mode(model, training=False):
-        on_device = (batch.to(device_of(model)) for batch in batches)
-        summed = sum(len(b) * float(metric(feed_copy(model, b), b.target)) for b in on_device)
+        # Not `feed_copy`: the user's metric must get a copy of the target too.
+        on_device = (batch.to(device_of(model)).map(torch.clone) for batch in batches)
+        summed = sum(len(b) * float(metric(b.feed(model), b.target)) for b in on_device)
     return summed / sum(map(len, batches))
 
 

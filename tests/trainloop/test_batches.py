@@ -39,7 +39,14 @@ def test_a_loader_sorted_by_class_is_sampled_across_classes():
 
 @pytest.mark.parametrize(
     ("samples", "ratio", "sizes"),
-    [(2, 1, (1, 1)), (7, 1, (3, 3)), (100, 1, (25, 25)), (2, 2, (1, 1)), (40, 2, (13, 26))],
+    [
+        (2, 1, (1, 1)),
+        (7, 1, (3, 3)),
+        (40, 1, (20, 20)),
+        (100, 1, (25, 25)),
+        (2, 2, (1, 1)),
+        (40, 2, (13, 26)),
+    ],
 )
 def test_samples_to_judge_on_are_never_fitted_on(samples, ratio, sizes):
     fitted, judged = (
