@@ -13,6 +13,7 @@ from graphs.gating import gated_sites, operand_of, run_gated
 from graphs.moments import Moments
 from graphs.program import Op, Program
 from graphs.runner import run
+from graphs.shrinkage import FOLDS, shrink
 from graphs.tracing import explain
 from trainloop import (
     DISTILLATION_TEMPERATURE,
@@ -33,7 +34,8 @@ class ChannelStatistics:
     Activations are taken where layers read them. `fisher` is the expected square of the loss's
     gradient with respect to a gate on the set, which is proportional to the loss that removing
     the set causes, to second order. `residual_fisher` is the same for a gate on only that part of
-    the set which more important sets cannot predict, and so which refit cannot restore.
+    the set which more important sets cannot predict, and so which refit cannot restore. Both
+    are corrected for the luck of the sample, by `shrink`.
     `redundancy` is the strongest absolute correlation with another set.
     """
 
@@ -56,20 +58,21 @@ def measure_channels(
     moments = {site.op: Moments(site) for site in coupling.readers if site.is_prunable}
     probe = _Probe(program, coupling, moments, loss)
     first_half = sample[: math.ceil(len(sample) / 2)]
-    fisher = probe.fisher(track(first_half, "measuring channels"), with_residuals=False)[0]
+    first = probe.fisher(track(first_half, "measuring channels"), with_residuals=False)[0]
 
     totals = torch.zeros(5, coupling.count)
     pairs = [torch.empty(2, 0, dtype=torch.long)]
     for reader in moments.values():
         for block in reader.blocks:
-            sets, values, neighbours = block.summarise(fisher)
+            sets, values, neighbours = block.summarise(first.sum(0))
             totals[:, sets] += torch.cat([values, torch.ones(1, len(sets))])
             pairs.append(neighbours)
     mean, deviation, active, redundancy = totals[:4] / totals[4].clamp_min(1)
 
     again, residual = probe.fisher(track(sample, "measuring redundancy"), with_residuals=True)
+    fisher, residual = (shrink(f, coupling.families) for f in ((first + 2 * again) / 3, residual))
     return ChannelStatistics(
-        (fisher + 2 * again) / 3, residual, mean, deviation, active, redundancy, torch.cat(pairs, 1)
+        fisher, residual, mean, deviation, active, redundancy, torch.cat(pairs, 1)
     )
 
 
@@ -83,10 +86,15 @@ class _Probe:
         self.count, self.sites = coupling.count, gated_sites(coupling)
 
     def fisher(self, batches: Iterable[Batch], *, with_residuals: bool) -> Tensor:
-        """(2, S): plain and residual. Without residuals, this feeds the moments that give them."""
-        total, samples = torch.zeros(2, self.count), 0
-        for batch in batches:
-            total += self._gradients(batch, with_residuals).square().sum(1)
+        """(2, FOLDS, S): plain and residual, in parts from disjoint samples that sum to the mean.
+
+        Without residuals, this feeds the moments that give them.
+        """
+        total, samples = torch.zeros(2, FOLDS, self.count), 0
+        for index, batch in enumerate(batches):
+            # A gate that a batch shares lies in its first row, so that row's fold must rotate.
+            folds = (index + torch.arange(len(batch))) % FOLDS
+            total.index_add_(1, folds, self._gradients(batch, with_residuals).square())
             samples += len(batch)
         if not total.isfinite().all():
             raise InputError("The network gives NaN or infinity on the calibration data.")
