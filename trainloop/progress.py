@@ -25,6 +25,7 @@ def show_progress() -> Iterator[None]:
 
 
 def progress_bar(label: str, total: int | None, done: int = 0) -> tqdm:
+    terminal = sys.stderr.isatty()
     return tqdm(
         desc=label,
         total=total,
@@ -33,7 +34,9 @@ def progress_bar(label: str, total: int | None, done: int = 0) -> tqdm:
         leave=False,
         delay=0.5,
         # A log file keeps every redraw, so it gets few of them.
-        mininterval=0.2 if sys.stderr.isatty() else 10,
+        mininterval=0.2 if terminal else 10,
+        # A nested bar on a line of its own needs cursor codes, which would litter a log file.
+        position=None if terminal else 0,
         bar_format="{desc} {percentage:3.0f}% |{bar:24}| {elapsed} spent, {remaining} left",
     )
 
