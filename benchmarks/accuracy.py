@@ -20,9 +20,9 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from gnnprune.commands.subject import Subject, open_subject
-from gnnprune.inspection import Inspection
-from gnnprune.scoring import find_scorer, fit_scorer
+from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.pipeline.scoring import find_scorer, fit_scorer
+from gnnprune.results.inspection import Inspection
 from gnnprune.settings import Common, EvaluateSettings, ScorerSettings
 from pruning import Analysis, Budget, prune_to, retrain
 from trainloop import (
@@ -59,7 +59,7 @@ _VALIDATION = 1000
 class Trial:
     """One network and seed. A thousand training images validate the peer's settings."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: NetworkAndData) -> None:
         self.subject, self.analysis = subject, subject.analyse()
         self.train = replace(subject.train, mirror=True).for_training(EvaluateSettings.batch_size)
         self.validation = subject.train.sample(_VALIDATION, subject.settings.seed + 1000)
@@ -141,7 +141,7 @@ def measure(options: argparse.Namespace, folder: Path) -> None:
             name: getattr(options, name)
             for name in ("net", "weights", "data", "mean", "std", "calibration")
         }
-        return Trial(open_subject(Common(**names, seed=seed)))
+        return Trial(open_inputs(Common(**names, seed=seed)))
 
     runs = product(range(options.seeds), options.methods, options.budgets, options.epochs)
     for seed, method, kept, epochs in [(0, "original", 1.0, 0), *runs]:

@@ -4,9 +4,9 @@ import argparse
 
 import gnnprune
 from energy import BitAwareModel
-from gnnprune.commands.subject import open_subject
-from gnnprune.profiling import count_costs
-from gnnprune.results import Result
+from gnnprune.commands.inputs import open_inputs
+from gnnprune.results.networks import Result
+from gnnprune.results.profiling import count_costs
 from gnnprune.settings import ENERGY_PRECISIONS, Common
 from trainloop import measure_quality
 
@@ -14,7 +14,7 @@ METHODS = ("together", "quantizing", "pruning", "pruning-8-bits")
 
 
 def compare(settings: Common, budgets: list[float], methods: list[str]) -> None:
-    subject = open_subject(settings)
+    subject = open_inputs(settings)
     model, sample = subject.model, subject.sample()
 
     def build(method: str, budget: float) -> Result:

@@ -14,9 +14,9 @@ from typing import Any
 import onnxruntime
 from onnxruntime import quantization
 
-from gnnprune.commands.runs import Run
-from gnnprune.commands.subject import open_subject
+from gnnprune.commands.inputs import open_inputs
 from gnnprune.reports.record import Record
+from gnnprune.runs.folders import Run
 from gnnprune.settings import EvaluateSettings
 from graphs import Signature, export_onnx
 from trainloop import Batch
@@ -59,7 +59,7 @@ def median_ms(files: list[Path], batch: Batch) -> list[float]:
 
 def report(out: Path) -> None:
     settings, record = EvaluateSettings(**Run.read(out).settings), Record.read(out)
-    subject = open_subject(settings)
+    subject = open_inputs(settings)
     signature = Signature.of(sample := subject.sample())
     with tempfile.TemporaryDirectory() as folder:
         files = {name: Path(folder) / f"{name}.onnx" for name in ("original", "static int8")}

@@ -9,9 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from gnnprune.commands.subject import Subject, open_subject
-from gnnprune.quantizing import QuantizationJob
-from gnnprune.results import Quantized
+from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.pipeline.quantize_stage import QuantizeStage
+from gnnprune.results.networks import Quantized
 from gnnprune.settings import Common, QuantizationSettings
 from quant import Option, Problem, Training, allocate
 from trainloop import clone, measure_quality, named_tensors, prefer_channels_last
@@ -39,7 +39,7 @@ def greedy(problem: Problem, compression: float) -> dict[str, int]:
     return policy
 
 
-def from_files(result: Quantized, subject: Subject) -> tuple[float, float]:
+def from_files(result: Quantized, subject: NetworkAndData) -> tuple[float, float]:
     """The ONNX file's accuracy, and the saved file's size over the fp32 tensors'."""
     with tempfile.TemporaryDirectory() as name:
         result.save(name)
@@ -49,14 +49,14 @@ def from_files(result: Quantized, subject: Subject) -> tuple[float, float]:
     return accuracy, size / sum(t.nbytes for t in named_tensors(subject.model).values())
 
 
-def compare(subject: Subject, compressions: list[float]) -> None:
+def compare(subject: NetworkAndData, compressions: list[float]) -> None:
     model = clone(subject.model)
     prefer_channels_last(model, next(iter(subject.test)))
     start = time.perf_counter()
     original = measure_quality(model, subject.test).accuracy
     one_pass, start = time.perf_counter() - start, time.perf_counter()
     settings = QuantizationSettings(PRECISIONS)
-    job = QuantizationJob.start(subject.model, subject.sample(), settings, origin=subject.origin)
+    job = QuantizeStage.start(subject.model, subject.sample(), settings, origin=subject.origin)
     problem = job.quantizing.problem
     measuring = time.perf_counter() - start
 
@@ -86,12 +86,10 @@ def compare(subject: Subject, compressions: list[float]) -> None:
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def prune_bits(subject: Subject, sparsity: float) -> None:
+def prune_bits(subject: NetworkAndData, sparsity: float) -> None:
     for weight in (0.0, sparsity):
         settings = QuantizationSettings((8,), bit_sparsity=weight)
-        job = QuantizationJob.start(
-            subject.model, subject.sample(), settings, origin=subject.origin
-        )
+        job = QuantizeStage.start(subject.model, subject.sample(), settings, origin=subject.origin)
         training = Training(subject.train.for_training(settings.batch_size), subject.sample())
         result = job.build(job.best_policy(), training if weight else None)
         ones, accuracy = result.quantization.set_bits, from_files(result, subject)[0]
@@ -130,7 +128,7 @@ if __name__ == "__main__":
     elif not (given.net and given.data):
         parser.error("give --net and --data, or --layers")
     else:
-        chosen = open_subject(Common(net=given.net, weights=given.weights, data=given.data))
+        chosen = open_inputs(Common(net=given.net, weights=given.weights, data=given.data))
         if given.bit_sparsity:
             prune_bits(chosen, given.bit_sparsity)
         else:

@@ -11,14 +11,14 @@ from energy.counts import (
 )
 from energy.hardware import ASICModel, BitAwareModel, HardwareModel, ShiftAddModel
 from energy.hardware_files import find_hardware
-from energy.kit import Stopwatch, Timing, describe_processor, time_interleaved
-from energy.latency import KIT_FILES, LatencyTable, measure_table, write_kit
-from energy.layer_times import time_operators
 from energy.macs import count_macs, mac_terms, samples_in
 from energy.meters import METERS, read_meters
-from energy.probes import Probe, natural_step
 from energy.products import set_bits
-from energy.timing import Bench, Runtime, onnx_stopwatch, torch_stopwatch
+from energy.timers.kit import Stopwatch, Timing, describe_processor, time_interleaved
+from energy.timers.latency import KIT_FILES, LatencyTable, measure_table, write_kit
+from energy.timers.layer_times import time_operators
+from energy.timers.probes import Probe, natural_step
+from energy.timers.timing import Bench, Runtime, onnx_stopwatch, torch_stopwatch
 
 __all__ = [
     "FLOAT_BITS",

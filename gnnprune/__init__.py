@@ -3,14 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gnnprune.former_names import keep_moved_modules
 from gnnprune.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
     from gnnprune.api import export_kit, inspect, profile, prune, quantize, retrain, train_scorer
-    from gnnprune.inspection import Inspection
-    from gnnprune.profiling import Profile
-    from gnnprune.results import Pruned, Quantized
-    from gnnprune.saved import load
+    from gnnprune.results.inspection import Inspection
+    from gnnprune.results.networks import Pruned, Quantized
+    from gnnprune.results.profiling import Profile
+    from gnnprune.results.saved import load
     from graphs import register_rule
     from quant import LayerQuantizer, QBits, Quantizer
     from trainloop import InputError
@@ -35,10 +36,12 @@ __all__ = [
     "train_scorer",
 ]
 _HOMES = {
-    "load": "gnnprune.saved",
+    "load": "gnnprune.results.saved",
     "register_rule": "graphs",
     **dict.fromkeys(("LayerQuantizer", "QBits", "Quantizer"), "quant"),
 }
+
+keep_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -24,12 +24,13 @@ from energy import (
     write_kit,
 )
 from gnn import GNNScorer
-from gnnprune.inspection import Inspection
-from gnnprune.profiling import Profile, count_costs, with_times
-from gnnprune.quantizing import QuantizationJob
-from gnnprune.results import Pruned, Quantized, Result, float_module
-from gnnprune.saved import Origin
-from gnnprune.scoring import find_scorer, fit_scorer
+from gnnprune.pipeline.prune_stage import Deployment, PruneStage, check_reachable
+from gnnprune.pipeline.quantize_stage import QuantizeStage
+from gnnprune.pipeline.scoring import find_scorer, fit_scorer
+from gnnprune.results.inspection import Inspection
+from gnnprune.results.networks import Pruned, Quantized, Result, float_module
+from gnnprune.results.profiling import Profile, count_costs, with_times
+from gnnprune.results.saved import Origin
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
     ENERGY_PRECISIONS,
@@ -39,9 +40,8 @@ from gnnprune.settings import (
     ScorerSettings,
     SettingsError,
 )
-from gnnprune.stages import PruneStage, Target, check_reachable
 from graphs import Signature
-from pruning import Budget, LayerRatios, Planner, Scorer, Shape, analyse
+from pruning import Budget, LayerRatios, Planner, Scorer, WidthRules, analyse
 from quant import EnergyLimit, Quantizer, Training, read_overrides
 from trainloop import (
     Batches,
@@ -114,8 +114,8 @@ def prune(
     with _as_input_error():
         later = QuantizationSettings(LATENCY_PRECISIONS if max_latency else tuple(precisions), 1.0)
     table = LatencyTable.read(latency_table) if latency_table else None
-    bench, shape = Bench.for_model(model, runtime, latency_batch), Shape(align, keep_branches)
-    target = Target(bench, table, find_hardware(hardware), later)
+    bench, shape = Bench.for_model(model, runtime, latency_batch), WidthRules(align, keep_branches)
+    target = Deployment(bench, table, find_hardware(hardware), later)
     sample = draw_sample(data, calibration, seed=seed, unpack=unpack_for(model, unpack))
     analysis = analyse(
         model, sample, keep=keep, max_layer_ratio=max_layer_ratio, loss=loss, seed=seed
@@ -262,9 +262,7 @@ def quantize(
         chip = find_hardware(hardware or (energy.hardware if energy else None))
         original = count_costs(pruned.original if pruned else float_module(model), sample, chip)
         energy = EnergyLimit(chip, original.energy_pj, Budget("energy", max_energy).value)
-    job = QuantizationJob.start(
-        model, sample, checked, quantizer=quantizer, energy=energy, seed=seed
-    )
+    job = QuantizeStage.start(model, sample, checked, quantizer=quantizer, energy=energy, seed=seed)
     return job.build(job.best_policy(), None if batches is None else Training(batches, sample))
 
 

@@ -59,7 +59,7 @@ def _run(
 
 def _with_config(command: str, given: dict[str, Any], path: Path) -> dict[str, Any]:
     """The file's options, under those of the command line."""
-    from gnnprune.commands.config import read_config
+    from gnnprune.runs.config import read_config
 
     arguments, keys = read_config(path, command, switches_of(command))
     try:

@@ -1,17 +1,12 @@
 """Capturing a network, running its operators, coupling its channels, and its PyG graph."""
 
-from graphs.branches import (
-    BYPASS,
-    Branch,
-    find_branches,
-    following_sum,
-    is_residual,
-    without_branches,
-)
-from graphs.capture import capture
-from graphs.contractions import contraction_of
-from graphs.coupling import PINNED, Coupling, Pin, Site, layer_of, spread
-from graphs.features import (
+from graphs.channels.coupling import PINNED, Coupling, Pin, Site, layer_of, spread
+from graphs.channels.following import couple
+from graphs.channels.gating import gate_hook
+from graphs.channels.rules import register_rule
+from graphs.channels.tracker import NoRule, Tracker
+from graphs.export.onnx_files import OPSET, export_onnx
+from graphs.importance.features import (
     BASIC_FEATURES,
     FEATURES,
     basic_features,
@@ -20,10 +15,17 @@ from graphs.features import (
     relative_norms,
     standardise,
 )
-from graphs.following import couple
-from graphs.gating import gate_hook
-from graphs.graph import build_graph
-from graphs.kinds import (
+from graphs.importance.statistics import ChannelStatistics, measure_channels
+from graphs.ir.branches import (
+    BYPASS,
+    Branch,
+    find_branches,
+    following_sum,
+    is_residual,
+    without_branches,
+)
+from graphs.ir.contractions import contraction_of
+from graphs.ir.kinds import (
     ACTIVATIONS,
     CONVOLUTIONS,
     COPIES,
@@ -36,20 +38,18 @@ from graphs.kinds import (
     SOFTMAXES,
     TRANSPOSED_CONVOLUTIONS,
 )
-from graphs.layers import WeightLayout, batch_norm_scale, weight_layout
-from graphs.memory import cacheable, micro_batches
-from graphs.onnx_export import OPSET, export_onnx
-from graphs.padding import find_padding, real_positions
-from graphs.parts import as_captured, capture_whole_or_parts, parts_inputs
-from graphs.program import Op, Part, Program, Ref, substitute
+from graphs.ir.layers import WeightLayout, batch_norm_scale, weight_layout
+from graphs.ir.memory import cacheable, micro_batches
+from graphs.ir.padding import find_padding, real_positions
+from graphs.ir.program import Op, Part, Program, Ref, substitute
+from graphs.ir.runner import Execution, Hook, Override, run
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import capture
+from graphs.ir.tracing.flat import explain
+from graphs.ir.tracing.parts import as_captured, capture_whole_or_parts, parts_inputs
 from graphs.pyg import Data, SAGEConv
-from graphs.rules import register_rule
-from graphs.runner import Execution, Hook, Override, run
-from graphs.signature import Signature
-from graphs.statistics import ChannelStatistics, measure_channels
-from graphs.tracing import explain
-from graphs.tracker import NoRule, Tracker
-from graphs.view import networkx_view
+from graphs.pyg.graph import build_graph
+from graphs.pyg.view import networkx_view
 
 __all__ = [
     "ACTIVATIONS",

@@ -1,18 +1,21 @@
 """Budgets, choosing channels from scores, gates, surgery, refit and retraining."""
 
-from pruning.analysis import Analysis, analyse
-from pruning.budget import Budget, Cost, UnreachableBudget
-from pruning.choice import Choice, choose, cut_to_limit
-from pruning.measured import energy_terms
-from pruning.patches import input_rows, most_rows, random_places
-from pruning.pipeline import Cut, LayerCut, prune_by
-from pruning.planning import Planner, Shape, prune_to
-from pruning.protection import LayerRatios
-from pruning.refitting import refit
-from pruning.retraining import retrain, seconds_per_epoch
-from pruning.scorers import BASELINE_SCORERS, Scorer
+from pruning.recovery.patches import input_rows, most_rows, random_places
+from pruning.recovery.refitting import refit
+from pruning.recovery.retraining import retrain, seconds_per_epoch
+from pruning.removal.protection import LayerRatios
+from pruning.removal.surgery import cut, replace_tensors
+from pruning.search.analysis import Analysis, analyse
+from pruning.search.budget import Budget, Cost, UnreachableBudget
+from pruning.search.choice import Choice, choose, cut_to_limit
+from pruning.search.cutting import LayerCut, PruningReport, prune_by
+from pruning.search.measured import energy_terms
+from pruning.search.planning import Planner, WidthRules, prune_to
+from pruning.search.scorers import BASELINE_SCORERS, Scorer
 from pruning.stubs import Stub, put_stubs, stubs_in
-from pruning.surgery import cut, replace_tensors
+
+# `gnnprune/former_names.py` lists these.
+Cut, Shape = PruningReport, WidthRules
 
 __all__ = [
     "BASELINE_SCORERS",
@@ -24,10 +27,12 @@ __all__ = [
     "LayerCut",
     "LayerRatios",
     "Planner",
+    "PruningReport",
     "Scorer",
     "Shape",
     "Stub",
     "UnreachableBudget",
+    "WidthRules",
     "analyse",
     "choose",
     "cut",

@@ -1,23 +1,28 @@
 """The quantizer, per-layer sensitivities and the integer program that gives each layer its bits."""
 
-from quant.allocation import Option, Problem, allocate, distinct_policies
-from quant.energy_limit import EnergyLimit
-from quant.folding import fold
-from quant.meters import PHASES
-from quant.network import QuantizedNetwork
-from quant.objective import Objective, expected_outcome
-from quant.overrides import read_overrides
-from quant.pipeline import Quantization, Quantizing
-from quant.placement import Plan
-from quant.quantizer import LayerQuantizer, QBits, Quantizer
-from quant.rounding import ACTIVATION_BITS
-from quant.sensitivity import Outcome, Sensitivities, judge
-from quant.sensitivity_files import read_sensitivities, sensitivity_file, write_sensitivities
-from quant.training import Training
+from quant.bits.allocation import Option, Problem, allocate, distinct_policies
+from quant.bits.energy_limit import EnergyLimit
+from quant.bits.objective import Objective, expected_outcome
+from quant.bits.sensitivity import Outcome, Sensitivities, judge
+from quant.bits.sensitivity_files import read_sensitivities, sensitivity_file, write_sensitivities
+from quant.network.folding import fold
+from quant.network.grids import ACTIVATION_BITS
+from quant.network.meters import PHASES
+from quant.network.module import QuantizedNetwork
+from quant.network.overrides import read_overrides
+from quant.network.placement import Plan
+from quant.network.quantizer import LayerQuantizer, QBits, Quantizer
+from quant.planning import BitPlanner, BitReport
+from quant.rounding.training import Training
+
+# `gnnprune/former_names.py` lists these.
+Quantization, Quantizing = BitReport, BitPlanner
 
 __all__ = [
     "ACTIVATION_BITS",
     "PHASES",
+    "BitPlanner",
+    "BitReport",
     "EnergyLimit",
     "LayerQuantizer",
     "Objective",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gnnprune.bundled import DEMO_WEIGHTS, SCORER
 from gnnprune.cli import main
-from gnnprune.commands.runs import SCORER_FILE
+from gnnprune.runs.folders import SCORER_FILE
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

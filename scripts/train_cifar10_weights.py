@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from gnnprune.bundled import CIFAR10_WEIGHTS
-from gnnprune.commands.subject import open_subject
-from gnnprune.original import Recipe, train_original
+from gnnprune.commands.inputs import open_inputs
+from gnnprune.pipeline.original import Recipe, train_original
 from gnnprune.settings import Common
 from trainloop import (
     joined,
@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=CIFAR10_WEIGHTS)
     options = parser.parse_args()
 
-    subject = open_subject(Common(net="WRN_40_2", data=options.data), random_weights=True)
+    subject = open_inputs(Common(net="WRN_40_2", data=options.data), random_weights=True)
     model, images, epochs = subject.model, replace(subject.train, mirror=True), len(RECIPE.sides)
     with show_progress():
         train_original(

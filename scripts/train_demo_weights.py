@@ -10,7 +10,7 @@ import torch
 
 from gnnprune.bundled import DEMO_WEIGHTS
 from gnnprune.data.images import GREY, ImageBatches
-from gnnprune.original import train_original
+from gnnprune.pipeline.original import train_original
 from gnnprune.zoo.wrn import WideResNet
 from trainloop import pick_device, seeded, show_progress, write_tensors
 

@@ -3,7 +3,7 @@
 from trainloop.batches import Batch, Batches, Unpack, tensors_in, unpack_for
 from trainloop.devices import pick_device, seeded
 from trainloop.errors import InputError
-from trainloop.files import (
+from trainloop.io.files import (
     FORMAT,
     TEMPORARY_PREFIX,
     atomic,
@@ -15,20 +15,10 @@ from trainloop.files import (
     write_tensors,
     write_text,
 )
+from trainloop.io.tables import Row, read_table, write_table
+from trainloop.io.text import read_text
+from trainloop.io.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
 from trainloop.loop import EpochBatches, EpochObserver, Objective, Step, fit
-from trainloop.metrics import (
-    DISTILLATION_TEMPERATURE,
-    Loss,
-    Metric,
-    Quality,
-    class_logits,
-    distillation_loss,
-    float_outputs,
-    label_loss,
-    measure_metric,
-    measure_quality,
-    user_loss,
-)
 from trainloop.modules import (
     clone,
     count_parameters,
@@ -61,9 +51,19 @@ from trainloop.sampling import (
     with_largest_samples,
 )
 from trainloop.schedule import Schedule
-from trainloop.tables import Row, read_table, write_table
-from trainloop.text import read_text
-from trainloop.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
+from trainloop.tasks.metrics import (
+    DISTILLATION_TEMPERATURE,
+    Loss,
+    Metric,
+    Quality,
+    class_logits,
+    distillation_loss,
+    float_outputs,
+    label_loss,
+    measure_metric,
+    measure_quality,
+    user_loss,
+)
 
 __all__ = [
     "DISTILLATION_TEMPERATURE",

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainloop.files import read_tensors, reading, write_tensors
+from trainloop.io.files import read_tensors, reading, write_tensors
 
 History = list[dict[str, float]]
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from gnnprune.commands.policies import feasible_targets, sweep_policies
-from gnnprune.commands.runs import check_unused, new_folder
 from gnnprune.commands.terminal import say
-from gnnprune.quantizing import objective_of
+from gnnprune.pipeline.quantize_stage import objective_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
+from gnnprune.runs.folders import check_unused, new_folder
 from gnnprune.settings import AllocateSettings
 from quant import expected_outcome, read_sensitivities
 from trainloop import InputError

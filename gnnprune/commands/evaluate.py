@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from energy import Bench, LatencyTable, find_hardware
-from gnnprune.commands.config import command_line
-from gnnprune.commands.file_times import with_cpu_times
-from gnnprune.commands.inheritance import with_training_run
-from gnnprune.commands.runs import SCORER_FILE, canonical, find_earlier, hold_run
-from gnnprune.commands.subject import open_subject
-from gnnprune.commands.sweep import Sweep
+from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.terminal import say
-from gnnprune.quantizing import QuantizationJob
+from gnnprune.pipeline.file_times import with_cpu_times
+from gnnprune.pipeline.prune_stage import Deployment, check_reachable
+from gnnprune.pipeline.quantize_stage import QuantizeStage
+from gnnprune.pipeline.scoring import find_scorer
+from gnnprune.pipeline.sweep import Sweep
 from gnnprune.reports.curves import write_sweep
 from gnnprune.reports.page import REPORT_FILE, write_report
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
 from gnnprune.reports.table import closing_table
-from gnnprune.scoring import find_scorer
+from gnnprune.runs.config import command_line
+from gnnprune.runs.folders import SCORER_FILE, canonical, find_earlier, hold_run
+from gnnprune.runs.inheritance import with_training_run
 from gnnprune.settings import EvaluateSettings
-from gnnprune.stages import Target, check_reachable
-from pruning import Analysis, Budget, Shape, UnreachableBudget
+from pruning import Analysis, Budget, UnreachableBudget, WidthRules
 from trainloop import InputError, agreed, is_leader
 
 _DEMO_NOTE = """
@@ -45,7 +45,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     table = LatencyTable.read(settings.latency_table) if settings.latency_table else None
     if table and settings.latency_batch not in (1, table.batch):
         raise InputError(f"{settings.latency_table} was measured at batch {table.batch}.")
-    subject = open_subject(settings).check_trained()
+    subject = open_inputs(settings).check_trained()
     analysis = subject.analyse(settings.max_layer_ratio)
     if analysis.program.parts:
         raise InputError(
@@ -54,12 +54,12 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         )
     if settings.precisions and (settings.overrides or settings.ip_budget == "bops"):
         # Mistakes in these show only beside the layers, and must not wait for the pruning.
-        job = QuantizationJob.start(analysis.model, analysis.sample, settings)
+        job = QuantizeStage.start(analysis.model, analysis.sample, settings)
         job.quantizing.sizes.room(settings.target or 1.0)
     budgets = [Budget(*budget) for budget in settings.budgets]
-    shape = Shape(settings.align, settings.keep_branches)
+    shape = WidthRules(settings.align, settings.keep_branches)
     bench = Bench.for_model(analysis.model, settings.runtime, settings.latency_batch)
-    target = Target(bench, table, hardware, settings)
+    target = Deployment(bench, table, hardware, settings)
     refusals = _refusals(analysis, budgets, shape, target)
 
     with hold_run("evaluate", settings, out, earlier) as this:
@@ -114,7 +114,7 @@ def _scorer_name(settings: EvaluateSettings) -> str:
 
 
 def _refusals(
-    analysis: Analysis, budgets: list[Budget], shape: Shape, target: Target
+    analysis: Analysis, budgets: list[Budget], shape: WidthRules, target: Deployment
 ) -> dict[Budget, str]:
     """Why each budget that cannot be met cannot. If that is all of them, it is an error."""
     refusals = {}

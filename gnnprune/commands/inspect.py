@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.networks import check_one_input, open_without_data
-from gnnprune.commands.runs import canonical, check_absent, new_folder
-from gnnprune.commands.subject import open_subject
 from gnnprune.commands.terminal import say
-from gnnprune.inspection import Inspection
+from gnnprune.results.inspection import Inspection
+from gnnprune.runs.folders import canonical, check_absent, new_folder
 from gnnprune.settings import DEFAULT_SOURCE, InspectSettings
 from pruning import analyse
 from trainloop import draw_sample
@@ -23,7 +23,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if settings.input_shape:
         model, sample = open_without_data(settings, 2)
     else:
-        subject = open_subject(settings, random_weights=not settings.weights)
+        subject = open_inputs(settings, random_weights=not settings.weights)
         model, sample = subject.model, draw_sample(subject.train.sample(2, settings.seed), 2)
 
     found = Inspection.of(analyse(model, sample, keep=settings.keep))

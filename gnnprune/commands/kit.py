@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from energy import KIT_FILES, write_kit
-from gnnprune.commands.runs import canonical, check_absent, new_folder
-from gnnprune.commands.subject import open_subject
+from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.terminal import say
+from gnnprune.runs.folders import canonical, check_absent, new_folder
 from gnnprune.settings import DEFAULT_SOURCE, KitSettings
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     settings = KitSettings(**{**DEFAULT_SOURCE, **canonical(given)})
     check_absent(out, KIT_FILES)
-    subject = open_subject(settings).check_trained()
+    subject = open_inputs(settings).check_trained()
     folder = Path(out) if out else new_folder("kit", str(settings.net))
     write_kit(folder, subject.model, subject.sample(), settings.latency_batch)
     say(

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gnnprune.commands.subject import Subject, open_subject
-from gnnprune.saved import RECIPE_FILE, load
+from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.results.saved import RECIPE_FILE, load
 from gnnprune.settings import Common, InspectSettings
 from gnnprune.zoo import NetworkSpec, find_architecture, load_weights
 from trainloop import Batch, InputError, pick_device, read_json, seeded
@@ -28,8 +28,8 @@ def saved_source(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     return source
 
 
-def open_saved(settings: Common, folder: str) -> Subject:
-    subject = open_subject(settings, random_weights=True)
+def open_saved(settings: Common, folder: str) -> NetworkAndData:
+    subject = open_inputs(settings, random_weights=True)
     model = load(folder, subject.model)
     return replace(subject, model=model, weights=folder).labelled_by(model)
 

@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 
 from energy import METERING_SAMPLES, Bench, find_hardware
+from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.networks import check_one_input, open_saved, open_without_data, saved_source
-from gnnprune.commands.runs import canonical, check_absent, new_folder
-from gnnprune.commands.subject import open_subject
 from gnnprune.commands.terminal import say
-from gnnprune.profiling import count_costs, with_times
-from gnnprune.reports.profile import PROFILE_FILES, write_profile
-from gnnprune.saved import RECIPE_FILE, load
+from gnnprune.results.profile_files import PROFILE_FILES, write_profile
+from gnnprune.results.profiling import count_costs, with_times
+from gnnprune.results.saved import RECIPE_FILE, load
+from gnnprune.runs.folders import canonical, check_absent, new_folder
 from gnnprune.settings import DEFAULT_SOURCE, ProfileSettings
 from graphs import Signature
 from trainloop import Batch, read_json, reading
@@ -50,6 +50,6 @@ def _open(settings: ProfileSettings) -> tuple[nn.Module, list[Batch], str]:
     if settings.input_shape:
         model, sample = open_without_data(settings, METERING_SAMPLES)
         return load(settings.model, model) if settings.model else model, sample, _NOISE
-    subject = open_saved(settings, settings.model) if settings.model else open_subject(settings)
+    subject = open_saved(settings, settings.model) if settings.model else open_inputs(settings)
     note = f"Weights: {subject.weights or 'random'}\nData:    {subject.describe_data()}"
     return subject.model, subject.sample(), note

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.commands.networks import open_saved, saved_source
 from gnnprune.commands.policies import feasible_targets, sweep_policies
 from gnnprune.commands.quantized_training import build_quantized
-from gnnprune.commands.runs import Run, canonical, find_earlier, hold_run
-from gnnprune.commands.subject import Subject, open_subject
 from gnnprune.commands.terminal import say
-from gnnprune.quantizing import QuantizationJob, quantizer_of
+from gnnprune.pipeline.quantize_stage import QuantizeStage, quantizer_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
-from gnnprune.saved import ONNX_FILE
+from gnnprune.results.saved import ONNX_FILE
+from gnnprune.runs.folders import Run, canonical, find_earlier, hold_run
 from gnnprune.settings import DEFAULT_SOURCE, QuantizeSettings
 from graphs import run as run_program
 from quant import (
@@ -44,9 +44,9 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     subject = (
         open_saved(settings, settings.model)
         if settings.model
-        else open_subject(settings).check_trained()
+        else open_inputs(settings).check_trained()
     )
-    job = QuantizationJob.start(
+    job = QuantizeStage.start(
         subject.model,
         subject.sample(),
         settings,
@@ -64,8 +64,8 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
 
 
 def _sweep(
-    job: QuantizationJob,
-    subject: Subject,
+    job: QuantizeStage,
+    subject: NetworkAndData,
     settings: QuantizeSettings,
     targets: list[float | None],
     this: Run,
@@ -104,7 +104,7 @@ class _Test:
     """Scores networks on the test split, with the loss that the sensitivities use."""
 
     @torch.no_grad()
-    def __init__(self, subject: Subject, job: QuantizationJob) -> None:
+    def __init__(self, subject: NetworkAndData, job: QuantizeStage) -> None:
         self.subject, self.labels, self.references = subject, [], []
         for batch in track(subject.test, "testing the original"):
             self.references.append(run_program(job.quantizing.program, batch))

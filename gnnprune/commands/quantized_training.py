@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping
 
-from gnnprune.commands.runs import Run
-from gnnprune.commands.subject import Subject
+from gnnprune.commands.inputs import NetworkAndData
 from gnnprune.commands.terminal import say
-from gnnprune.quantizing import QuantizationJob
+from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.reports.curves import Curves
-from gnnprune.results import Quantized
+from gnnprune.results.networks import Quantized
+from gnnprune.runs.folders import Run
 from quant import PHASES, Training
 
 _MOST_VALIDATION = 1000
 
 
 def build_quantized(
-    job: QuantizationJob, policy: Mapping[str, int], subject: Subject, run: Run, name: str
+    job: QuantizeStage, policy: Mapping[str, int], subject: NetworkAndData, run: Run, name: str
 ) -> Quantized:
     """Training leaves out up to a tenth of the training images, and validates on those."""
     settings, seed = job.settings, job.quantizing.seed

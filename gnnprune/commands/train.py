@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gnnprune.commands.runs import (
+from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.commands.terminal import say
+from gnnprune.pipeline.original import train_original
+from gnnprune.pipeline.scoring import fit_scorer, starting_scorer
+from gnnprune.reports.curves import Curves
+from gnnprune.runs.folders import (
     ORIGINAL_FILE,
     SCORER_FILE,
     Run,
@@ -12,11 +17,6 @@ from gnnprune.commands.runs import (
     find_earlier,
     hold_run,
 )
-from gnnprune.commands.subject import Subject, open_subject
-from gnnprune.commands.terminal import say
-from gnnprune.original import train_original
-from gnnprune.reports.curves import Curves
-from gnnprune.scoring import fit_scorer, starting_scorer
 from gnnprune.settings import (
     DEFAULT_ORIGINAL_EPOCHS,
     DEFAULT_SOURCE,
@@ -36,7 +36,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     defaults = earlier.settings if earlier else DEFAULT_SOURCE
     settings = TrainSettings(**{**defaults, **given})
     starting_scorer(settings, settings.seed)
-    subject = open_subject(settings, random_weights=bool(settings.train_original))
+    subject = open_inputs(settings, random_weights=bool(settings.train_original))
     if subject.weights is None and subject.train.labels is None:
         raise InputError(f"{settings.data} has no labels to train the original on. Give --weights.")
     # With random weights too, so that a network that cannot be pruned is refused before training.
@@ -56,13 +56,15 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
 
 
 def _analyse_other(settings: TrainSettings, other: Mapping[str, Any]) -> Analysis:
-    subject = open_subject(replace(settings, **other))
+    subject = open_inputs(replace(settings, **other))
     if subject.weights is None:
         raise InputError(f"There are no weights for {other['net']} on {subject.settings.data}.")
     return subject.analyse()
 
 
-def _train_original(subject: Subject, settings: TrainSettings, this: Run, curves: Curves) -> None:
+def _train_original(
+    subject: NetworkAndData, settings: TrainSettings, this: Run, curves: Curves
+) -> None:
     epochs = settings.train_original or DEFAULT_ORIGINAL_EPOCHS
     why = "" if settings.train_original else "There are no weights for this network and data. "
     say(f"{why}Training the original first, for {epochs} epochs (--train-original).")

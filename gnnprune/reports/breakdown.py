@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from gnnprune.profiling import LayerProfile, Profile
+from gnnprune.results.profiling import LayerProfile, Profile
 from graphs import PINNED, build_graph
-from pruning import Cut, Planner
+from pruning import Planner, PruningReport
 from trainloop import read_json, reading, write_json
 
 BREAKDOWN_FILE = "layers.json"
@@ -45,7 +45,12 @@ class Breakdown:
 
     @classmethod
     def of(
-        cls, graph: list[GraphNode], cut: Cut, original: Profile, pruned: Profile, last: Profile
+        cls,
+        graph: list[GraphNode],
+        cut: PruningReport,
+        original: Profile,
+        pruned: Profile,
+        last: Profile,
     ) -> "Breakdown":
         names = dict.fromkeys(layer.name for layer in original.layers if layer.macs)
         widths = {layer.layer: (layer.before, len(layer.kept)) for layer in cut.layers}

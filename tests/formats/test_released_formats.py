@@ -7,10 +7,10 @@ import torch
 
 import gnnprune
 from gnn import GNNScorer
-from gnnprune.commands.config import read_config
-from gnnprune.commands.runs import Run
 from gnnprune.parser import parse, switches_of
 from gnnprune.reports.record import Record
+from gnnprune.runs.config import read_config
+from gnnprune.runs.folders import Run
 from gnnprune.settings import EvaluateSettings, TrainSettings
 from quant import read_sensitivities
 from tests.helpers import analysed, convnet

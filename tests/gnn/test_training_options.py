@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gnn import LossRecipe, ScorerLoss, temper, temperature_at
-from gnnprune.scoring import fit_scorer
+from gnnprune.pipeline.scoring import fit_scorer
 from gnnprune.settings import ScorerSettings
 from graphs import gate_hook, run
 from tests.helpers import analysed, convnet, same_weights

@@ -11,7 +11,8 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 import gnnprune
 from gnn import GNNScorer
 from gnnprune.bundled import SCORER
-from gnnprune.commands import sweep, train
+from gnnprune.commands import train
+from gnnprune.pipeline import sweep
 from gnnprune.zoo import CifarResNet
 from tests.gnnprune.commands import EVALUATE, TRAIN, command
 

@@ -2,7 +2,7 @@ import torch
 from torch import nn
 
 from gnnprune.data.images import GREY, ImageBatches
-from gnnprune.original import Recipe, train_original
+from gnnprune.pipeline.original import Recipe, train_original
 
 
 def test_a_recipe_resizes_each_epochs_images(tmp_path):

@@ -4,13 +4,13 @@ from dataclasses import replace
 from html import unescape
 from pathlib import Path
 
-from gnnprune.commands.runs import Run
 from gnnprune.parser import parse
 from gnnprune.reports.breakdown import Breakdown
 from gnnprune.reports.charts import accuracy_against_costs
 from gnnprune.reports.page import write_report
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.reports.table import remarks
+from gnnprune.runs.folders import Run
 from gnnprune.settings import EvaluateSettings
 from pruning import Budget
 

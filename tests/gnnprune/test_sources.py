@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from gnnprune.bundled import CIFAR10_WEIGHTS
-from gnnprune.commands.subject import open_subject
+from gnnprune.commands.inputs import open_inputs
 from gnnprune.data import Preprocessing, open_dataset
 from gnnprune.settings import Common
 from gnnprune.zoo import NetworkSpec, find_architecture, load_weights
@@ -32,7 +32,7 @@ def test_a_folder_and_an_npz_give_the_same_batches(tmp_path):
 
 
 def test_the_demo_is_balanced_and_its_weights_are_trained():
-    subject = open_subject(Common(net="wrn_40_2", data="demo"))
+    subject = open_inputs(Common(net="wrn_40_2", data="demo"))
     assert subject.train.labels.bincount().tolist() == [600] * 10
     assert subject.test.labels.bincount().tolist() == [200] * 10
     assert measure_quality(subject.model, subject.train.sample(128, 0)).accuracy > 90
@@ -42,11 +42,11 @@ def test_cifar10_comes_with_weights_for_the_default_network_alone(monkeypatch):
     pixels = np.zeros((2, 32, 32, 3), np.uint8)
     stored = SimpleNamespace(data=pixels, targets=[0, 1], classes=list("abcdefghij"))
     monkeypatch.setattr("torchvision.datasets.CIFAR10", lambda *_, **__: stored)
-    subject, expected = open_subject(Common(net="WRN_40_2", data="cifar10")), WideResNet(40, 2)
+    subject, expected = open_inputs(Common(net="WRN_40_2", data="cifar10")), WideResNet(40, 2)
     load_weights(expected, CIFAR10_WEIGHTS)
     assert same_weights(subject.model, expected)
     assert "CIFAR-10" in subject.weights
-    assert open_subject(Common(net="WRN_16_2", data="cifar10")).weights is None
+    assert open_inputs(Common(net="WRN_16_2", data="cifar10")).weights is None
 
 
 @pytest.mark.parametrize("name", ["wrn_16_2", "LENET5", "resnet32", "ResNet18", "timm:test_resnet"])

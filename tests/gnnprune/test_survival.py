@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import gnnprune
 from gnnprune.commands import quantize
-from gnnprune.commands.subject import open_subject
+from gnnprune.commands.inputs import open_inputs
 from gnnprune.settings import Common
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command, results_in, same_files
 from tests.helpers import relative_error
@@ -156,7 +156,7 @@ def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
 
     options = f"--from-run {tmp_path}/train --prune 0.5 --qat-epochs 1 --out {tmp_path}/cut"
     assert torchrun("evaluate.py", f"{EVALUATE} {options}").count("Machine:") == 1
-    test = open_subject(Common(net="lenet5", data=f"{tmp_path}/odd.npz")).test
+    test = open_inputs(Common(net="lenet5", data=f"{tmp_path}/odd.npz")).test
     stages = results_in(tmp_path / "cut")["runs"][0]["stages"]
     for folder, stage in (("pruned", "retrained"), ("quantized", "quantized")):
         quality = measure_quality(gnnprune.load(tmp_path / "cut/prune-0.5" / folder), test)

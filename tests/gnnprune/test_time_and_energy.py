@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import gnnprune
-from energy import Bench, Timing, kit
+from energy import Bench, Timing
+from energy.timers import kit
 from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
@@ -32,7 +33,9 @@ def clock_by_size(monkeypatch):
         return lambda: 1e-3 * sum(p.numel() for p in model.parameters())
 
     monkeypatch.setattr(Bench, "stopwatch", stopwatch)
-    monkeypatch.setattr("energy.latency._time_in_torch", lambda p, _: 1e-3 * p.inputs * p.outputs)
+    monkeypatch.setattr(
+        "energy.timers.latency._time_in_torch", lambda p, _: 1e-3 * p.inputs * p.outputs
+    )
 
 
 def test_a_latency_budget_holds_by_the_clock_and_layers_are_timed_once(clock_by_size, monkeypatch):
@@ -42,7 +45,7 @@ def test_a_latency_budget_holds_by_the_clock_and_layers_are_timed_once(clock_by_
     assert small.model[0].out_channels % 16 == small.model[3].out_channels % 16 == 0
     assert "measured in PyTorch on" in repr(small)
     assert set(gnnprune.quantize(small, images()).quantization.bits.values()) == {8}
-    monkeypatch.setattr("energy.latency._time_in_torch", None)
+    monkeypatch.setattr("energy.timers.latency._time_in_torch", None)
     gnnprune.prune(model, images(), max_latency=0.6, runtime="torch")
 
 
@@ -94,7 +97,7 @@ def test_a_resumed_run_keeps_the_widths_that_it_measured(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("gnnprune.commands.sweep._write", interrupt)
+        patch.setattr("gnnprune.pipeline.sweep._write", interrupt)
         assert command(f"{options}/broken") == 130
     monkeypatch.setattr(Bench, "stopwatch", None)
     assert command(f"{options}/broken --resume") == 0

@@ -25,14 +25,14 @@ def opened(home, monkeypatch):
     class Opened(Exception):
         pass
 
-    real = evaluate.open_subject
+    real = evaluate.open_inputs
 
     def stop(settings):
         raise Opened(real(settings))
 
     def run(weights=WEIGHTS, data="small.npz", options=""):
         with monkeypatch.context() as patch, pytest.raises(Opened) as caught:
-            patch.setattr(evaluate, "open_subject", stop)
+            patch.setattr(evaluate, "open_inputs", stop)
             command(f"{EVALUATE} --net lenet5 --weights {weights} --data {data} {options}")
         return caught.value.args[0]
 

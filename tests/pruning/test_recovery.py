@@ -4,9 +4,9 @@ from torch import nn
 
 from gnnprune.zoo import CifarResNet
 from pruning import Budget, prune_to, retrain
-from pruning.norms import rebase_batch_norms
-from pruning.ridge import Targets, fit_ridge
-from pruning.taps import tapped
+from pruning.recovery.norms import rebase_batch_norms
+from pruning.recovery.ridge import Targets, fit_ridge
+from pruning.recovery.taps import tapped
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
 from trainloop import Batch, Batches, Schedule
 

@@ -9,10 +9,10 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.models.vision_transformer import EncoderBlock
 
 import gnnprune
-from gnnprune.saved import Origin
+from gnnprune.results.saved import Origin
 from gnnprune.zoo import CifarResNet
 from gnnprune.zoo.wrn import WideBlock
-from pruning import Budget, Choice, Planner, Shape, UnreachableBudget, prune_by, stubs_in
+from pruning import Budget, Choice, Planner, UnreachableBudget, WidthRules, prune_by, stubs_in
 from tests.awkward import CASES
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error, run_onnx
 from trainloop import InputError
@@ -152,7 +152,7 @@ def test_an_alignment_that_leaves_too_much_is_named():
 @pytest.mark.parametrize("power", [0.5, 2])
 def test_measurements_correct_a_wrong_model_of_the_cost(fixed, power):
     analysis = analysed(convnet(32))
-    planner, terms = Planner(analysis, torch.randn(96), Shape(1)), analysis.cost("macs").terms
+    planner, terms = Planner(analysis, torch.randn(96), WidthRules(1)), analysis.cost("macs").terms
 
     def measure(model):
         share = model[0].out_channels * model[3].out_channels / (32 * 64)

@@ -5,7 +5,7 @@ from fractions import Fraction
 import pytest
 
 from quant import Objective, Outcome, Sensitivities, allocate, distinct_policies, expected_outcome
-from quant.sensitivity import LayerTrials
+from quant.bits.sensitivity import LayerTrials
 from trainloop import InputError
 
 

@@ -11,10 +11,10 @@ import gnnprune
 from gnnprune.zoo import CifarResNet
 from graphs import run
 from quant import fold
-from quant.least_squares import fit_codes
-from quant.packing import pack, unpack
-from quant.rounding import dequantize, quantize_weight
-from quant.training import set_bits
+from quant.network.grids import dequantize, quantize_weight
+from quant.network.packing import pack, unpack
+from quant.rounding.least_squares import fit_codes
+from quant.rounding.training import set_bits
 from tests.helpers import as_if_trained, convnet, images, program_of, relative_error
 from trainloop import Batch, draw_sample
 

@@ -1,7 +1,7 @@
 import pytest
 
 from quant import Outcome, Sensitivities, read_sensitivities, write_sensitivities
-from quant.sensitivity import LayerTrials
+from quant.bits.sensitivity import LayerTrials
 from trainloop import InputError
 
 FOUND = Sensitivities(

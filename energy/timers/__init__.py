@@ -1,0 +1,1 @@
+"""Measuring time, here and on another machine."""

@@ -1,0 +1,3 @@
+from gnnprune.pipeline.prune_stage import Deployment
+
+__all__ = ["Deployment"]

@@ -1,0 +1,35 @@
+"""Timing a sweep's exported files in turns, so that they are compared under the same load."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from energy import onnx_stopwatch, time_interleaved
+from gnnprune.reports.record import BudgetRun, Record, Stage
+from gnnprune.results.saved import ONNX_FILE
+from graphs import export_onnx
+from pruning import Analysis
+
+
+def with_cpu_times(record: Record, folder: Path, analysis: Analysis, batch_size: int) -> Record:
+    def file_of(run: BudgetRun, stage: str) -> Path:
+        # Retraining changes no shape, so one file stands for the stages before and after it.
+        kind = "quantized" if stage == "quantized" else "pruned"
+        return folder / str(run.folder) / kind / ONNX_FILE
+
+    with tempfile.TemporaryDirectory() as temporary:
+        original = Path(temporary) / ONNX_FILE
+        export_onnx(analysis.model, analysis.signature, original)
+        files = [original, *dict.fromkeys(file_of(r, s) for r in record.runs for s in r.stages)]
+        batch = analysis.signature.example.resized(batch_size)
+        stopwatches = [onnx_stopwatch(file, batch) for file in files]
+        times = dict(zip(files, time_interleaved(stopwatches), strict=True))
+
+    def timed(stage: Stage, file: Path) -> Stage:
+        return replace(stage, cpu_ms=times[file].median, cpu_ms_spread=times[file].spread)
+
+    runs = tuple(
+        replace(run, stages={n: timed(s, file_of(run, n)) for n, s in run.stages.items()})
+        for run in record.runs
+    )
+    return replace(record, original=timed(record.original, original), runs=runs)

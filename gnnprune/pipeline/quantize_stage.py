@@ -1,0 +1,96 @@
+"""From quantization settings to a network, for the API and the commands alike."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from gnnprune.results.networks import Pruned, Quantized, float_module
+from gnnprune.results.saved import Origin, describe_sizes
+from gnnprune.settings import AllocationSettings, QuantizationSettings
+from quant import BitPlanner, EnergyLimit, Objective, Quantizer, Training, allocate, read_overrides
+from trainloop import Batch, InputError
+
+_ENERGY_ATTEMPTS = 6
+
+
+def objective_of(settings: AllocationSettings) -> Objective:
+    return Objective(settings.ip_method, settings.ip_budget, settings.layer_activations)
+
+
+def quantizer_of(settings: QuantizationSettings) -> Quantizer:
+    return Quantizer(overrides=read_overrides(settings.overrides) if settings.overrides else None)
+
+
+@dataclass(frozen=True)
+class QuantizeStage:
+    """One float network, ready to be quantized under any policy."""
+
+    quantizing: BitPlanner
+    settings: QuantizationSettings
+    origin: Origin
+    source: Pruned | None
+
+    @classmethod
+    def start(
+        cls,
+        source: Pruned | nn.Module,
+        sample: Sequence[Batch],
+        settings: QuantizationSettings,
+        *,
+        quantizer: Quantizer | None = None,
+        origin: Origin | None = None,
+        energy: EnergyLimit | None = None,
+        seed: int = 0,
+    ) -> "QuantizeStage":
+        quantizing = BitPlanner(
+            float_module(source),
+            sample,
+            quantizer or quantizer_of(settings),
+            settings.precisions,
+            objective_of(settings),
+            reconstruction=not settings.no_reconstruction,
+            energy=energy,
+            seed=seed,
+        )
+        pruned = source if isinstance(source, Pruned) else None
+        return cls(quantizing, settings, pruned.origin if pruned else origin or Origin(), pruned)
+
+    @property
+    def asked(self) -> float | None:
+        return self.quantizing.energy.fraction if self.quantizing.energy else self.settings.target
+
+    def best_policy(self) -> dict[str, int]:
+        quantizing, asked = self.quantizing, self.asked or 1.0
+        quantizing.sizes.room(asked)
+        aim = asked
+        for _ in range(_ENERGY_ATTEMPTS):
+            policy = allocate(quantizing.problem, aim)
+            # Zeros and set bits, which some hardware models count, show only in the real network.
+            if not quantizing.energy or (achieved := quantizing.build(policy)[1].achieved) <= asked:
+                return policy
+            aim = min(aim, quantizing.problem.compression(policy)) * 0.995 * asked / achieved
+            aim = max(aim, quantizing.sizes.smallest)
+        raise InputError(f"An energy fraction of {asked:g} cannot be met: {achieved:.4g} is left.")
+
+    def build(self, policy: Mapping[str, int], training: Training | None = None) -> Quantized:
+        """`training` gives the data for it. The settings say how long and how sparse."""
+        settings, quantizing = self.settings, self.quantizing
+        if training:
+            epochs, penalty = settings.training_epochs, settings.bit_sparsity
+            training = replace(training, epochs=epochs, bit_sparsity=penalty, seed=quantizing.seed)
+        network, report = quantizing.build(policy, training)
+        if quantizing.energy and report.achieved > quantizing.energy.fraction:
+            message = f"Training raised the energy to {report.achieved:.4g}, which is over budget."
+            warnings.warn(message, stacklevel=2)
+        return Quantized(
+            network,
+            quantizing.program.signature,
+            self.origin,
+            report,
+            self.asked,
+            quantizing.sensitivities,
+            describe_sizes(quantizing.model),
+            self.source.cut if self.source else None,
+        )

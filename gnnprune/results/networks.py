@@ -1,0 +1,154 @@
+"""What `prune`, `retrain` and `quantize` return."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from gnnprune.reports.text import align, describe_parts
+from gnnprune.results.saved import Origin, describe_sizes, save_model
+from graphs import Part, Signature, export_onnx
+from pruning import PruningReport
+from quant import BitReport, EnergyLimit, QuantizedNetwork, Sensitivities
+from trainloop import InputError
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """A network that can be saved and exported. Both read `model`'s current weights."""
+
+    model: nn.Module
+    signature: Signature
+    origin: Origin
+
+    def save(self, folder: str | Path) -> None:
+        """Write `model.safetensors` and `recipe.json`, which `gnnprune.load` reads."""
+        recipe = {**asdict(self.origin), "inputs": self.signature.to_json(), **self._details()}
+        save_model(Path(folder), self.model, recipe)
+
+    def export_onnx(self, path: str | Path) -> None:
+        """Write one ONNX file with a free batch size."""
+        known = asdict(self.origin)
+        metadata = {
+            key: json.dumps(known[key]) for key in ("classes", "preprocessing") if known[key]
+        }
+        export_onnx(self.model, self.signature, Path(path), metadata)
+
+    def _details(self) -> dict[str, Any]:
+        return describe_sizes(self.model)
+
+
+@dataclass(frozen=True, repr=False)
+class Pruned(Result):
+    """`model` is the user's own class with smaller tensors. `original` teaches it in `retrain`.
+
+    `metric` is the user's, for the original and for `model`, on the calibration sample.
+    `precisions` and `energy` are what its budget expects of `quantize`.
+    """
+
+    cut: PruningReport
+    original: nn.Module
+    parts: tuple[Part, ...] = ()
+    metric: tuple[float, float] | None = None
+    precisions: tuple[int, ...] = ()
+    energy: EnergyLimit | None = None
+
+    def _details(self) -> dict[str, Any]:
+        return {**super()._details(), "pruning": _describe(self.cut)}
+
+    def __repr__(self) -> str:
+        cut = self.cut
+        totals = [
+            [name, f"{before:,}", f"{after:,}", f"{after / max(before, 1):.1%}"]
+            for name, (before, after) in (
+                ("channels", cut.channels),
+                ("MACs", cut.macs),
+                ("parameters", cut.params),
+            )
+        ]
+        if self.metric:
+            totals.append(["metric", *(f"{value:.4g}" for value in self.metric), ""])
+        layers = [
+            [
+                layer.layer,
+                str(layer.before),
+                str(len(layer.kept)),
+                "yes" if layer.refitted else "no",
+            ]
+            for layer in cut.layers
+        ]
+        stubs = ", ".join(cut.stubs)
+        removed = (
+            [f"Removed with {len(cut.choice.branches)} residual branch(es): {stubs}."]
+            if stubs
+            else []
+        )
+        return "\n\n".join(
+            [
+                f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}",
+                align([["", "before", "after", "kept"], *totals]),
+                align([["layer", "before", "after", "refitted"], *layers]),
+                "\n".join(
+                    [*describe_parts(self.parts, cut.why_parts), *removed, *map(str, cut.pins)]
+                ),
+            ]
+        ).strip()
+
+    def _outcome(self) -> str:
+        choice = self.cut.choice
+        if self.energy:
+            return ", once it is quantized"
+        return "" if choice.achieved is None else f": {choice.achieved:.1%}, {choice.basis}"
+
+
+@dataclass(frozen=True, repr=False)
+class Quantized(Result):
+    """`model` is a `QuantizedNetwork`, or with no bits at all a copy of the module.
+
+    `asked` is the compression, and `sizes` are those of the float network.
+    """
+
+    quantization: BitReport
+    asked: float | None
+    sensitivities: Sensitivities
+    sizes: dict[str, Any]
+    cut: PruningReport | None
+
+    def _details(self) -> dict[str, Any]:
+        return self.sizes | ({"pruning": _describe(self.cut)} if self.cut else {})
+
+    def __repr__(self) -> str:
+        report, found = self.quantization, self.sensitivities
+        trials = {layer.layer: layer.outcomes for layer in found.layers}
+        rows = [["layer", "weights", "weight bits", "input bits", "rise in loss"]]
+        for layer in report.layers:
+            widths = (str(bits or "float") for bits in (layer.bits.weights, layer.bits.activations))
+            trial = trials.get(layer.layer, {}).get(layer.bits.weights or 0)
+            rise = f"{trial.loss - found.baseline.loss:.2g}" if trial else ""
+            rows.append([layer.layer, f"{layer.elements:,}", *widths, rise])
+        asked = "" if self.asked is None else f" (at most {self.asked:g} asked)"
+        ones = (
+            "" if report.set_bits is None else f", with {report.set_bits:.2f} set bits per weight"
+        )
+        title = f"Quantized to {report.achieved:.4f} of the fp32 {report.unit}{asked}{ones}"
+        return f"{title}\n\n{align(rows)}"
+
+
+def float_module(source: object) -> nn.Module:
+    """The module of a result, or the module itself."""
+    model = source.model if isinstance(source, Result) else source
+    if isinstance(model, QuantizedNetwork):
+        raise InputError("This network is quantized already. Prune first, and quantize last.")
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+    return model
+
+
+def _describe(cut: PruningReport) -> dict[str, Any]:
+    return {
+        "budget": asdict(cut.budget),
+        "kept": {layer.layer: layer.kept for layer in cut.layers},
+        "pinned": [asdict(pin) for pin in cut.pins],
+    }

@@ -1,0 +1,194 @@
+"""Run folders: making one, finding an earlier one, and resuming it."""
+
+import itertools
+import json
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from gnnprune.data import canonical_name
+from gnnprune.runs.config import CONFIG_FILE, write_config
+from gnnprune.settings import Common, flag, names_code
+from gnnprune.zoo import find_architecture
+from trainloop import TEMPORARY_PREFIX, InputError, agreed, read_json, reading, write_json
+
+RUNS = Path("runs")
+# Other programs write to ./runs too, so the name is one that they will not use.
+RUN_FILE = "gnnprune-run.json"
+SCORER_FILE = "scorer.safetensors"
+ORIGINAL_FILE = "original.safetensors"
+_LOCK_FILE = ".lock"
+_OWN_ENTRIES = (
+    RUN_FILE,
+    CONFIG_FILE,
+    SCORER_FILE,
+    ORIGINAL_FILE,
+    "results.json",
+    "results.tsv",
+    "report.html",
+    "tensorboard",
+    "checkpoints",
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A folder, and what its run file says. `finished` is a time, or None."""
+
+    folder: Path
+    command: str
+    settings: dict[str, Any]
+    started: float
+    finished: float | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        if not (folder / RUN_FILE).is_file():
+            raise InputError(f"{folder} is not a run's folder: it has no {RUN_FILE}.")
+        content = read_json(folder / RUN_FILE)
+        with reading(folder / RUN_FILE):
+            return cls(
+                folder, *(content[k] for k in ("command", "settings", "started", "finished"))
+            )
+
+    def write(self) -> None:
+        content = asdict(self)
+        del content["folder"]
+        write_json(self.folder / RUN_FILE, content)
+
+    def finish(self) -> None:
+        replace(self, finished=time.time()).write()
+
+    def checkpoint(self, name: str) -> Path:
+        return self.folder / "checkpoints" / f"{name}.safetensors"
+
+    def differences(self, given: Mapping[str, Any]) -> list[str]:
+        return [
+            f"{flag(name)} is {self.settings.get(name)} there and {value} here"
+            for name, value in json.loads(json.dumps(given)).items()
+            if value != self.settings.get(name)
+        ]
+
+
+def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with one spelling for names, and paths that hold from any working directory."""
+
+    def absolute(path: str) -> str:
+        return str(Path(path).expanduser().resolve())
+
+    rules: dict[str, Callable[[Any], Any]] = {
+        "net": lambda name: find_architecture(name).name,
+        "data": canonical_name,
+        **dict.fromkeys(
+            ("scorer", "init", "hardware"), lambda n: absolute(n) if Path(n).is_file() else n
+        ),
+        "others": lambda others: [canonical(other) for other in others],
+        **dict.fromkeys(
+            ("weights", "data_dir", "run", "overrides", "model", "latency_table"), absolute
+        ),
+    }
+    return {
+        name: rules[name](value) if name in rules and value else value
+        for name, value in given.items()
+    }
+
+
+def check_absent(out: str | None, names: Iterable[str], advice: str = "Choose") -> None:
+    if out and Path(out).is_file():
+        raise InputError(f"--out {out} is a file, and must be a folder.")
+    if taken := [name for name in names if out and (Path(out) / name).exists()]:
+        raise InputError(f"{out} already holds {taken[0]}. {advice} another --out.")
+
+
+def check_unused(out: str | None) -> None:
+    check_absent(out, _OWN_ENTRIES, "Add --resume, or choose")
+
+
+def find_earlier(
+    command: str, given: Mapping[str, Any], out: str | None, resume: bool
+) -> Run | None:
+    """The run to resume, or None if a new one is to start."""
+
+    def find() -> Run | None:
+        # A run that was stopped before it wrote anything starts again from the same options.
+        never_started = out is not None and given and not (Path(out) / RUN_FILE).exists()
+        if resume and not never_started:
+            return _run_to_resume(command, given, out)
+        check_unused(out)
+        return None
+
+    return agreed(find)
+
+
+@contextmanager
+def hold_run(command: str, settings: Common, out: str | None, earlier: Run | None) -> Iterator[Run]:
+    """The earlier run, or a new one. No other process can take its folder until the block ends."""
+    with ExitStack() as stack:
+
+        def claim() -> Run:
+            folder = (
+                earlier.folder if earlier else Path(out or new_folder(command, str(settings.net)))
+            )
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(FileLock(folder / _LOCK_FILE, timeout=0))
+            except Timeout:
+                raise InputError(f"{folder} is in use by a run that is still going.") from None
+            if earlier:
+                for leftover in folder.rglob(f"{TEMPORARY_PREFIX}*"):
+                    leftover.unlink()
+                return earlier
+            check_unused(str(folder))
+            run = Run(folder, command, asdict(settings), time.time())
+            run.write()
+            return run
+
+        this = agreed(claim)
+        write_config(this.folder, command, asdict(settings))
+        yield this
+
+
+def new_folder(command: str, net: str) -> Path:
+    label = re.sub(r"[^\w.-]", "_", net.rpartition(":")[2])
+    stem = f"{command}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        folder = RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError
+
+
+def runs_of(command: str) -> list[Run]:
+    """The runs under `./runs`, newest first."""
+    runs = [Run.read(path.parent) for path in RUNS.glob(f"*/{RUN_FILE}")]
+    ours = [run for run in runs if run.command == command]
+    return sorted(ours, key=lambda run: run.finished or run.started, reverse=True)
+
+
+def _run_to_resume(command: str, given: Mapping[str, Any], out: str | None) -> Run:
+    """Options that are given again must be the run's own."""
+    if out:
+        run = Run.read(Path(out))
+    else:
+        unfinished = [run for run in runs_of(command) if not run.finished]
+        if not unfinished:
+            raise InputError(f"--resume found no unfinished {command} run under {RUNS}/.")
+        run = next((run for run in unfinished if not run.differences(given)), unfinished[0])
+    if run.command != command:
+        raise InputError(f"{run.folder} is a run of {run.command}, not of {command}.")
+    if differences := run.differences(given):
+        raise InputError(
+            f"{run.folder} cannot resume with other settings: {'; '.join(differences)}."
+        )
+    if missing := names_code(run.settings, given):
+        raise InputError(f"{run.folder} ran code from your files. To do so again, add {missing}")
+    return run

@@ -1,0 +1,1 @@
+"""What the weights and the calibration sample show about each channel set."""

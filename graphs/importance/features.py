@@ -1,0 +1,124 @@
+"""The numbers that describe each channel set to the scorer."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from graphs.channels.coupling import Coupling, Site, collect
+from graphs.importance.statistics import ChannelStatistics
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Program
+
+BASIC_FEATURES = ("mean", "deviation", "third moment", "fourth moment", "elements", "bias")
+FEATURES = (
+    *BASIC_FEATURES,
+    *("filter norm", "reader norm", "activation mean", "activation deviation", "active"),
+    *("redundancy", "fisher", "cost", "fisher per cost", "fisher within layer"),
+    *("residual fisher per cost", "residual share", "writers", "width", "depth"),
+)
+
+
+def basic_features(program: Program, coupling: Coupling) -> Tensor:
+    """(S, 6): `BASIC_FEATURES` of the filters that write each set, averaged over those filters."""
+
+    def describe(site: Site) -> Tensor:
+        filters = _slices(program, site, written=True)
+        centred = filters - filters.mean(1, keepdim=True)
+        second, third, fourth = (centred.pow(power).mean(1) for power in (2, 3, 4))
+        is_layer = weight_layout(site.op, program) and site.op.args[2]
+        stored = program.tensors.get(site.op.args[2].name) if is_layer else None
+        bias = torch.zeros(len(filters)) if stored is None else stored.cpu().expand(len(filters))
+        elements = torch.full_like(second, filters.shape[1])
+        return torch.stack([filters.mean(1), second.sqrt(), third, fourth, elements, bias])
+
+    return _mean_over(coupling.writers, coupling.count, describe).T
+
+
+def full_features(
+    program: Program, coupling: Coupling, statistics: ChannelStatistics, cost: Tensor
+) -> Tensor:
+    """(S, len(FEATURES)), on scales that mean the same in every network. `cost` is (S,)."""
+
+    def over_writers(measure: Callable[[Site], Tensor]) -> Tensor:
+        return _mean_over(coupling.writers, coupling.count, measure)
+
+    def constant(site: Site, value: float) -> Tensor:
+        return torch.full((len(site.sets),), float(value))
+
+    def layer_fisher(site: Site) -> Tensor:
+        present = site.sets[site.sets >= 0]
+        return constant(site, float(fisher[present].mean()) if len(present) else 0)
+
+    mean, deviation, third, fourth, elements, bias = basic_features(program, coupling).T
+    deviation = deviation.clamp_min(1e-8)
+    fisher = _log(statistics.fisher)
+    writers = sum(collect(constant(s, 1), s.sets, coupling.count) for s in coupling.writers)
+    filter_norm, reader_norm = relative_norms(program, coupling)
+    columns = [
+        *(mean / deviation, _log(deviation), third / deviation**3, _log(fourth / deviation**4)),
+        *(_log(elements), bias, _log(filter_norm), _log(reader_norm)),
+        statistics.mean / statistics.deviation.clamp_min(1e-8),
+        *(_log(statistics.deviation), statistics.active, statistics.redundancy),
+        *(fisher, _log(cost), per_cost(statistics.fisher, cost)),
+        fisher - over_writers(layer_fisher),
+        *(per_cost(statistics.residual_fisher, cost), _log(statistics.residual_fisher) - fisher),
+        _log(torch.as_tensor(writers)),
+        _log(over_writers(lambda site: constant(site, len(site.sets)))),
+        over_writers(lambda site: constant(site, program.position[site.op.name])),
+    ]
+    return standardise(torch.stack(columns, 1))
+
+
+def per_cost(information: Tensor, cost: Tensor) -> Tensor:
+    """log(information / cost), shape (S,), centred on its median."""
+    ratio = _log(information) - _log(cost)
+    return ratio - ratio.median()
+
+
+def relative_norms(program: Program, coupling: Coupling) -> tuple[Tensor, Tensor]:
+    """The L2 norms (S,) of the weights that write and that read each set, over the layer's mean."""
+
+    def relative(site: Site, written: bool) -> Tensor:
+        norms = _slices(program, site, written).norm(dim=1)
+        return norms / norms.mean().clamp_min(1e-12)
+
+    return (
+        _mean_over(coupling.writers, coupling.count, lambda site: relative(site, True)),
+        _mean_over(coupling.readers, coupling.count, lambda site: relative(site, False)),
+    )
+
+
+def standardise(features: Tensor) -> Tensor:
+    """Zero mean and unit deviation per column. A column that is constant becomes zero."""
+    features = features.nan_to_num(0, 0, 0).double()
+    mean, deviation = features.mean(0), features.std(0, correction=0)
+    return ((features - mean) / (deviation + 1e-4 * mean.abs() + 1e-30)).clamp(-5, 5).float()
+
+
+def _log(values: Tensor) -> Tensor:
+    """The floor keeps dead channels finite."""
+    return (values + 1e-6 * values.mean() + 1e-30).log()
+
+
+def _slices(program: Program, site: Site, written: bool) -> Tensor:
+    """(C, n): the weights that write, or that read, each of the site's C channels."""
+    layout = weight_layout(site.op, program)
+    weight = program.tensors.get(site.operand if written else site.op.args[1].name)
+    if weight is None:
+        # A weight that forward computes has no stored values, so its channels look alike.
+        return torch.ones(len(site.sets), 1)
+    if layout is None:
+        return weight.cpu().movedim(site.axis, 0).reshape(len(site.sets), -1)
+    if written == layout.transposed:
+        weight = weight.unflatten(0, (layout.groups, -1)).transpose(1, 2).flatten(0, 1)
+    return weight.cpu().flatten(1)
+
+
+def _mean_over(sites: Iterable[Site], count: int, measure: Callable[[Site], Tensor]) -> Tensor:
+    """Average a per-index measure (..., C) over all the indices of each set, to (..., S)."""
+    total, indices = torch.zeros(count), torch.zeros(count)
+    for site in sites:
+        total = total + collect(measure(site), site.sets, count)
+        indices += collect(torch.ones(len(site.sets)), site.sets, count)
+    return total / indices.clamp_min(1)

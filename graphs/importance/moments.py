@@ -1,0 +1,105 @@
+"""The covariance of what a layer reads, and what of each channel the others cannot predict."""
+
+import torch
+from torch import Tensor
+
+from graphs.channels.coupling import PINNED, Site, collect
+
+NEIGHBOURS = 4
+_ROWS_PER_BATCH = 2048
+# Covariances are kept within blocks of this many indices, which bounds their memory.
+_BLOCK = 1024
+_RIDGE = 1e-3
+
+
+class Moments:
+    """Running moments of the activations at one site."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        # A set's indices lie side by side, so that most sets fall within one block.
+        self.blocks = [_Block(part, site.sets[part]) for part in site.sets.argsort().split(_BLOCK)]
+
+    def add(self, activations: Tensor) -> None:
+        rows = activations.movedim(self.site.axis, -1).reshape(-1, len(self.site.sets))
+        rows = rows[torch.randperm(len(rows))[:_ROWS_PER_BATCH]]
+        for block in self.blocks:
+            block.add(rows[:, block.indices])
+
+    def unpredictable(self, activations: Tensor) -> Tensor:
+        """The activations, less their best linear prediction from the more important sets."""
+        x = activations.movedim(self.site.axis, -1)
+        if len(self.blocks) == 1:
+            return self.blocks[0].residual(x).movedim(-1, self.site.axis)
+        result = torch.empty_like(x)
+        for block in self.blocks:
+            result[..., block.indices] = block.residual(x[..., block.indices])
+        return result.movedim(-1, self.site.axis)
+
+
+class _Block:
+    def __init__(self, indices: Tensor, sets: Tensor) -> None:
+        self.indices, order = indices.sort()
+        self.sets = sets[order]
+        self.rows = 0
+        self.sums, self.active = torch.zeros(len(sets)), torch.zeros(len(sets))
+        self.matrix = torch.zeros(len(sets), len(sets))
+        """Sums of products, until `summarise` puts the residual's linear map in their place."""
+
+    def add(self, values: Tensor) -> None:
+        self.rows += len(values)
+        self.sums += values.sum(0).cpu()
+        self.active += (values > 0).sum(0).cpu()
+        self.matrix += (values.T @ values).cpu()
+
+    def residual(self, x: Tensor) -> Tensor:
+        self.matrix = self.matrix.to(x.device)
+        return (x - (self.sums / self.rows).to(x.device)) @ self.matrix.T
+
+    def summarise(self, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The block's n sets; their mean, deviation, active fraction and redundancy (4, n); and
+        correlated pairs (2, E). `importance` (S,) orders the sets for `residual`."""
+        mean = self.sums / self.rows
+        covariance = self.matrix / self.rows - mean.outer(mean)
+        self.matrix = self._residual_map(covariance, importance)
+
+        sets = self.sets[self.sets != PINNED].unique()
+        local = torch.where(self.sets == PINNED, PINNED, torch.searchsorted(sets, self.sets))
+        copies = collect(torch.ones(len(local)), local, len(sets))
+
+        def averaged(values: Tensor) -> Tensor:
+            return collect(values, local, len(sets)) / copies
+
+        covariance = averaged(averaged(covariance).T)
+        deviation = covariance.diagonal().clamp_min(0).sqrt()
+        correlation = (covariance / deviation.outer(deviation).clamp_min(1e-12)).abs().clamp_max(1)
+        strength, index = correlation.fill_diagonal_(0).topk(min(NEIGHBOURS, len(sets)))
+        pairs = torch.stack([sets[index], sets[:, None].expand_as(index)])
+        values = [
+            averaged(mean),
+            deviation,
+            averaged(self.active / self.rows),
+            strength[:, :1].flatten(),
+        ]
+        return sets, torch.stack(values), pairs[:, strength > 0]
+
+    def _residual_map(self, covariance: Tensor, importance: Tensor) -> Tensor:
+        """With the sets in order of importance and covariance L L^T, this is blockdiag(L) L^-1.
+
+        A set is predicted only from those before it. So of two copies, one keeps its worth.
+        """
+        rank = importance.argsort(descending=True, stable=True).argsort()
+        order = torch.where(self.sets == PINNED, -1, rank[self.sets]).argsort(stable=True)
+        ordered = covariance[order][:, order].double()
+        # With few rows for its width, a block would seem to predict itself.
+        ridge = _RIDGE + 0.1 * (len(order) / self.rows) ** 2
+        typical = (self.sums / self.rows).square().mean() * 1e-3 + ordered.diagonal().mean()
+        ordered.diagonal().add_(ridge * typical + 1e-20)
+        lower, failed = torch.linalg.cholesky_ex(ordered)
+        if failed:
+            # Rounding swamped the variance, so the channels are constant: only the mean is taken.
+            return torch.eye(len(order))
+        same_set = self.sets[order, None] == self.sets[order]
+        mapping = torch.linalg.solve_triangular(lower, lower * same_set, upper=False, left=False)
+        back = order.argsort()
+        return mapping[back][:, back].float()

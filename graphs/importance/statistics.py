@@ -1,0 +1,171 @@
+"""What the calibration sample shows about each channel set."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphs.channels.coupling import Coupling, Site, collect
+from graphs.channels.gating import gated_sites, operand_of, run_gated
+from graphs.importance.moments import Moments
+from graphs.importance.shrinkage import FOLDS, shrink
+from graphs.ir.program import Op, Program
+from graphs.ir.runner import run
+from graphs.ir.tracing.flat import explain
+from trainloop import (
+    DISTILLATION_TEMPERATURE,
+    Batch,
+    InputError,
+    Loss,
+    class_logits,
+    float_outputs,
+    track,
+    user_loss,
+)
+
+
+@dataclass(frozen=True)
+class ChannelStatistics:
+    """Each tensor is (S,), but for `neighbours` (2, E): pairs of strongly correlated sets.
+
+    Activations are taken where layers read them. `fisher` is the expected square of the loss's
+    gradient with respect to a gate on the set, which is proportional to the loss that removing
+    the set causes, to second order. `residual_fisher` is the same for a gate on only that part of
+    the set which more important sets cannot predict, and so which refit cannot restore. Both
+    are corrected for the luck of the sample, by `shrink`.
+    `redundancy` is the strongest absolute correlation with another set.
+    """
+
+    fisher: Tensor
+    residual_fisher: Tensor
+    mean: Tensor
+    deviation: Tensor
+    active: Tensor
+    redundancy: Tensor
+    neighbours: Tensor
+
+
+def measure_channels(
+    program: Program, coupling: Coupling, sample: Sequence[Batch], loss: Loss | None = None
+) -> ChannelStatistics:
+    """One and a half passes, forward and backward, over the sample. Uses torch's seed.
+
+    The Fisher information is that of `loss` if there is one. Otherwise it needs no labels.
+    """
+    moments = {site.op: Moments(site) for site in coupling.readers if site.is_prunable}
+    probe = _Probe(program, coupling, moments, loss)
+    first_half = sample[: math.ceil(len(sample) / 2)]
+    first = probe.fisher(track(first_half, "measuring channels"), with_residuals=False)[0]
+
+    totals = torch.zeros(5, coupling.count)
+    pairs = [torch.empty(2, 0, dtype=torch.long)]
+    for reader in moments.values():
+        for block in reader.blocks:
+            sets, values, neighbours = block.summarise(first.sum(0))
+            totals[:, sets] += torch.cat([values, torch.ones(1, len(sets))])
+            pairs.append(neighbours)
+    mean, deviation, active, redundancy = totals[:4] / totals[4].clamp_min(1)
+
+    again, residual = probe.fisher(track(sample, "measuring redundancy"), with_residuals=True)
+    fisher, residual = (shrink(f, coupling.families) for f in ((first + 2 * again) / 3, residual))
+    return ChannelStatistics(
+        fisher, residual, mean, deviation, active, redundancy, torch.cat(pairs, 1)
+    )
+
+
+class _Probe:
+    """Runs batches with a gate of its own for each sample at each site."""
+
+    def __init__(
+        self, program: Program, coupling: Coupling, moments: dict[Op, Moments], loss: Loss | None
+    ) -> None:
+        self.program, self.moments, self.loss = program, moments, loss
+        self.count, self.sites = coupling.count, gated_sites(coupling)
+
+    def fisher(self, batches: Iterable[Batch], *, with_residuals: bool) -> Tensor:
+        """(2, FOLDS, S): plain and residual, in parts from disjoint samples that sum to the mean.
+
+        Without residuals, this feeds the moments that give them.
+        """
+        total, samples = torch.zeros(2, FOLDS, self.count), 0
+        for index, batch in enumerate(batches):
+            # A gate that a batch shares lies in its first row, so that row's fold must rotate.
+            folds = (index + torch.arange(len(batch))) % FOLDS
+            total.index_add_(1, folds, self._gradients(batch, with_residuals).square())
+            samples += len(batch)
+        if not total.isfinite().all():
+            raise InputError("The network gives NaN or infinity on the calibration data.")
+        return total / samples
+
+    @torch.enable_grad()
+    def _gradients(self, batch: Batch, with_residuals: bool) -> Tensor:
+        """(2, N, S): each sample's gradients with respect to each set's two gates."""
+        gates: list[tuple[Site, Tensor, tuple[int, ...]]] = []
+
+        def attach_gates(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if op.name not in self.sites:
+                return op.target(*args, **kwargs)
+            placed = []
+            for site in self.sites[op.name]:
+                gate = self._gate(site, operand_of(site, op, args), len(batch))
+                placed.append((site, gate))
+                gates.append((site, gate, (0,) if op in self.moments else (0, 1)))
+            if op in self.moments and with_residuals:
+                shift = torch.zeros_like(gate, requires_grad=True)
+                gates.append((site, shift, (1,)))
+                residual = self.moments[op].unpredictable(args[0].detach())
+                args = (torch.addcmul(args[0], residual, shift), *args[1:])
+            elif op in self.moments:
+                self.moments[op].add(args[0].detach())
+            return run_gated(op, args, kwargs, placed)
+
+        output = run(self.program, batch, attach_gates)
+        total = torch.zeros(2, len(batch), self.count)
+        if not gates:
+            return total
+        if self.loss:
+            target = batch.to(gates[0][1].device).target
+            projection = len(batch) * user_loss(self.loss, output, target)
+        else:
+            projection = _random_projection(output, batch.target)
+        if not projection.requires_grad:
+            return total
+        try:
+            leaves = [gate for _, gate, _ in gates]
+            gradients = torch.autograd.grad(projection, leaves, materialize_grads=True)
+        except RuntimeError as error:
+            raise InputError(
+                f"The network has no gradient: {explain(error)}. The scorer 'l2' needs none."
+            ) from error
+        for (site, _, kinds), gradient in zip(gates, gradients, strict=True):
+            rows = collect(gradient.reshape(-1, len(site.sets)).cpu(), site.sets, self.count)
+            total[list(kinds), : len(rows)] += rows
+        return total
+
+    def _gate(self, site: Site, x: Tensor, samples: int) -> Tensor:
+        # Where samples have no axis of their own they share a gate. Their random directions
+        # are independent, so the square of the summed gradient has the same expectation.
+        per_sample = site.operand in self.program.activations and len(x) == samples
+        own_axes = (0, site.axis) if per_sample else (site.axis,)
+        shape = [size if index in own_axes else 1 for index, size in enumerate(x.shape)]
+        return x.new_ones(shape, requires_grad=True)
+
+
+def _random_projection(output: Any, target: Any) -> Tensor:
+    """The outputs along a random direction whose covariance is the distillation loss's Hessian.
+
+    For a classifier that is diag(p) - p p^T, with p the softened probabilities.
+    """
+    logits = class_logits(output, target)
+    if logits is None:
+        terms = [
+            (x * torch.randn_like(x)).sum() / x.detach().norm().clamp_min(1e-12)
+            for x in float_outputs(output)
+        ]
+        return torch.stack(terms).sum()
+    probabilities = (logits.detach() / DISTILLATION_TEMPERATURE).softmax(1)
+    noise = probabilities.sqrt() * torch.randn_like(probabilities)
+    return (logits * (noise - probabilities * noise.sum(1, keepdim=True))).sum()

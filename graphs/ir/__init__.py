@@ -1,0 +1,1 @@
+"""A network as a list of operators, and the runner."""

@@ -1,0 +1,157 @@
+"""The torch calls that a forward makes, with the origins of the numbers passed to them.
+
+One eager run, with traced attributes and shapes, records each call. Export then tags its nodes
+with the same keys. Keeping the two apart lets export treat the batch size as a symbol.
+"""
+
+import math
+import operator
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.traceback import annotate, preserve_node_meta
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphs.ir.sizes import SIZE_LOG, Attribute, Dimension, Formula, SizeLog, plain, traced
+from trainloop import clone, integer_attributes, named_tensors, tensors_in
+
+TAG = "gnnprune_call"
+_SHAPE_READERS = (Tensor.shape.__get__, Tensor.size)  # type: ignore[attr-defined]
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_SCALING = {"mul", "mul_", "div", "div_", "true_divide", "__rmul__", "__truediv__"}
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A function's name, the numbers among its arguments in order, and its first result's shape."""
+
+    function: str
+    numbers: tuple[Any, ...]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Result:
+    """Names a tensor: of the results with this shape from this call, the `later`-th last."""
+
+    call: Hashable
+    shape: tuple[int, ...]
+    later: int
+
+
+class _KeyedCalls(TorchFunctionMode):
+    """Keys each call by its line outside torch, its function, and how often both were seen."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: Counter[Hashable] = Counter()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.multi_head_attention_forward:
+            # Its reshapes are the ones that use `num_heads`.
+            with self:
+                return redispatch_function(func, types, args, kwargs or {})
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
+            frame = frame.f_back
+        place = (frame.f_code.co_filename, frame.f_lineno, getattr(func, "__name__", ""))
+        self._seen[place] += 1
+        return self.handle((*place, self._seen[place]), func, args, kwargs or {})
+
+    def handle(self, key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class TagCalls(_KeyedCalls):
+    def handle(self, key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func == _DATA:
+            # Export cannot follow `.data`, and this means the same to a forward.
+            func = Tensor.detach
+        with preserve_node_meta(), annotate({TAG: key}):
+            return func(*args, **kwargs)
+
+
+class CallRecord(_KeyedCalls):
+    def __init__(self, stored: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.calls: dict[Hashable, Call] = {}
+        self.log = SizeLog()
+        self._names = WeakIdKeyDictionary()
+        for name, tensor in stored.items():
+            self._names[tensor] = name
+
+    def handle(self, key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, function = func(*args, **kwargs), key[2]
+        if func in _SHAPE_READERS:
+            shape = self._shape(args[0])
+            return shape[[*args[1:], *kwargs.values()][0]] if isinstance(result, int) else shape
+        if func is Tensor.numel:
+            return math.prod(self._shape(args[0]))
+        results = tensors_in(args[0] if function == "__setitem__" else result)
+        if not results:
+            return result
+        like = function.endswith("_as") and len(args) == 2
+        numbers = tuple(_numbers(self._shape(args[1]) if like else (args, list(kwargs.values()))))
+        converted = self.log.converted
+        numbers = tuple(converted.get(n, n) if type(n) is int and n > 1 else n for n in numbers)
+        if function in _SCALING:
+            numbers = tuple(map(self._as_power, numbers))
+        self.calls[key] = Call(function, numbers, tuple(results[0].shape))
+        later: Counter[tuple[int, ...]] = Counter()
+        for tensor in reversed(results):
+            self._names.setdefault(tensor, Result(key, tuple(tensor.shape), later[tensor.shape]))
+            later[tensor.shape] += 1
+        return result
+
+    def _shape(self, tensor: Tensor) -> torch.Size:
+        name = self._names.get(tensor)
+        return torch.Size([traced(n, Dimension(name, i)) for i, n in enumerate(tensor.shape)])
+
+    def _as_power(self, number: Any) -> Any:
+        """`math.sqrt` returns a plain float, so its result is recognised by value."""
+        if type(number) is float:
+            for size in reversed(self.log.floated):
+                for power in (0.5, -0.5, 1, -1):
+                    if plain(size) > 1 and math.isclose(number, plain(size) ** power):
+                        self.log.floated.clear()
+                        return traced(number, Formula(operator.pow, size, power))
+        return number
+
+
+@torch.no_grad()
+def record_calls(model: nn.Module, feed: Callable[[nn.Module], Any]) -> CallRecord:
+    """Run `feed` on a stand-in for `model` whose integer attributes are traced."""
+    stand_in = clone(model, share_tensors=True)
+    for path, attributes in integer_attributes(stand_in).items():
+        module = stand_in.get_submodule(path)
+        for name, value in attributes.items():
+            if isinstance(value, int):
+                vars(module)[name] = traced(value, Attribute(path, name))
+            else:
+                items = [traced(n, Attribute(path, name, index)) for index, n in enumerate(value)]
+                vars(module)[name] = type(value)(items)
+    record = CallRecord(named_tensors(stand_in))
+    token = SIZE_LOG.set(record.log)
+    try:
+        with record:
+            feed(stand_in)
+    finally:
+        SIZE_LOG.reset(token)
+    return record
+
+
+def _numbers(argument: Any) -> Iterator[Any]:
+    if isinstance(argument, slice):
+        argument = (argument.start, argument.stop)
+    if isinstance(argument, tuple | list):
+        for item in argument:
+            yield from _numbers(item)
+    elif isinstance(argument, int | float) and not isinstance(argument, bool):
+        yield argument

@@ -1,0 +1,192 @@
+"""A captured network: a list of pure operators over named values."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import TreeSpec
+
+from graphs.ir.calls import Call
+from graphs.ir.signature import Signature
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that stands for an input, a stored tensor or another operator's result."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One call. `args` holds every positional argument, defaults included.
+
+    `name` is `layer:kind:n` for the layer's n-th call of that kind. Saved files refer to it, so
+    it depends on the user's code and not on how torch numbers its nodes.
+    """
+
+    name: str
+    kind: str
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    layer: str = ""
+    source: str = ""
+    call: Call | None = None
+
+    @cached_property
+    def reads(self) -> list[str]:
+        return names_in((self.args, dict(self.kwargs)))
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        """An argument by its name in the operator's schema, or `default` if it has none such."""
+        schema = getattr(self.target, "_schema", None)
+        for index, item in enumerate(schema.arguments if schema else ()):
+            if item.name == name:
+                return (
+                    self.kwargs.get(name, item.default_value)
+                    if item.kwarg_only
+                    else self.args[index]
+                )
+        return default
+
+    def per_axis(self, name: str, rank: int) -> tuple[int, ...]:
+        """An argument such as `stride`, which may give one value for all spatial axes."""
+        values = tuple(self.argument(name))
+        return values * (rank // len(values))
+
+    def reduced_axes(self, rank: int) -> tuple[int, ...]:
+        named = self.argument("dim")
+        axes = [named] if isinstance(named, int) else named or range(rank)
+        return tuple(sorted({axis % rank for axis in axes}))
+
+    def with_argument(self, index: int, value: Any) -> "Op":
+        return replace(self, args=(*self.args[:index], value, *self.args[index + 1 :]))
+
+    def __str__(self) -> str:
+        spelled = self.call.function if self.call and self.kind == "reshape" else self.kind
+        return f"{spelled.strip('_')} in {self.source or self.layer or 'forward'}"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for a tensor among a part's arguments. A `folded` one arrives as (N, rows, ...)."""
+
+    folded: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One call of a submodule that is captured apart from the network around it."""
+
+    module: str
+    leaves: tuple[Any, ...]
+    structure: TreeSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`ops` in running order, the stored `tensors`, and `examples` of every value.
+
+    An example is a meta tensor (or a list of them, or a number) for the signature's batch.
+    `attributes` are the module's integers, `measured` names the values whose shapes forward may
+    have read, and `equalities` are the sizes that it compared. `padding` is from `find_padding`.
+    With `fixed_batch`, it runs only at the signature's batch size.
+    With `parts`, the program is that of `graphs.ir.tracing.parts.Parts`, for the reason `why_parts`.
+    """
+
+    ops: tuple[Op, ...]
+    tensors: Mapping[str, Tensor]
+    inputs: tuple[str, ...]
+    outputs: tuple[Any, ...]
+    output_structure: TreeSpec
+    examples: Mapping[str, Any]
+    signature: Signature
+    attributes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    measured: Mapping[Hashable, str] = field(default_factory=dict)
+    equalities: tuple[tuple[int, int], ...] = ()
+    padding: tuple[int, int] | None = None
+    fixed_batch: bool = False
+    parts: tuple[Part, ...] = ()
+    why_parts: str = ""
+
+    @cached_property
+    def position(self) -> dict[str, int]:
+        return {op.name: index for index, op in enumerate(self.ops)}
+
+    @cached_property
+    def users(self) -> dict[str, list[Op]]:
+        users = defaultdict(list)
+        for op in self.ops:
+            for name in op.reads:
+                users[name].append(op)
+        return users
+
+    @cached_property
+    def output_names(self) -> set[str]:
+        return set(names_in(self.outputs))
+
+    @cached_property
+    def activations(self) -> set[str]:
+        """The values that depend on the input."""
+        names = set(self.inputs)
+        for op in self.ops:
+            if names.intersection(op.reads):
+                names.add(op.name)
+        return names
+
+    @cached_property
+    def last_reads(self) -> dict[str, list[str]]:
+        """For each operator, the values that nothing needs after it."""
+        finished = defaultdict(list)
+        for name, users in self.users.items():
+            if users and name not in self.output_names:
+                finished[users[-1].name].append(name)
+        return finished
+
+    def op(self, name: str) -> Op:
+        return self.ops[self.position[name]]
+
+    def producer(self, name: str) -> Op | None:
+        """None for an input or a stored tensor."""
+        return self.op(name) if name in self.position else None
+
+    def only_user(self, name: str) -> Op | None:
+        users = self.users[name]
+        return users[0] if len(users) == 1 and name not in self.output_names else None
+
+    def owns(self, op: Op, argument: Any) -> bool:
+        """Whether the argument is a stored tensor that can change without affecting another op."""
+        stored = isinstance(argument, Ref) and argument.name in self.tensors
+        return stored and self.only_user(argument.name) is op
+
+    def example(self, argument: Any) -> Any:
+        """The argument, with each reference replaced by its example."""
+        return substitute(argument, lambda ref: self.examples[ref.name])
+
+    def with_tensors(self, changed: Mapping[str, Tensor]) -> "Program":
+        return replace(self, tensors={**self.tensors, **changed})
+
+    def with_ops(self, ops: Iterable[Op]) -> "Program":
+        """A program of those of `ops`, and of the tensors, that the outputs need."""
+        needed, kept = set(self.output_names), []
+        for op in reversed(list(ops)):
+            if op.name in needed:
+                needed.update(op.reads)
+                kept.append(op)
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name in needed}
+        return replace(self, ops=tuple(reversed(kept)), tensors=tensors)
+
+
+def substitute(argument: Any, change: Callable[[Ref], Any]) -> Any:
+    return map_aggregate(argument, lambda item: change(item) if isinstance(item, Ref) else item)
+
+
+def names_in(argument: Any) -> list[str]:
+    names: list[str] = []
+    substitute(argument, lambda ref: names.append(ref.name))
+    return names

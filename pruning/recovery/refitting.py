@@ -1,0 +1,217 @@
+"""Refit: a least-squares correction of each reader towards the original network."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from graphs import (
+    BYPASS,
+    Coupling,
+    Execution,
+    Op,
+    Override,
+    Program,
+    Site,
+    batch_norm_scale,
+    cacheable,
+    following_sum,
+    gate_hook,
+    real_positions,
+    spread,
+)
+from pruning.recovery.patches import input_rows, most_rows, random_places
+from pruning.recovery.ridge import Targets, fit_ridge
+from pruning.recovery.weights import LayerWeight
+from trainloop import Batch, track
+
+_HELD_OUT_EVERY = 8
+
+
+@dataclass(frozen=True)
+class _Aim:
+    """The value whose error a reader should cancel: `scale * output + others`, per channel.
+
+    It lies beyond any batch norm and residual addition, so that errors which arrive through the
+    shortcut are cancelled too. A constant is added to the output through `sign * tensors[offset]`.
+    """
+
+    op: Op
+    scale: Tensor
+    offset: str | None
+    sign: int
+
+
+@torch.no_grad()
+def refit(
+    program: Program,
+    coupling: Coupling,
+    kept: Tensor,
+    sample: Sequence[Batch],
+    shortened: Program | None = None,
+) -> tuple[Program, set[str]]:
+    """The program with corrected weights for the gates `kept`, and the names of the changed ops.
+
+    Layers are visited in order, and both networks resume from cached activations, so the time is
+    linear in depth. The correction is penalised, which shrinks towards the surviving weights.
+    `shortened` is the program without some residual branches, if that is the one to correct.
+    """
+    gates = gate_hook(coupling, kept)
+    sample = cacheable(program, sample)
+    pruned = [Execution.start(program, batch) for batch in sample]
+    originals = list(pruned)
+    fitted, changed = shortened or program, set()
+    readers = [site for site in coupling.readers if site.op.name in fitted.position]
+    positions = [program.position[site.op.name] for site in readers]
+    for site in track(readers, "refitting"):
+        if (weight := LayerWeight.of(site.op, program)) is None:
+            continue
+        position = program.position[site.op.name]
+        pruned = [execution.advance(fitted, position, gates) for execution in pruned]
+        problem = _Problem(site, weight, coupling, kept, program, fitted)
+        following = next((p for p in positions if p > position), len(program.ops))
+        for index, batch in enumerate(sample):
+            original = originals[index].advance(program, position)
+            at_aim = problem.observe(batch, original, pruned[index], fitted, gates, len(sample))
+            originals[index] = at_aim if at_aim.position <= following else original
+        if correction := problem.solve(fitted):
+            fitted = fitted.with_tensors(correction)
+            changed.add(site.op.name)
+    return fitted, changed
+
+
+def _find_aim(site: Site, program: Program) -> _Aim:
+    op, bias = site.op, site.op.args[2]
+    ones = next(iter(program.tensors.values())).new_ones(
+        program.examples[op.name].shape[site.axis], dtype=torch.float32
+    )
+    has_bias = program.owns(op, bias) and program.tensors[bias.name].shape == ones.shape
+    aim = _Aim(op, ones, bias.name if has_bias else None, 1)
+    norm = program.only_user(op.name)
+    if norm and site.axis == 1 and (scale := batch_norm_scale(norm, program)) is not None:
+        mean = norm.argument("running_mean")
+        through_mean = aim.offset is None and program.owns(norm, mean)
+        aim = _Aim(norm, scale, *((mean.name, -1) if through_mean else (aim.offset, 1)))
+    return replace(aim, op=following_sum(aim.op, program) or aim.op)
+
+
+def _past_removed_branches(name: str, program: Program) -> str:
+    """The last sum that this value now stands in for. Aiming at the original's value there makes
+    a layer take over the removed branches' constant, and whatever else of them it can predict."""
+    last = name
+    while (op := program.only_user(name)) and op.kind in (BYPASS, "relu"):
+        name, last = op.name, op.name if op.kind == BYPASS else last
+    return last
+
+
+def _zeroes_negatives(op: Op) -> bool:
+    return op.kind in ("relu", "relu6") or (op.kind == "hardtanh" and op.args[1] == 0)
+
+
+class _Problem:
+    """One reader's regression: its kept inputs against the error at its aim."""
+
+    def __init__(
+        self,
+        site: Site,
+        weight: LayerWeight,
+        coupling: Coupling,
+        kept: Tensor,
+        original: Program,
+        fitted: Program,
+    ) -> None:
+        self.site, self.weight, self.original = site, weight, original
+        self.coupling, self.kept, self.aim = coupling, kept, _find_aim(site, original)
+        self.wanted = _past_removed_branches(self.aim.op.name, fitted)
+        self.shape = weight.shape(original)
+        self.kernel = self.shape[2:]
+        filters = coupling.axes[weight.name].get(weight.layout.filter_axis)
+        all_filters = torch.ones(self.shape[0], dtype=torch.bool)
+        self.outputs = all_filters if filters is None else spread(kept, filters, True)
+        self.inputs = spread(kept, site.sets, True)
+        columns = int(self.inputs.sum()) * math.prod(self.kernel)
+        self.rows = most_rows(columns)
+        self.samples_seen = 0
+        self.variance = 0.0
+        self.observed: list[tuple[Tensor, ...]] = []
+
+    def observe(
+        self,
+        batch: Batch,
+        original: Execution,
+        pruned: Execution,
+        fitted: Program,
+        gates: Override,
+        batches: int,
+    ) -> Execution:
+        """Add some of this batch's rows. Returns the original's execution, advanced to the aim."""
+        op, axis, name = self.site.op, self.site.axis, self.aim.op.name
+        stop = fitted.position[name] + 1
+        at_aim = original.advance(self.original, fitted.position[self.wanted] + 1)
+        wanted = at_aim.values[self.wanted].movedim(axis, -1)
+        if wanted.ndim == 1:
+            return at_aim
+        actual = pruned.advance(fitted, stop, gates).values[name].movedim(axis, -1)
+        real = real_positions(fitted, batch, op.args[0].name, axis)
+        real = real if real is not None and real.shape == wanted.shape[:-1] else None
+        places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
+        rows = input_rows(op, pruned.resolve(fitted, op.args[0]), self.kernel, places, self.inputs)
+        healthy = original.resolve(self.original, op.args[0])
+        healthy = healthy[:4] if real is None or self.kernel else healthy[places]
+        self.variance += float(healthy.var(correction=0)) / batches
+        held_out = (self.samples_seen + places[0]) % _HELD_OUT_EVERY == 1
+        self.samples_seen += len(wanted)
+        ends = (values[places][:, self.outputs] for values in (wanted, actual))
+        self.observed.append((rows.flatten(1), *ends, held_out))
+        return at_aim
+
+    def _targets(self, wanted: Tensor, actual: Tensor) -> Targets:
+        """The changes in the layer's own output that would cancel the error at the aim."""
+        scale = self.aim.scale[self.outputs]
+        # A channel that its batch norm all but silences must not get huge weights.
+        inverse = scale / (scale.square() + 1e-4 * self.aim.scale.square().mean() + 1e-30)
+        exact = (wanted - actual) * inverse
+        follower = self.original.only_user(self.wanted)
+        if follower is None or not _zeroes_negatives(follower):
+            return Targets(exact, exact, exact, scale)
+        silent = wanted <= 0
+        near = torch.where(silent, -actual * inverse, exact)
+        far = torch.where(silent, -math.inf * torch.ones_like(scale).copysign(scale), exact)
+        return Targets(exact, near.minimum(far), near.maximum(far), scale)
+
+    def solve(self, fitted: Program) -> dict[str, Tensor]:
+        """The corrected tensors by name, or nothing if a correction does not help."""
+        if not self.observed:
+            return {}
+        x, wanted, actual, held_out = (torch.cat(p) for p in zip(*self.observed, strict=True))
+        self.observed.clear()
+        if torch.equal(wanted, actual):
+            return {}
+        targets, groups = self._targets(wanted, actual), self.weight.layout.groups
+        width, with_bias = wanted.shape[1] // groups, self.aim.offset is not None
+        fits = [
+            fit_ridge(
+                columns,
+                targets.take(columns=slice(group * width, (group + 1) * width)),
+                held_out,
+                variance=self.variance,
+                with_bias=with_bias,
+            )
+            for group, columns in enumerate(x.chunk(groups, 1))
+        ]
+        helpful = [fit for fit in fits if fit]
+        if len(helpful) < len(fits):
+            return {}
+
+        change = x.new_zeros(self.shape)
+        rows, columns = self.outputs.nonzero(), self.inputs[: self.shape[1]].nonzero().flatten()
+        solved = torch.cat([fit.weights.T for fit in helpful])
+        change[rows, columns] = solved.reshape(len(rows), len(columns), *self.kernel)
+        corrected = self.weight.corrected(fitted, self.coupling, self.kept, change)
+        if self.aim.offset is None:
+            return corrected
+        offset = fitted.tensors[self.aim.offset].clone()
+        offset[self.outputs] += self.aim.sign * torch.cat([fit.bias for fit in helpful])
+        return {**corrected, self.aim.offset: offset}

@@ -1,0 +1,1 @@
+"""Taking channels and branches out of a module, and checking the result."""

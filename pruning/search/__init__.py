@@ -1,0 +1,1 @@
+"""From scores and a budget to the widths and branches that stay."""

@@ -1,0 +1,116 @@
+"""All that is known of a network before a budget is chosen."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from graphs import (
+    ChannelStatistics,
+    Coupling,
+    Program,
+    Signature,
+    capture_whole_or_parts,
+    couple,
+    find_padding,
+    measure_channels,
+    micro_batches,
+)
+from pruning.removal.branches import Removal, find_removals, measure_losses
+from pruning.removal.protection import LayerRatios, Protection
+from pruning.removal.verification import Verifier
+from pruning.search.budget import Cost, Kind
+from trainloop import Batch, InputError, Loss, seeded, working_copy
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """An fp32 copy of a network, its program and coupling, and a calibration sample.
+
+    `signature` is the model's own. It differs from the program's if only parts were captured.
+    `loss` is the user's, if scores are to follow that and not distillation. Unless the cut
+    `refits`, nothing of a removed channel is restored, and the statistics say so. The user has
+    limited what the `protected` layers may lose.
+    """
+
+    model: nn.Module
+    signature: Signature
+    program: Program
+    coupling: Coupling
+    sample: Sequence[Batch]
+    verifier: Verifier
+    seed: int
+    loss: Loss | None = None
+    refits: bool = True
+    protected: frozenset[str] = frozenset()
+    _costs: dict[Kind, Cost] = field(default_factory=dict)
+
+    @cached_property
+    def statistics(self) -> ChannelStatistics:
+        with seeded(self.seed):
+            found = measure_channels(self.program, self.coupling, self.sample, self.loss)
+        return found if self.refits else replace(found, residual_fisher=found.fisher)
+
+    @cached_property
+    def removals(self) -> dict[str, Removal]:
+        """The residual branches that may go, by their addition."""
+        with seeded(self.seed):
+            found = find_removals(self.verifier, self.coupling, self.protected)
+        return {removal.branch.add: removal for removal in found}
+
+    @cached_property
+    def branch_losses(self) -> Mapping[str, float]:
+        with seeded(self.seed):
+            return measure_losses(self.program, list(self.removals.values()), self.sample)
+
+    def cost(self, kind: Kind) -> Cost:
+        if kind not in self._costs:
+            self._costs[kind] = Cost.of(kind, self.model, self.program, self.coupling)
+        return self._costs[kind]
+
+    def price(self, kind: Kind) -> Tensor:
+        """(S,): what a scorer weighs each set against. Users of a ratio want fewer MACs too."""
+        return self.cost("params" if kind == "params" else "macs").per_set
+
+    def check_prunable(self) -> "Analysis":
+        if not self.coupling.count:
+            reasons = [self.program.why_parts, *self.coupling.pins[:8]]
+            listed = "".join(f"\n  {reason}" for reason in reasons if reason)
+            name = type(self.model).__name__
+            raise InputError(f"{name} has no channel that can be removed.{listed}")
+        return self
+
+
+def analyse(
+    model: nn.Module,
+    sample: Sequence[Batch],
+    *,
+    keep: Sequence[str] = (),
+    max_layer_ratio: LayerRatios = None,
+    loss: Loss | None = None,
+    seed: int = 0,
+) -> Analysis:
+    """Capture and couple a copy of `model`. Layers that match `keep` keep their output channels."""
+    model, signature = working_copy(model), Signature.of(sample)
+    protection = Protection.of(model, keep, max_layer_ratio)
+    with seeded(seed):
+        program, inputs = capture_whole_or_parts(model, sample)
+    if not program.parts:
+        program = replace(program, padding=find_padding(model, program))
+    elif loss:
+        raise InputError(f"loss= needs a network that is captured whole. {program.why_parts}")
+    verifier = Verifier(model, program, inputs[0], signature.example)
+    coupling = verifier.pin_what_breaks(protection.apply(program, couple(program)))
+    inputs = micro_batches(program, inputs)
+    return Analysis(
+        model,
+        signature,
+        program,
+        coupling,
+        inputs,
+        verifier,
+        seed,
+        loss,
+        protected=protection.layers,
+    )

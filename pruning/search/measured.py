@@ -1,0 +1,72 @@
+"""Time and energy as functions of the widths. Both are models, which a measurement corrects."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from energy import Counts, HardwareModel, LatencyTable, Probe
+from graphs import COPIES, PINNED, RESHAPES, Coupling, Program, weight_layout
+from pruning.search.budget import Term, mac_products
+from trainloop import tensors_in
+
+# The time outside the weighted layers is shared out by these rough equivalents of moving a value.
+_VALUES_PER_CALL = 2048
+_MACS_PER_VALUE = 20
+_LEAST_REMAINDER = 0.02
+
+
+def latency_terms(table: LatencyTable, program: Program, coupling: Coupling) -> list[Term]:
+    """Weighted layers take their times from the table, and the rest share what is left."""
+    layers, others = [], []
+    for op in program.ops:
+        if (probe := Probe.of(op, program, table.batch)) and (layout := weight_layout(op, program)):
+            names = (op.args[0].name, op.name)
+            axes = tuple(_sets_on(name, layout.channel_axis, program, coupling) for name in names)
+            layers.append(Term(op.name, axes, table.cost_of(probe)))
+        elif op.name in program.activations and op.kind not in RESHAPES | COPIES:
+            written = sum(x.numel() for x in tensors_in(program.examples[op.name]))
+            values = written / len(program.signature.example)
+            others += [
+                (op.name, _VALUES_PER_CALL / table.batch, []),
+                (op.name, values, _axes(op.name, coupling)),
+            ]
+            others += [
+                (op.name, macs / _MACS_PER_VALUE, axes)
+                for macs, axes in mac_products(op, program, coupling)
+            ]
+    left = max(table.whole_ms - sum(t.full for t in layers), _LEAST_REMAINDER * table.whole_ms)
+    unit = left / max(1, sum(amount for _, amount, _ in others))
+    return layers + [Term.product(owner, unit * amount, axes) for owner, amount, axes in others]
+
+
+def energy_terms(
+    counts: Counts, hardware: HardwareModel, program: Program, coupling: Coupling
+) -> list[Term]:
+    """Moving a value follows that value's width. The weights and arithmetic follow the MACs."""
+    terms = []
+    for layer in counts.layers:
+        op, energy = program.op(layer.op), hardware.energy_pj(layer)
+        products = mac_products(op, program, coupling)
+        if not layer.macs:
+            terms.append(Term.product(op.name, energy, _axes(op.name, coupling)))
+            continue
+        idle = replace(
+            layer, macs=0, mac=0, sac=None, weights=0, parameters=0, nonzero_parameters=0
+        )
+        moving = min(hardware.energy_pj(idle), energy)
+        for name, values in ((op.reads[0], layer.inputs), (op.name, layer.outputs)):
+            share = values / (layer.inputs + layer.outputs)
+            terms.append(Term.product(op.name, moving * share, _axes(name, coupling)))
+        unit = (energy - moving) / sum(macs for macs, _ in products)
+        terms += [Term.product(op.name, unit * macs, axes) for macs, axes in products]
+    return terms
+
+
+def _axes(name: str, coupling: Coupling) -> list[Tensor]:
+    return list(coupling.axes.get(name, {}).values())
+
+
+def _sets_on(name: str, axis: int, program: Program, coupling: Coupling) -> Tensor:
+    shape = program.examples[name].shape
+    return coupling.axes.get(name, {}).get(axis % len(shape), torch.full((shape[axis],), PINNED))

@@ -1,0 +1,40 @@
+"""The baseline ways to rank channel sets."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from graphs import per_cost, relative_norms
+from pruning.search.analysis import Analysis
+
+Scorer = Callable[[Analysis, Tensor], Tensor]
+"""Given each set's price (S,), returns its score (S,). The lowest scores go first."""
+
+
+def fisher(analysis: Analysis, price: Tensor) -> Tensor:
+    """The loss that a set prevents, per unit of what it costs."""
+    return per_cost(analysis.statistics.fisher, price)
+
+
+def residual(analysis: Analysis, price: Tensor) -> Tensor:
+    """Like `fisher`, for the loss that is left after refit. The GNN starts from this ranking."""
+    return per_cost(analysis.statistics.residual_fisher, price)
+
+
+def l2(analysis: Analysis, price: Tensor) -> Tensor:
+    """The norms of the weights that write and read a set, each relative to its layer."""
+    written, read = relative_norms(analysis.program, analysis.coupling)
+    return torch.hypot(written, read)
+
+
+def random(analysis: Analysis, price: Tensor) -> Tensor:
+    return torch.rand(len(price), generator=torch.Generator().manual_seed(analysis.seed))
+
+
+BASELINE_SCORERS: dict[str, Scorer] = {
+    "fisher": fisher,
+    "residual": residual,
+    "l2": l2,
+    "random": random,
+}

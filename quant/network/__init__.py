@@ -1,0 +1,1 @@
+"""What a quantized network is: its layers, grids and quantizers, and the module."""

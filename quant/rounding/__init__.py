@@ -1,0 +1,1 @@
+"""Choosing the codes and scales, once the bits are known."""
