@@ -1,8 +1,8 @@
-"""Batches, the one training loop, metrics, checkpoints and devices."""
+"""The task, batches, the one training loop, ranks and files."""
 
-from trainloop.batches import Batch, Batches, Unpack, tensors_in, unpack_for
+from trainloop.batches import Batch, Batches, Unpack, float_outputs, tensors_in, unpack_for
 from trainloop.devices import pick_device, seeded
-from trainloop.errors import InputError
+from trainloop.errors import InputError, explain, short_source
 from trainloop.io.files import (
     FORMAT,
     TEMPORARY_PREFIX,
@@ -33,7 +33,7 @@ from trainloop.modules import (
     set_integer_attributes,
     working_copy,
 )
-from trainloop.progress import show_progress, track
+from trainloop.progress import progress_if, show_progress, track
 from trainloop.ranks import (
     adopt_leaders_tensors,
     agreed,
@@ -51,45 +51,58 @@ from trainloop.sampling import (
     with_largest_samples,
 )
 from trainloop.schedule import Schedule
+from trainloop.tasks.class_scores import DISTILLATION_TEMPERATURE, Classification, ClassScores
+from trainloop.tasks.kinds import TASKS, check_task, find_task
 from trainloop.tasks.metrics import (
-    DISTILLATION_TEMPERATURE,
     Loss,
     Metric,
     Quality,
     class_logits,
     distillation_loss,
-    float_outputs,
     label_loss,
     measure_metric,
     measure_quality,
+    task_of_output,
     user_loss,
 )
+from trainloop.tasks.task import Measurement, Task
+from trainloop.tasks.trial import Trial, run_or_explain
+from trainloop.tasks.vectors import Outputs
+from trainloop.threads import exclusive, muted
 
 __all__ = [
     "DISTILLATION_TEMPERATURE",
     "FORMAT",
+    "TASKS",
     "TEMPORARY_PREFIX",
     "YAML_NULLS",
     "YAML_SWITCHES",
     "Batch",
     "Batches",
+    "ClassScores",
+    "Classification",
     "EpochBatches",
     "EpochObserver",
     "InputError",
     "Loss",
+    "Measurement",
     "Metric",
     "Objective",
+    "Outputs",
     "Quality",
     "RandomBatches",
     "Row",
     "Schedule",
     "Step",
+    "Task",
+    "Trial",
     "Unpack",
     "adopt_leaders_tensors",
     "agreed",
     "atomic",
     "both_ends",
     "check_format",
+    "check_task",
     "class_logits",
     "clone",
     "count_parameters",
@@ -97,7 +110,10 @@ __all__ = [
     "distillation_loss",
     "draw_sample",
     "dtype_of",
+    "exclusive",
+    "explain",
     "feed_copy",
+    "find_task",
     "first_samples",
     "fit",
     "float_outputs",
@@ -110,20 +126,25 @@ __all__ = [
     "match_state",
     "measure_metric",
     "measure_quality",
+    "muted",
     "named_tensors",
     "own_rows",
     "pick_device",
     "prefer_channels_last",
+    "progress_if",
     "read_json",
     "read_table",
     "read_tensors",
     "read_text",
     "read_yaml",
     "reading",
+    "run_or_explain",
     "seeded",
     "set_integer_attributes",
+    "short_source",
     "show_progress",
     "split",
+    "task_of_output",
     "tensors_in",
     "track",
     "unpack_for",

@@ -66,6 +66,10 @@ def tensors_in(nested: Any) -> list[Tensor]:
     return found
 
 
+def float_outputs(output: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+
+
 def concatenate(batches: Sequence[Batch]) -> Batch:
     """Join batches whose samples have the same shapes."""
 

@@ -1,9 +1,9 @@
 """The one training loop: originals, scorers and pruned networks all go through it."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -20,6 +20,7 @@ from trainloop.modules import device_of, in_mode, named_tensors
 from trainloop.progress import progress_bar
 from trainloop.ranks import adopt_leaders_tensors, agreed, rank_count, total
 from trainloop.schedule import Schedule
+from trainloop.threads import muted
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ def fit(
         means = dict(zip(terms, (values / rank_count()).tolist(), strict=True))
         if not math.isfinite(means["loss"]):
             raise refuse(f"The loss became {means['loss']}", step.epoch)
-        terms["loss"].backward()
+        # DistributedDataParallel warns of the strides of axes of size 1, which mean nothing.
+        with muted() if rank_count() > 1 else nullcontext():
+            terms["loss"].backward()
         if schedule.largest_gradient:
             nn.utils.clip_grad_norm_(module.parameters(), schedule.largest_gradient)
         optimizer.step()
@@ -123,10 +126,7 @@ def fit(
         progress_bar(label, all_steps, steps * len(history)) as bar,
         in_mode(module, training=True),
         torch.enable_grad(),
-        warnings.catch_warnings(),
     ):
-        # DistributedDataParallel says this of axes of size 1, whose strides mean nothing.
-        warnings.filterwarnings("ignore", "Grad strides do not match")
         for epoch in range(len(history), schedule.epochs):
             seen = defaultdict(list)
             with seeded(seed * 100_003 + epoch):

@@ -1,8 +1,8 @@
-"""Progress bars, silent unless the program that owns the terminal turns them on."""
+"""Progress bars, with the time left. They are silent outside `show_progress`."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -11,32 +11,46 @@ from tqdm import tqdm
 from trainloop.ranks import is_leader
 
 Item = TypeVar("Item")
-_VISIBLE: ContextVar[bool] = ContextVar("progress_visible", default=False)
+# The seconds that a loop runs before its bar shows, or None for no bars.
+_DELAY: ContextVar[float | None] = ContextVar("progress_delay", default=None)
+_USUAL_DELAY = 0.5
 
 
 @contextmanager
-def show_progress() -> Iterator[None]:
-    """Draw a bar, with the time left, for each long loop that runs inside this block."""
-    token = _VISIBLE.set(True)
+def show_progress(delay: float | None = _USUAL_DELAY) -> Iterator[None]:
+    """Draw a bar for each loop in this block that outlasts `delay` seconds. None draws no bars."""
+    token = _DELAY.set(delay)
     try:
         yield
     finally:
-        _VISIBLE.reset(token)
+        _DELAY.reset(token)
+
+
+def progress_if(wanted: bool | None) -> AbstractContextManager[None]:
+    """True draws every bar, and False none. None draws them where a person is watching."""
+    if wanted is None:
+        return show_progress(_USUAL_DELAY if _is_watched() else _DELAY.get())
+    return show_progress(0 if wanted else None)
+
+
+def _is_watched() -> bool:
+    """In a terminal, or in a notebook, whose kernel supplies the stream."""
+    return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
 
 
 def progress_bar(label: str, total: int | None, done: int = 0) -> tqdm:
-    terminal = sys.stderr.isatty()
+    delay = _DELAY.get()
     return tqdm(
         desc=label,
         total=total,
         initial=done,
-        disable=not (_VISIBLE.get() and is_leader()),
+        disable=delay is None or not is_leader(),
         leave=False,
-        delay=0.5,
+        delay=delay or 0,
         # A log file keeps every redraw, so it gets few of them.
-        mininterval=0.2 if terminal else 10,
+        mininterval=0.2 if _is_watched() else 10,
         # A nested bar on a line of its own needs cursor codes, which would litter a log file.
-        position=None if terminal else 0,
+        position=None if sys.stderr.isatty() else 0,
         bar_format="{desc} {percentage:3.0f}% |{bar:24}| {elapsed} spent, {remaining} left",
     )
 

@@ -72,6 +72,15 @@ def total(values: Tensor) -> Tensor:
     return values
 
 
+def gathered(items: list[Value]) -> list[Value]:
+    """Every rank's items, in the order of the ranks."""
+    if rank_count() == 1:
+        return items
+    shares: list[Any] = [None] * rank_count()
+    dist.all_gather_object(shares, items)
+    return [item for share in shares for item in share]
+
+
 def agreed(decide: Callable[[], Value]) -> Value:
     """What `decide` gives on rank 0. If it refuses the input there, every rank does."""
     if rank_count() == 1:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
@@ -15,12 +15,20 @@ from trainloop.ranks import own_rows
 BATCH_SIZE = 32
 
 
+@runtime_checkable
+class _Shuffling(Protocol):
+    def in_random_order(self, size: int, seed: int) -> Iterable[Batch]:
+        """At most `size` of its samples."""
+
+
 def draw_sample(
     data: Iterable[Any], size: int, *, seed: int = 0, unpack: Unpack | None = None
 ) -> list[Batch]:
     """At most `size` samples, shuffled into small CPU batches. `data` is iterated once."""
     if size < 1:
         raise InputError(f"The calibration sample needs at least 1 sample, not {size}.")
+    if isinstance(data, _Shuffling):
+        data = data.in_random_order(size, seed)
     by_shape: dict[Any, list[Batch]] = defaultdict(list)
     missing = size
     with seeded(seed):

@@ -1,9 +1,13 @@
 """Text files as editors and spreadsheets save them."""
 
-import codecs
+import math
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from trainloop.errors import InputError
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
@@ -17,12 +21,11 @@ def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
     content = path.read_bytes()
     if content.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or an archive. Save it as plain text.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
+    # Short files mislead the library's guess at a language. Valid UTF-8 is never an accident.
+    readings = from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    found = max(readings, key=lambda reading: reading.multi_byte_usage, default=None)
+    if found is None or "\0" in str(found):
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
+    return str(found).replace("\r\n", "\n").replace("\r", "\n")

@@ -1,4 +1,4 @@
-"""Losses and accuracy."""
+"""The user's own loss and metric, and the tasks' measures as plain functions."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from trainloop.batches import Batch, tensors_in
+from trainloop.batches import Batch, float_outputs
 from trainloop.errors import InputError
 from trainloop.modules import device_of, in_mode
-from trainloop.progress import track
-from trainloop.ranks import total
-
-DISTILLATION_TEMPERATURE = 4.0
+from trainloop.tasks.class_scores import Classification, cross_entropy, integer_target
+from trainloop.tasks.task import Task
+from trainloop.tasks.vectors import Outputs
 
 Loss = Callable[[Any, Any], Tensor]
 """From a batch's output and target to its mean loss."""
@@ -31,33 +29,23 @@ class Quality:
     loss: float
 
 
-def float_outputs(output: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
-
-
 def class_logits(output: Any, target: Any) -> Tensor | None:
     """The output as logits (N, classes), if integer targets (N,) show that it is that."""
     outputs = float_outputs(output)
-    labelled = isinstance(target, Tensor) and target.ndim == 1 and not target.is_floating_point()
+    labelled = integer_target(target) is not None and target.ndim == 1
     if labelled and len(outputs) == 1 and outputs[0].ndim == 2 and outputs[0].shape[1] > 1:
         return outputs[0]
     return None
 
 
-def distillation_loss(output: Any, reference: Any, target: Any) -> Tensor:
-    """How far `output` is from the original's `reference`.
+def task_of_output(output: Any, target: Any) -> Task:
+    """For callers that have no model to try: `classification` with class labels, else `outputs`."""
+    return Outputs() if class_logits(output, target) is None else Classification()
 
-    For a classifier, T^2 KL(softmax(reference / T) || softmax(output / T)). For any other
-    network, each output's mean squared error over the reference's mean square, summed.
-    """
-    logits = class_logits(output, target)
-    references = float_outputs(reference)
-    if logits is None:
-        pairs = zip(float_outputs(output), references, strict=True)
-        errors = [F.mse_loss(new, old) / old.square().mean().clamp_min(1e-12) for new, old in pairs]
-        return torch.stack(errors).sum()
-    new, old = (F.log_softmax(x / DISTILLATION_TEMPERATURE, 1) for x in (logits, references[0]))
-    return DISTILLATION_TEMPERATURE**2 * F.kl_div(new, old, reduction="batchmean", log_target=True)
+
+def distillation_loss(output: Any, reference: Any, target: Any) -> Tensor:
+    """`Task.distance`, for the task that the output and target show."""
+    return task_of_output(output, target).distance(output, reference, Batch((), {}, target))
 
 
 def label_loss(output: Any, target: Any, smoothing: float = 0.0) -> Tensor:
@@ -65,11 +53,7 @@ def label_loss(output: Any, target: Any, smoothing: float = 0.0) -> Tensor:
     logits = class_logits(output, target)
     if logits is None:
         raise InputError("This needs one output of logits (N, classes) and integer labels (N,).")
-    if target.max() >= logits.shape[1]:
-        raise InputError(
-            f"The data has label {int(target.max())}, and the network {logits.shape[1]} classes."
-        )
-    return F.cross_entropy(logits, target.to(logits.device, torch.long), label_smoothing=smoothing)
+    return cross_entropy(logits, target.long(), smoothing)
 
 
 def user_loss(loss: Loss, output: Any, target: Any) -> Tensor:
@@ -91,16 +75,7 @@ def measure_metric(model: nn.Module, metric: Metric, batches: Sequence[Batch]) -
     return summed / sum(map(len, batches))
 
 
-@torch.no_grad()
 def measure_quality(model: nn.Module, batches: Iterable[Batch], label: str = "testing") -> Quality:
-    """Under `torchrun`, each rank passes its own share of the samples."""
-    samples, correct, loss = 0, 0, 0.0
-    with in_mode(model, training=False):
-        for batch in track(batches, label):
-            batch = batch.to(device_of(model))
-            output = batch.feed(model)
-            loss += label_loss(output, batch.target).item() * len(batch)
-            correct += int((float_outputs(output)[0].argmax(1) == batch.target).sum())
-            samples += len(batch)
-    sums = total(torch.tensor([samples, correct, loss], dtype=torch.float64)).tolist()
-    return Quality(100 * sums[1] / sums[0], sums[2] / sums[0])
+    """`Task.measure`, for a classifier with labels."""
+    found = Classification().measure(model, batches, label=label)
+    return Quality(found.value, found.loss)
