@@ -1,6 +1,6 @@
 """Capturing a network, running its operators, coupling its channels, and its PyG graph."""
 
-from graphs.channels.coupling import PINNED, Coupling, Pin, Site, layer_of, spread
+from graphs.channels.coupling import PINNED, Coupling, Pin, Site, layer_of, spread, survivors
 from graphs.channels.following import couple
 from graphs.channels.gating import gate_hook
 from graphs.channels.rules import register_rule
@@ -39,17 +39,17 @@ from graphs.ir.kinds import (
     TRANSPOSED_CONVOLUTIONS,
 )
 from graphs.ir.layers import WeightLayout, batch_norm_scale, weight_layout
-from graphs.ir.memory import cacheable, micro_batches
-from graphs.ir.padding import find_padding, real_positions
+from graphs.ir.memory import PausedRuns, cacheable, micro_batches, pausable
+from graphs.ir.padding import find_padding, real_positions, real_rows, with_padding
 from graphs.ir.program import Op, Part, Program, Ref, substitute
 from graphs.ir.runner import Execution, Hook, Override, run
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
-from graphs.ir.tracing.flat import explain
-from graphs.ir.tracing.parts import as_captured, capture_whole_or_parts, parts_inputs
-from graphs.pyg import Data, SAGEConv
+from graphs.ir.tracing.parts import as_captured, capture_whole_or_parts, parts_inputs, task_of_parts
 from graphs.pyg.graph import build_graph
+from graphs.pyg.library import Data, SAGEConv
 from graphs.pyg.view import networkx_view
+from trainloop import explain
 
 __all__ = [
     "ACTIVATIONS",
@@ -78,6 +78,7 @@ __all__ = [
     "Op",
     "Override",
     "Part",
+    "PausedRuns",
     "Pin",
     "Program",
     "Ref",
@@ -108,14 +109,19 @@ __all__ = [
     "micro_batches",
     "networkx_view",
     "parts_inputs",
+    "pausable",
     "per_cost",
     "real_positions",
+    "real_rows",
     "register_rule",
     "relative_norms",
     "run",
     "spread",
     "standardise",
     "substitute",
+    "survivors",
+    "task_of_parts",
     "weight_layout",
+    "with_padding",
     "without_branches",
 ]

@@ -120,6 +120,21 @@ class Coupling:
         )
 
 
+def survivors(scores: Tensor, coupling: Coupling) -> Tensor:
+    """The mask (S,) of the best sets on their axes, which stay so that no tensor is emptied and
+    no floor is broken."""
+    stays = torch.zeros(coupling.count, dtype=torch.bool)
+    for sets, least in coupling.floors:
+        if (missing := least - int(spread(stays, sets, True).sum())) > 0:
+            undecided = sets[~spread(stays, sets, True)]
+            best = scores[undecided].argsort(descending=True, stable=True)[:missing]
+            stays[undecided[best]] = True
+    for sets in sorted(coupling.distinct_axes, key=len):
+        if (sets != PINNED).all() and not stays[sets].any():
+            stays[sets[scores[sets].argmax()]] = True
+    return stays
+
+
 def layer_of(op: Op, weight: str) -> str:
     """The module that owns a weight, which may be inside the one that uses it."""
     owner = weight.rpartition(".")[0]

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.flat import FlatNetwork, explain, quiet_tracing
-from trainloop import Batch, InputError, atomic, tensors_in, working_copy
+from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
+from trainloop import Batch, InputError, atomic, explain, feed_copy, tensors_in, working_copy
 
 OPSET = 21
 
@@ -19,13 +19,14 @@ def export_onnx(
 ) -> None:
     """Export in fp32 and eval mode, with the signature's free axes left free."""
     example = signature.example.to(torch.device("cpu"))
-    flat = FlatNetwork(working_copy(model).cpu(), example)
+    network = working_copy(model).cpu()
+    flat = FlatNetwork(network, signature, example)
     free = tuple(
         {axis: f"size{index}_{axis}" if axis else "batch" for axis in axes}
         for index, axes in enumerate(signature.free_axes)
     )
     with torch.no_grad():
-        outputs = tensors_in(flat(*example.inputs))
+        outputs = tensors_in(feed_copy(network, example))
     try:
         with quiet_tracing():
             exported = torch.onnx.export(

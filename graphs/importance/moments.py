@@ -20,8 +20,10 @@ class Moments:
         # A set's indices lie side by side, so that most sets fall within one block.
         self.blocks = [_Block(part, site.sets[part]) for part in site.sets.argsort().split(_BLOCK)]
 
-    def add(self, activations: Tensor) -> None:
-        rows = activations.movedim(self.site.axis, -1).reshape(-1, len(self.site.sets))
+    def add(self, activations: Tensor, real: Tensor | None) -> None:
+        """`real` masks the other axes, and is False at padding."""
+        rows = activations.movedim(self.site.axis, -1)
+        rows = rows.reshape(-1, len(self.site.sets)) if real is None else rows[real]
         rows = rows[torch.randperm(len(rows))[:_ROWS_PER_BATCH]]
         for block in self.blocks:
             block.add(rows[:, block.indices])

@@ -12,16 +12,16 @@ from graphs.channels.coupling import Coupling, Site, collect
 from graphs.channels.gating import gated_sites, operand_of, run_gated
 from graphs.importance.moments import Moments
 from graphs.importance.shrinkage import FOLDS, shrink
+from graphs.ir.padding import real_rows
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import run
-from graphs.ir.tracing.flat import explain
 from trainloop import (
-    DISTILLATION_TEMPERATURE,
     Batch,
     InputError,
     Loss,
-    class_logits,
-    float_outputs,
+    Task,
+    explain,
+    task_of_output,
     track,
     user_loss,
 )
@@ -49,14 +49,19 @@ class ChannelStatistics:
 
 
 def measure_channels(
-    program: Program, coupling: Coupling, sample: Sequence[Batch], loss: Loss | None = None
+    program: Program,
+    coupling: Coupling,
+    sample: Sequence[Batch],
+    loss: Loss | None = None,
+    task: Task | None = None,
 ) -> ChannelStatistics:
     """One and a half passes, forward and backward, over the sample. Uses torch's seed.
 
-    The Fisher information is that of `loss` if there is one. Otherwise it needs no labels.
+    The Fisher information is that of `loss` if there is one, and else of the task's distance.
     """
     moments = {site.op: Moments(site) for site in coupling.readers if site.is_prunable}
-    probe = _Probe(program, coupling, moments, loss)
+    task = task or task_of_output(run(program, sample[0]), sample[0].target)
+    probe = _Probe(program, coupling, moments, loss, task)
     first_half = sample[: math.ceil(len(sample) / 2)]
     first = probe.fisher(track(first_half, "measuring channels"), with_residuals=False)[0]
 
@@ -80,9 +85,14 @@ class _Probe:
     """Runs batches with a gate of its own for each sample at each site."""
 
     def __init__(
-        self, program: Program, coupling: Coupling, moments: dict[Op, Moments], loss: Loss | None
+        self,
+        program: Program,
+        coupling: Coupling,
+        moments: dict[Op, Moments],
+        loss: Loss | None,
+        task: Task,
     ) -> None:
-        self.program, self.moments, self.loss = program, moments, loss
+        self.program, self.moments, self.loss, self.task = program, moments, loss, task
         self.count, self.sites = coupling.count, gated_sites(coupling)
 
     def fisher(self, batches: Iterable[Batch], *, with_residuals: bool) -> Tensor:
@@ -119,7 +129,10 @@ class _Probe:
                 residual = self.moments[op].unpredictable(args[0].detach())
                 args = (torch.addcmul(args[0], residual, shift), *args[1:])
             elif op in self.moments:
-                self.moments[op].add(args[0].detach())
+                real = real_rows(
+                    self.program, batch, site.operand, site.axis, args[0].movedim(site.axis, -1)
+                )
+                self.moments[op].add(args[0].detach(), real)
             return run_gated(op, args, kwargs, placed)
 
         output = run(self.program, batch, attach_gates)
@@ -130,7 +143,7 @@ class _Probe:
             target = batch.to(gates[0][1].device).target
             projection = len(batch) * user_loss(self.loss, output, target)
         else:
-            projection = _random_projection(output, batch.target)
+            projection = self.task.projection(output, batch)
         if not projection.requires_grad:
             return total
         try:
@@ -152,20 +165,3 @@ class _Probe:
         own_axes = (0, site.axis) if per_sample else (site.axis,)
         shape = [size if index in own_axes else 1 for index, size in enumerate(x.shape)]
         return x.new_ones(shape, requires_grad=True)
-
-
-def _random_projection(output: Any, target: Any) -> Tensor:
-    """The outputs along a random direction whose covariance is the distillation loss's Hessian.
-
-    For a classifier that is diag(p) - p p^T, with p the softened probabilities.
-    """
-    logits = class_logits(output, target)
-    if logits is None:
-        terms = [
-            (x * torch.randn_like(x)).sum() / x.detach().norm().clamp_min(1e-12)
-            for x in float_outputs(output)
-        ]
-        return torch.stack(terms).sum()
-    probabilities = (logits.detach() / DISTILLATION_TEMPERATURE).softmax(1)
-    noise = probabilities.sqrt() * torch.randn_like(probabilities)
-    return (logits * (noise - probabilities * noise.sum(1, keepdim=True))).sum()

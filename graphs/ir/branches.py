@@ -23,20 +23,19 @@ class Branch:
 
 
 def is_residual(op: Op, program: Program) -> bool:
-    """Whether it adds two float activations of one shape."""
-    if op.kind != "add" or len(op.reads) != 2 or not program.activations.issuperset(op.reads):
+    """Whether it is a residual addition: the plain sum of two float activations of one shape."""
+    if op.kind != "add" or op.kwargs.get("alpha", 1) != 1 or len(set(op.reads)) != 2:
         return False
     operands = program.example(op.args[:2])
     floats = all(isinstance(x, Tensor) and x.is_floating_point() for x in operands)
-    return floats and operands[0].shape == operands[1].shape
+    alike = floats and operands[0].shape == operands[1].shape
+    return alike and program.activations.issuperset(op.reads)
 
 
 def following_sum(op: Op, program: Program) -> Op | None:
-    """The addition that alone reads this result, and passes a change in it on one for one."""
+    """The residual addition that alone reads this result."""
     add = program.only_user(op.name)
-    if not add or add.kind != "add" or add.kwargs.get("alpha", 1) != 1 or len(add.reads) != 2:
-        return None
-    return add if program.examples[add.name].shape == program.examples[op.name].shape else None
+    return add if add and is_residual(add, program) else None
 
 
 def find_branches(program: Program) -> list[Branch]:
@@ -52,11 +51,9 @@ def find_branches(program: Program) -> list[Branch]:
 
     found: list[Branch] = []
     for op in program.ops:
-        if not is_residual(op, program) or op.kwargs.get("alpha", 1) != 1:
+        if not is_residual(op, program):
             continue
         sides = {name: _serving_only(name, op, program) for name in op.reads}
-        if len(sides) < 2:
-            continue
         shortcut, end = sorted(sides, key=lambda name: layers(sides[name]))
         # Two paths that never met before, such as two inputs' encoders, are no residual pair.
         forks = sources(sides[end]) & {shortcut, *sources(sides[shortcut])}

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.traceback import annotate, preserve_node_meta
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.weak import WeakIdKeyDictionary
@@ -22,9 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from graphs.ir.sizes import SIZE_LOG, Attribute, Dimension, Formula, SizeLog, plain, traced
 from trainloop import clone, integer_attributes, named_tensors, tensors_in
 
-TAG = "gnnprune_call"
 _SHAPE_READERS = (Tensor.shape.__get__, Tensor.size)  # type: ignore[attr-defined]
-_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _SCALING = {"mul", "mul_", "div", "div_", "true_divide", "__rmul__", "__truediv__"}
 
 
@@ -46,7 +43,7 @@ class Result:
     later: int
 
 
-class _KeyedCalls(TorchFunctionMode):
+class KeyedCalls(TorchFunctionMode):
     """Keys each call by its line outside torch, its function, and how often both were seen."""
 
     def __init__(self) -> None:
@@ -69,16 +66,7 @@ class _KeyedCalls(TorchFunctionMode):
         raise NotImplementedError
 
 
-class TagCalls(_KeyedCalls):
-    def handle(self, key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func == _DATA:
-            # Export cannot follow `.data`, and this means the same to a forward.
-            func = Tensor.detach
-        with preserve_node_meta(), annotate({TAG: key}):
-            return func(*args, **kwargs)
-
-
-class CallRecord(_KeyedCalls):
+class CallRecord(KeyedCalls):
     def __init__(self, stored: dict[str, Tensor]) -> None:
         super().__init__()
         self.calls: dict[Hashable, Call] = {}

@@ -1,8 +1,16 @@
 """Fitting a calibration sample to bounded memory."""
 
+import shutil
+import tempfile
+import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import IO, Self
+
+import torch
 
 from graphs.ir.program import Program
+from graphs.ir.runner import Execution
 from trainloop import Batch, first_samples, split, tensors_in
 
 _BACKWARD_BYTES = 1.5 * 2**30
@@ -19,7 +27,63 @@ def micro_batches(program: Program, sample: Sequence[Batch]) -> list[Batch]:
 
 
 def cacheable(program: Program, sample: Sequence[Batch]) -> list[Batch]:
-    """As much of the sample as can be held paused at any operator."""
+    """As much of the sample as memory can hold paused at any operator."""
+    return _fitting(_CACHE_BYTES, program, sample)
+
+
+class PausedRuns:
+    """For each batch, a run that is paused somewhere in the program, at first at its start.
+
+    Those that do not fit in memory wait in temporary files, so a layer-by-layer method can use
+    the whole sample in a time that is linear in depth.
+    """
+
+    def __init__(self, program: Program, sample: Sequence[Batch]) -> None:
+        self._program, self._sample = program, sample
+        self._runs: dict[int, Execution] = {}
+        self._held: dict[int, int] = {}
+        self._files: dict[int, IO[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def __getitem__(self, index: int) -> Execution:
+        if index not in self._runs:
+            return Execution.start(self._program, self._sample[index])
+        if file := self._files.get(index):
+            file.seek(0)
+            return replace(self._runs[index], values=torch.load(file, weights_only=True))
+        return self._runs[index]
+
+    def __setitem__(self, index: int, run: Execution) -> None:
+        if file := self._files.pop(index, None):
+            file.close()
+        self._held[index] = sum(tensor.nbytes for tensor in tensors_in(run.values))
+        if sum(self._held.values()) > _CACHE_BYTES:
+            self._files[index] = file = tempfile.TemporaryFile()  # noqa: SIM115 - see __exit__
+            torch.save(run.values, file)
+            self._held[index], run = 0, replace(run, values={})
+        self._runs[index] = run
+
+
+def pausable(program: Program, sample: Sequence[Batch]) -> list[Batch]:
+    """The sample, unless two `PausedRuns` of it could take over half of the free disk."""
+    folder = tempfile.gettempdir()
+    fitting = _fitting(_CACHE_BYTES + shutil.disk_usage(folder).free / 4, program, sample)
+    if (used := sum(map(len, fitting))) < (given := sum(map(len, sample))):
+        warnings.warn(
+            f"{folder} has room for the activations of only {used:,} of the {given:,} calibration "
+            "samples, so layers are fitted on those. Set TMPDIR to a folder with more room.",
+            stacklevel=2,
+        )
+    return fitting
+
+
+def _fitting(room: float, program: Program, sample: Sequence[Batch]) -> list[Batch]:
     live, peak = set(program.inputs), 1.0
     for op in program.ops:
         if op.name in program.activations:
@@ -27,7 +91,7 @@ def cacheable(program: Program, sample: Sequence[Batch]) -> list[Batch]:
         live.difference_update(program.last_reads[op.name])
         peak = max(peak, _bytes_per_sample(program, live))
     # A multiple of 8 cuts no batch short whose size is fixed.
-    return first_samples(sample, 8 * max(1, int(_CACHE_BYTES / peak / 8)))
+    return first_samples(sample, 8 * max(1, int(room / peak / 8)))
 
 
 def _bytes_per_sample(program: Program, names: Iterable[str]) -> float:

@@ -1,34 +1,28 @@
 """Which positions of a batch of sequences are only padding."""
 
-import inspect
 import math
+from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
 from graphs.ir.kinds import RESHAPES
 from graphs.ir.program import Program
-from trainloop import Batch
+from trainloop import Batch, Task, find_task
 
 
 def find_padding(model: nn.Module, program: Program) -> tuple[int, int] | None:
-    """(i, v) if the i-th input tensor, of shape (N, T), equals v exactly at the padding.
+    """(i, v) if the i-th input tensor, of shape (N, T), equals v exactly at the padding."""
+    return with_padding(program, find_task(model, [program.signature.example])).padding
 
-    That is an argument called `*mask*`, which marks padding by 0, or by 1 if it is called
-    `*pad*`. Failing that, it is the tokens of an embedding that has a `padding_idx`.
-    """
+
+def with_padding(program: Program, task: Task) -> Program:
+    """The program that knows which of its values' positions the task does not count."""
+    if task.padding is None:
+        return program
     example = program.signature.example
-    names = list(inspect.signature(model.forward).parameters)
-    named = {**dict(zip(names, example.args, strict=False)), **example.kwargs}
-    positions = {id(tensor): index for index, tensor in enumerate(example.inputs)}
-    for name, value in named.items():
-        is_mask = isinstance(value, Tensor) and value.ndim == 2 and "mask" in name.lower()
-        if is_mask and example.is_per_sample(value) and torch.equal(value, value.bool().to(value)):
-            return positions[id(value)], int("pad" in name.lower())
-    for op in program.ops:
-        if op.kind == "embedding" and op.args[1].name in program.inputs and op.args[2] >= 0:
-            return program.inputs.index(op.args[1].name), op.args[2]
-    return None
+    marks = task.padding.place.of(example)
+    index = next(index for index, tensor in enumerate(example.inputs) if tensor is marks)
+    return replace(program, padding=(index, task.padding.value))
 
 
 def real_positions(program: Program, batch: Batch, name: str, channel_axis: int) -> Tensor | None:
@@ -47,3 +41,11 @@ def real_positions(program: Program, batch: Batch, name: str, channel_axis: int)
         return None
     real = real if tuple(shape) == tokens else real.T
     return real.flatten() if flattened else real
+
+
+def real_rows(
+    program: Program, batch: Batch, name: str, channel_axis: int, rows: Tensor
+) -> Tensor | None:
+    """`real_positions` of the value `name`, if `rows` (..., C) has the same positions."""
+    real = real_positions(program, batch, name, channel_axis)
+    return real if real is not None and real.shape == rows.shape[:-1] else None

@@ -94,9 +94,9 @@ class Program:
 
     An example is a meta tensor (or a list of them, or a number) for the signature's batch.
     `attributes` are the module's integers, `measured` names the values whose shapes forward may
-    have read, and `equalities` are the sizes that it compared. `padding` is from `find_padding`.
+    have read, and `equalities` are the sizes that it compared. `padding` is from the task.
     With `fixed_batch`, it runs only at the signature's batch size.
-    With `parts`, the program is that of `graphs.ir.tracing.parts.Parts`, for the reason `why_parts`.
+    With `parts`, the program is that of `Parts`, for the reason `why_parts`.
     """
 
     ops: tuple[Op, ...]

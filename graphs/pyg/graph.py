@@ -6,7 +6,7 @@ from torch import Tensor
 from graphs.channels.coupling import PINNED, Coupling
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Program
-from graphs.pyg import Data, to_undirected
+from graphs.pyg.library import Data, to_undirected
 
 
 def build_graph(

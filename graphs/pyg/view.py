@@ -3,7 +3,7 @@
 import networkx as nx
 
 from graphs.channels.coupling import PINNED, Coupling
-from graphs.pyg import Data, to_networkx
+from graphs.pyg.library import Data, to_networkx
 
 
 def networkx_view(graph: Data, coupling: Coupling) -> nx.Graph:

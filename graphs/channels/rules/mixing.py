@@ -1,4 +1,4 @@
-"""Reductions and norms across channels. `graphs.gating` takes them over the kept ones only."""
+"""Reductions and norms across channels. `gating.py` takes them over the kept ones only."""
 
 from graphs.channels.rules.channelwise import elementwise
 from graphs.channels.rules.weighted import removes_whole_groups

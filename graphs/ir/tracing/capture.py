@@ -13,10 +13,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.fx.node import map_aggregate, map_arg
 
-from graphs.ir.calls import TAG, CallRecord, Result, TagCalls, record_calls
+from graphs.ir.calls import CallRecord, Result, record_calls
 from graphs.ir.program import Op, Program, Ref
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.flat import FlatNetwork, explain, quiet_tracing, short_source
+from graphs.ir.tracing.flat import TAG, FlatNetwork, quiet_tracing
 from graphs.ir.tracing.purity import is_plain
 from graphs.ir.tracing.spelling import (
     canonical_call,
@@ -29,10 +29,12 @@ from trainloop import (
     InputError,
     clone,
     device_of,
+    explain,
     feed_copy,
-    float_outputs,
     integer_attributes,
     named_tensors,
+    run_or_explain,
+    short_source,
 )
 
 LARGEST_GRAPH = 50_000
@@ -55,7 +57,7 @@ def capture(model: nn.Module, signature: Signature) -> Program:
             f"we capture is {LARGEST_GRAPH:,}."
         )
     # Whatever forward caches while it is traced stays on this stand-in.
-    flat = FlatNetwork(clone(model, share_tensors=True), example, around=TagCalls)
+    flat = FlatNetwork(clone(model, share_tensors=True), signature, example)
     free = tuple(dict.fromkeys(axes, Dim.AUTO) for axes in signature.free_axes)
     try:
         with quiet_tracing():
@@ -89,27 +91,13 @@ def _fixed_axes(exported: ExportedProgram, signature: Signature) -> set[int]:
 
 
 def _run_eagerly(model: nn.Module, example: Batch) -> CallRecord:
-    name, outputs = type(model).__name__, []
-
-    def feed(module: nn.Module) -> None:
-        outputs.append(feed_copy(module, example))
-
+    run_or_explain(clone(model, share_tensors=True), example.map(torch.clone))
     try:
-        record = record_calls(model, feed)
+        return record_calls(model, lambda module: feed_copy(module, example))
     except Exception:
-        # Either the inputs do not fit, or forward insists on exact `int`s. Sizes of unknown
-        # origin are taken to follow a cut, and trial cuts report the ones that do not.
-        record = CallRecord({})
-        try:
-            with torch.no_grad():
-                feed(clone(model, share_tensors=True))
-        except Exception as error:
-            shapes = ", ".join(str(tuple(tensor.shape)) for tensor in example.inputs)
-            problem = f"{name} fails on inputs of shape {shapes}: {explain(error)}"
-            raise InputError(problem) from error
-    if not float_outputs(outputs):
-        raise InputError(f"{name} returns no floating-point tensor.")
-    return record
+        # It has just run, so forward insists on exact `int`s. Sizes of unknown origin are taken
+        # to follow a cut, and trial cuts report the ones that do not.
+        return CallRecord({})
 
 
 def _translate(

@@ -1,52 +1,48 @@
 """What capture and ONNX export share: a flat view of a module, and torch's complaints tamed."""
 
-import builtins
-import logging
-import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
-from io import StringIO
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.traceback import annotate, preserve_node_meta
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map, tree_map_only
 
-import trainloop
-from trainloop import Batch, tensors_in
+from graphs.ir.calls import KeyedCalls
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.lengths import FreeLengths, runs_at_other_sizes
+from trainloop import Batch, exclusive, muted, tensors_in
 
-_LIBRARY_FOLDERS = (
-    Path(torch.__file__).parent,
-    Path(__file__).parents[2],
-    Path(trainloop.__file__).parent,
-)
+TAG = "gnnprune_call"
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class FlatNetwork(nn.Module):
-    """Takes a batch's tensors as plain arguments, and returns the outputs as a flat tuple.
-
-    `around` makes a context for each call of the network.
-    """
+    """For `torch.export`: takes a batch's tensors as plain arguments, and returns the outputs as a
+    flat tuple. `example` is the signature's, on the network's device."""
 
     PREFIX = "network."
 
-    def __init__(
-        self, network: nn.Module, example: Batch, around: Callable[[], Any] = nullcontext
-    ) -> None:
+    def __init__(self, network: nn.Module, signature: Signature, example: Batch) -> None:
         super().__init__()
         self.network = network
         self.training = network.training
         structures: list[TreeSpec] = []
+        runs = runs_at_other_sizes(network, signature, example)
 
         # A closure, because export objects to attributes that change while it traces.
         def call(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
             supply = iter(tensors)
             inputs = (example.args, example.kwargs)
             args, kwargs = tree_map_only(Tensor, lambda _: next(supply), inputs)
-            with around(), _symbolic_len():
-                output = network(*args, **kwargs)
+            try:
+                with _TracedCalls(FreeLengths(runs, tensors)):
+                    output = network(*args, **kwargs)
+            except GuardOnDataDependentSymNode as error:
+                # For an error of this class, torch would print the whole graph so far.
+                raise RuntimeError("forward depends on the data") from error
             leaves, structure = tree_flatten(tree_map(_exportable, output))
             structures.append(structure)
             return tuple(leaves)
@@ -58,6 +54,21 @@ class FlatNetwork(nn.Module):
         return self._call(tensors)
 
 
+class _TracedCalls(KeyedCalls):
+    """Tags each node of the trace with its call's key."""
+
+    def __init__(self, lengths: FreeLengths) -> None:
+        super().__init__()
+        self._lengths = lengths
+
+    def handle(self, key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func == _DATA:
+            # Export cannot follow `.data`, and this means the same to a forward.
+            func = Tensor.detach
+        with preserve_node_meta(), annotate({TAG: key}):
+            return self._lengths.call(key, func, args, kwargs)
+
+
 def _exportable(leaf: Any) -> Any:
     """Of an object that export does not know, such as a dataclass or a cache, only the tensors."""
     plain = leaf is None or isinstance(leaf, Tensor | int | float | str | torch.SymInt)
@@ -65,44 +76,7 @@ def _exportable(leaf: Any) -> Any:
 
 
 @contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """Python's `len` insists on an `int`, which would fix the batch size in the trace."""
-    real = builtins.len
-
-    def length(item: Any) -> Any:
-        return item.shape[0] if isinstance(item, Tensor) and item.ndim else real(item)
-
-    builtins.len = length
-    try:
-        yield
-    finally:
-        builtins.len = real
-
-
-@contextmanager
 def quiet_tracing() -> Iterator[None]:
     """Hide what torch says of its own internals while it traces. Failures still raise."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), redirect_stderr(StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
-
-
-def short_source(path: str, line: int | None) -> str:
-    """A line as `net.py:41`, or nothing if it is torch's, ours or generated."""
-    foreign = path.startswith("<") or any(Path(path).is_relative_to(f) for f in _LIBRARY_FOLDERS)
-    return "" if foreign else f"{Path(path).name}:{line}"
-
-
-def explain(error: BaseException) -> str:
-    """One line on why a network failed, and where in its code."""
-    while error.__cause__:
-        error = error.__cause__
-    frames = reversed(traceback.extract_tb(error.__traceback__)[1:])
-    where = next(filter(None, (short_source(f.filename, f.lineno) for f in frames)), "")
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-    return f"{reason} (at {where})" if where else reason
+    with exclusive(), muted("torch", "onnxscript", "onnx_ir"):
+        yield

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from graphs.ir.program import Part, Program, Slot
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import NotCapturable, capture
-from trainloop import Batch, InputError, clone, feed_copy, split, tensors_in
+from trainloop import Batch, InputError, Loss, Outputs, Task, clone, feed_copy, split, tensors_in
 
 _SAMPLE_BYTES = 2**30
 _Call = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -47,6 +47,14 @@ class Parts(nn.Module):
 def as_captured(network: nn.Module, parts: Sequence[Part]) -> nn.Module:
     """The module that a program with these parts stands for."""
     return Parts(network, parts) if parts else network
+
+
+def task_of_parts(task: Task, loss: Loss | None, why_parts: str) -> Task:
+    """Parts have outputs of their own, and no targets."""
+    if loss or (task.stated and not isinstance(task, Outputs)):
+        option = "loss=" if loss else f"task='{task.name}'"
+        raise InputError(f"{option} needs a network that is captured whole. {why_parts}")
+    return Outputs(task.unpack)
 
 
 def capture_whole_or_parts(
