@@ -59,10 +59,10 @@ _VALIDATION = 1000
 class Trial:
     """One network and seed. A thousand training images validate the peer's settings."""
 
-    def __init__(self, subject: NetworkAndData) -> None:
-        self.subject, self.analysis = subject, subject.analyse()
-        self.train = replace(subject.train, mirror=True).for_training(EvaluateSettings.batch_size)
-        self.validation = subject.train.sample(_VALIDATION, subject.settings.seed + 1000)
+    def __init__(self, inputs: NetworkAndData) -> None:
+        self.inputs, self.analysis = inputs, inputs.analyse()
+        self.train = replace(inputs.train, mirror=True).for_training(EvaluateSettings.batch_size)
+        self.validation = inputs.train.sample(_VALIDATION, inputs.settings.seed + 1000)
         self.scores = cache(self._scores)
 
     def _scores(self, method: str) -> Tensor:
@@ -157,7 +157,7 @@ def measure(options: argparse.Namespace, folder: Path) -> None:
             model = this.ours(method, kept, epochs, file.with_suffix(".safetensors"))
         seconds = time.perf_counter() - start
         prefer_channels_last(model, this.analysis.signature.example)
-        accuracy = measure_quality(model, this.subject.test).accuracy
+        accuracy = measure_quality(model, this.inputs.test).accuracy
         figures = {"accuracy": accuracy, "seconds": seconds}
         figures["test_seconds"] = time.perf_counter() - start - seconds
         file.write_text(json.dumps({"run": [method, kept, epochs], **figures}))

@@ -14,8 +14,8 @@ METHODS = ("together", "quantizing", "pruning", "pruning-8-bits")
 
 
 def compare(settings: Common, budgets: list[float], methods: list[str]) -> None:
-    subject = open_inputs(settings)
-    model, sample = subject.model, subject.sample()
+    inputs = open_inputs(settings)
+    model, sample = inputs.model, inputs.sample()
 
     def build(method: str, budget: float) -> Result:
         if method == "quantizing":
@@ -40,7 +40,7 @@ def compare(settings: Common, budgets: list[float], methods: list[str]) -> None:
                 f"{costs.energy_pj / original.energy_pj:.4f}",
                 f"{costs.macs / original.macs:.2f}",
                 f"{bits:.1f}",
-                f"{measure_quality(result, subject.test).accuracy:.2f}",
+                f"{measure_quality(result, inputs.test).accuracy:.2f}",
             )
             print(f"| {budget} | {method} | {' | '.join(cells)} |", flush=True)
 

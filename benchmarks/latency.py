@@ -59,11 +59,11 @@ def median_ms(files: list[Path], batch: Batch) -> list[float]:
 
 def report(out: Path) -> None:
     settings, record = EvaluateSettings(**Run.read(out).settings), Record.read(out)
-    subject = open_inputs(settings)
-    signature = Signature.of(sample := subject.sample())
+    inputs = open_inputs(settings)
+    signature = Signature.of(sample := inputs.sample())
     with tempfile.TemporaryDirectory() as folder:
         files = {name: Path(folder) / f"{name}.onnx" for name in ("original", "static int8")}
-        export_onnx(subject.model, signature, files["original"])
+        export_onnx(inputs.model, signature, files["original"])
         quantize_statically(files["original"], files["static int8"], sample)
         for run in record.runs:
             for stage in sorted(run.stages.keys() - {"retrained"}):

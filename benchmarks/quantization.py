@@ -39,24 +39,24 @@ def greedy(problem: Problem, compression: float) -> dict[str, int]:
     return policy
 
 
-def from_files(result: Quantized, subject: NetworkAndData) -> tuple[float, float]:
+def from_files(result: Quantized, inputs: NetworkAndData) -> tuple[float, float]:
     """The ONNX file's accuracy, and the saved file's size over the fp32 tensors'."""
     with tempfile.TemporaryDirectory() as name:
         result.save(name)
         result.export_onnx(Path(name) / "model.onnx")
-        accuracy = onnx_accuracy(Path(name) / "model.onnx", str(subject.settings.data))
+        accuracy = onnx_accuracy(Path(name) / "model.onnx", str(inputs.settings.data))
         size = (Path(name) / "model.safetensors").stat().st_size
-    return accuracy, size / sum(t.nbytes for t in named_tensors(subject.model).values())
+    return accuracy, size / sum(t.nbytes for t in named_tensors(inputs.model).values())
 
 
-def compare(subject: NetworkAndData, compressions: list[float]) -> None:
-    model = clone(subject.model)
-    prefer_channels_last(model, next(iter(subject.test)))
+def compare(inputs: NetworkAndData, compressions: list[float]) -> None:
+    model = clone(inputs.model)
+    prefer_channels_last(model, next(iter(inputs.test)))
     start = time.perf_counter()
-    original = measure_quality(model, subject.test).accuracy
+    original = measure_quality(model, inputs.test).accuracy
     one_pass, start = time.perf_counter() - start, time.perf_counter()
     settings = QuantizationSettings(PRECISIONS)
-    job = QuantizeStage.start(subject.model, subject.sample(), settings, origin=subject.origin)
+    job = QuantizeStage.start(inputs.model, inputs.sample(), settings, origin=inputs.origin)
     problem = job.quantizing.problem
     measuring = time.perf_counter() - start
 
@@ -69,30 +69,30 @@ def compare(subject: NetworkAndData, compressions: list[float]) -> None:
         "PyTorch",
         "Passes",
     )
-    print(f"| {subject.settings.net}, {original:.2f} | {' | '.join(titles)} |")
+    print(f"| {inputs.settings.net}, {original:.2f} | {' | '.join(titles)} |")
     for compression in compressions:
         for name, choose in (("program", allocate), ("greedy", greedy), ("uniform", uniform)):
             start = time.perf_counter()
             result = job.build(policy := choose(problem, compression))
             passes = (measuring + time.perf_counter() - start) / one_pass
-            accuracy, size = from_files(result, subject)
+            accuracy, size = from_files(result, inputs)
             cells = [f"{compression:g}", name, f"{result.quantization.achieved:.4f}", f"{size:.3f}"]
             cells += [f"{problem.cost(policy):.4f}", f"{accuracy:.2f}"]
             if choose is allocate:
                 cells += [
-                    f"{measure_quality(result.model, subject.test).accuracy:.2f}",
+                    f"{measure_quality(result.model, inputs.test).accuracy:.2f}",
                     f"{passes:.1f}",
                 ]
             print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def prune_bits(subject: NetworkAndData, sparsity: float) -> None:
+def prune_bits(inputs: NetworkAndData, sparsity: float) -> None:
     for weight in (0.0, sparsity):
         settings = QuantizationSettings((8,), bit_sparsity=weight)
-        job = QuantizeStage.start(subject.model, subject.sample(), settings, origin=subject.origin)
-        training = Training(subject.train.for_training(settings.batch_size), subject.sample())
+        job = QuantizeStage.start(inputs.model, inputs.sample(), settings, origin=inputs.origin)
+        training = Training(inputs.train.for_training(settings.batch_size), inputs.sample())
         result = job.build(job.best_policy(), training if weight else None)
-        ones, accuracy = result.quantization.set_bits, from_files(result, subject)[0]
+        ones, accuracy = result.quantization.set_bits, from_files(result, inputs)[0]
         print(
             f"--bit-sparsity {weight:g}: {ones:.3f} set bits per weight, {accuracy:.2f}%",
             flush=True,

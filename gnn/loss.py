@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphs import Program, gate_hook, run
 from pruning import Analysis, cut_to_limit
-from trainloop import Batch, Step, distillation_loss, label_loss, user_loss
+from trainloop import Batch, InputError, Step, user_loss
 
 CLASSIC_GAMMA1 = 10.0
 CLASSIC_GAMMA2 = 0.1
@@ -89,9 +89,14 @@ class ScorerLoss:
         if self.analysis.loss:
             loss = user_loss(self.analysis.loss, output, batch.target)
         elif self.recipe.data_term == "labels":
-            loss = label_loss(output, batch.target)
+            if (labelled := self.analysis.task.label_loss(output, batch)) is None:
+                name = self.analysis.task.name
+                raise InputError(
+                    f"The data term 'labels' needs labels, and the task '{name}' has none."
+                )
+            loss = labelled
         else:
-            loss = distillation_loss(output, run(self.analysis.program, batch), batch.target)
+            loss = self.analysis.task.distance(output, run(self.analysis.program, batch), batch)
         return loss.detach(), torch.autograd.grad(loss, gates)[0]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from gnn.scorer import GNNScorer
 from graphs import Data, gate_hook, run
 from pruning import Analysis, cut_to_limit, refit
-from trainloop import both_ends, distillation_loss, seeded, track
+from trainloop import both_ends, seeded, track
 
 STRENGTHS = (0.125, 0.35, 1.0)
 _KEPT_MACS = 0.45
@@ -36,7 +36,7 @@ def choose_strength(
 
 
 def loss_after_refit(analysis: Analysis, scores: Tensor, kept_macs: float) -> float:
-    """Refit on the sample's first batches, and measure the distillation loss on its last."""
+    """Refit on the sample's first batches, and measure the task's distance on its last."""
     program, coupling, cost = analysis.program, analysis.coupling, analysis.cost("macs")
     kept = cut_to_limit(scores, coupling, cost, kept_macs * cost.total)
     fitting, judging = both_ends(analysis.sample, _SAMPLES, judged_per_fitted=2)
@@ -44,6 +44,6 @@ def loss_after_refit(analysis: Analysis, scores: Tensor, kept_macs: float) -> fl
         fitted, _ = refit(program, coupling, kept, fitting)
     gates = gate_hook(coupling, kept)
     return sum(
-        float(distillation_loss(run(fitted, batch, gates), run(program, batch), batch.target))
+        float(analysis.task.distance(run(fitted, batch, gates), run(program, batch), batch))
         for batch in judging
     )

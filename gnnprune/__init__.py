@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gnnprune.results.saved import load
     from graphs import register_rule
     from quant import LayerQuantizer, QBits, Quantizer
-    from trainloop import InputError
+    from trainloop import InputError, Task
 
 __all__ = [
     "InputError",
@@ -25,6 +25,7 @@ __all__ = [
     "QBits",
     "Quantized",
     "Quantizer",
+    "Task",
     "export_kit",
     "inspect",
     "load",
@@ -38,6 +39,7 @@ __all__ = [
 _HOMES = {
     "load": "gnnprune.results.saved",
     "register_rule": "graphs",
+    "Task": "trainloop",
     **dict.fromkeys(("LayerQuantizer", "QBits", "Quantizer"), "quant"),
 }
 

@@ -2,17 +2,19 @@
 
 `data` is any iterable of batches. A batch is `inputs` or `(inputs, target)`, and `inputs` is a
 tensor, a tuple of tensors or a mapping of keyword arguments. `unpack` converts any other form.
+`task` overrides what the outputs and labels show the model to be for. `progress` turns the bars on
+or off. By default they show in a terminal or a notebook.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
+from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from torch import nn
 
-import pruning
 from energy import (
     FLOAT_BITS,
     METERING_SAMPLES,
@@ -24,52 +26,72 @@ from energy import (
     write_kit,
 )
 from gnn import GNNScorer
-from gnnprune.pipeline.prune_stage import Deployment, PruneStage, check_reachable
+from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
+from gnnprune.pipeline.deployment import Deployment
+from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
 from gnnprune.pipeline.quantize_stage import QuantizeStage
+from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
+from gnnprune.results import Pruned, Quantized, Result, float_module
 from gnnprune.results.inspection import Inspection
-from gnnprune.results.networks import Pruned, Quantized, Result, float_module
 from gnnprune.results.profiling import Profile, count_costs, with_times
-from gnnprune.results.saved import Origin
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
     ENERGY_PRECISIONS,
-    LATENCY_PRECISIONS,
     EvaluateSettings,
     QuantizationSettings,
     ScorerSettings,
     SettingsError,
+    default_precisions,
+    did_you_mean,
 )
 from graphs import Signature
-from pruning import Budget, LayerRatios, Planner, Scorer, WidthRules, analyse
+from pruning import Budget, LayerRatios, Scorer, WidthRules
 from quant import EnergyLimit, Quantizer, Training, read_overrides
 from trainloop import (
-    Batches,
     InputError,
     Loss,
     Metric,
+    Outputs,
     Schedule,
+    Task,
     Unpack,
     draw_sample,
+    exclusive,
     match_state,
     measure_metric,
+    progress_if,
     unpack_for,
     working_copy,
 )
 
-# Enough to see which axes vary between batches.
-_INSPECTED_SAMPLES = 128
+Fractions = float | Sequence[float] | None
+"""One budget, or several."""
 
 
+@overload
 def prune(
     model: nn.Module,
     data: Iterable[Any],
     *,
-    ratio: float | None = None,
-    max_macs: float | None = None,
-    max_params: float | None = None,
-    max_latency: float | None = None,
-    max_energy: float | None = None,
+    ratio: float | None = ...,
+    max_macs: float | None = ...,
+    max_params: float | None = ...,
+    max_latency: float | None = ...,
+    max_energy: float | None = ...,
+    **options: Any,
+) -> Pruned: ...
+@overload
+def prune(model: nn.Module, data: Iterable[Any], **options: Any) -> list[Pruned]: ...
+def prune(
+    model: nn.Module,
+    data: Iterable[Any],
+    *,
+    ratio: Fractions = None,
+    max_macs: Fractions = None,
+    max_params: Fractions = None,
+    max_latency: Fractions = None,
+    max_energy: Fractions = None,
     align: int | None = None,
     keep_branches: bool = False,
     runtime: Runtime | None = None,
@@ -86,9 +108,13 @@ def prune(
     unpack: Unpack | None = None,
     calibration: int = DEFAULT_CALIBRATION,
     seed: int = 0,
-) -> Pruned:
+    task: str | Task | None = None,
+    progress: bool | None = None,
+    **other_budgets: Fractions,
+) -> Pruned | list[Pruned]:
     """Remove `ratio` of the channels, or keep at most a fraction of the MACs, the parameters, the
-    measured time or the estimated energy.
+    measured time or the estimated energy. A list of fractions gives a list of results, from one
+    analysis and one set of scores.
 
     Time is measured in `runtime` at `latency_batch`, or comes from a kit's `latency_table`. The
     float network meets `max_energy` on `hardware`, unless there are `precisions`: then channels
@@ -98,37 +124,42 @@ def prune(
     `scorer` is `gnn` (the bundled one), `residual`, `fisher`, `l2`, `random`, a scorer file or the
     result of `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output
     channels, and none loses more than `max_layer_ratio`: a fraction, or one for each regex.
-    `loss(output, target)` replaces distillation in scoring. `metric(output, target)` is reported
+    `loss(output, target)` replaces the distance in scoring. `metric(output, target)` is reported
     before and after, on the calibration sample.
     """
-    asked: dict[Any, float | None] = {"prune": ratio, "macs": max_macs, "params": max_params}
-    asked |= {"latency": max_latency, "energy": max_energy}
-    budgets = [Budget(kind, value) for kind, value in asked.items() if value is not None]
-    if len(budgets) != 1:
-        raise InputError(
-            "Give exactly one of ratio=, max_macs=, max_params=, max_latency= and max_energy=."
+    fractions = {"ratio": ratio, "max_macs": max_macs, "max_params": max_params}
+    fractions |= {"max_latency": max_latency, "max_energy": max_energy, **other_budgets}
+    kind, asked = _kind_of_budget(fractions, latency_table=latency_table, precisions=precisions)
+    budgets = [
+        Budget(kind.name, x) for x in (asked if isinstance(asked, list | tuple) else [asked])
+    ]
+    score, model, rules = find_scorer(scorer), float_module(model), WidthRules(align, keep_branches)
+    with _entered(progress):
+        chooses_bits = "precisions" in kind.own_keywords
+        later = tuple(precisions) if chooses_bits else default_precisions(kind.name)
+        deployment = Deployment(
+            Bench.for_model(model, runtime, latency_batch),
+            LatencyTable.read(latency_table) if latency_table else None,
+            find_hardware(hardware),
+            QuantizationSettings(later, 1.0),
         )
-    if (latency_table and not max_latency) or (precisions and not max_energy):
-        raise InputError("latency_table= goes with max_latency=, and precisions= with max_energy=.")
-    [budget], score, model = budgets, find_scorer(scorer), float_module(model)
-    with _as_input_error():
-        later = QuantizationSettings(LATENCY_PRECISIONS if max_latency else tuple(precisions), 1.0)
-    table = LatencyTable.read(latency_table) if latency_table else None
-    bench, shape = Bench.for_model(model, runtime, latency_batch), WidthRules(align, keep_branches)
-    target = Deployment(bench, table, find_hardware(hardware), later)
-    sample = draw_sample(data, calibration, seed=seed, unpack=unpack_for(model, unpack))
-    analysis = analyse(
-        model, sample, keep=keep, max_layer_ratio=max_layer_ratio, loss=loss, seed=seed
-    ).check_prunable()
-    analysis = replace(analysis, refits=refit)
-    before = measure_metric(analysis.model, metric, sample) if metric else None
-    check_reachable(analysis, budget, shape, target)
-    planner = Planner(analysis, score(analysis, analysis.price(budget.kind)), shape)
-    result = PruneStage(planner, budget, target, refit).run(Origin())
-    if metric and before is not None:
-        result = replace(result, metric=(before, measure_metric(result.model, metric, sample)))
-    match_state(result.model, model)
-    return result
+        drawn = Calibration.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
+        analysis = analyse_model(model, drawn, keep, max_layer_ratio, loss).check_prunable()
+        stage = PruneStage(replace(analysis, refits=refit), score, rules, deployment)
+        before = measure_metric(analysis.model, metric, drawn.sample) if metric else None
+        for budget in budgets:
+            stage.check(budget)
+
+        results = {}
+        # The tightest goes first: if only a clock shows it out of reach, no other work is lost.
+        for budget in sorted(set(budgets), key=lambda budget: budget.kept_fraction):
+            result = stage.run(budget)
+            if metric and before is not None:
+                after = measure_metric(result.model, metric, drawn.sample)
+                result = replace(result, metric=(before, after))
+            match_state(result.model, model)
+            results[budget] = result
+    return [results[b] for b in budgets] if isinstance(asked, list | tuple) else results[budgets[0]]
 
 
 def train_scorer(
@@ -140,17 +171,19 @@ def train_scorer(
     unpack: Unpack | None = None,
     calibration: int = DEFAULT_CALIBRATION,
     seed: int = 0,
+    task: str | Task | None = None,
+    progress: bool | None = None,
     **settings: Any,
 ) -> GNNScorer:
     """Train a scorer for `prune` on a calibration sample. It serves every budget.
 
     `settings` are `train.py`'s, such as `epochs=`, `opt=`, `lr=`, `use_temp=` and `use_steps=`.
     """
-    with _as_input_error():
+    with _entered(progress):
+        _check_keywords(train_scorer, settings, (x.name for x in fields(ScorerSettings)))
         checked, model = ScorerSettings(**settings), float_module(model)
-    sample = draw_sample(data, calibration, seed=seed, unpack=unpack_for(model, unpack))
-    analysis = analyse(model, sample, keep=keep, loss=loss, seed=seed).check_prunable()
-    return fit_scorer([analysis], checked)
+        drawn = Calibration.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
+        return fit_scorer([analyse_model(model, drawn, keep, loss=loss).check_prunable()], checked)
 
 
 def inspect(
@@ -158,8 +191,9 @@ def inspect(
 ) -> Inspection:
     """The coupled groups, what is pinned and why, and the graph. The weights may be random."""
     model = float_module(model)
-    sample = draw_sample(data, _INSPECTED_SAMPLES, unpack=unpack_for(model, unpack))
-    return Inspection.of(analyse(model, sample, keep=keep))
+    with _entered():
+        drawn = Calibration.draw(model, data, INSPECTED_SAMPLES, unpack=unpack)
+        return Inspection.of(analyse_model(model, drawn, keep))
 
 
 def retrain(
@@ -172,6 +206,8 @@ def retrain(
     metric: Metric | None = None,
     unpack: Unpack | None = None,
     seed: int = 0,
+    task: str | Task | None = None,
+    progress: bool | None = None,
 ) -> Pruned:
     """A new result, retrained on all of `data` with one-cycle SGD, distilling from the original.
 
@@ -179,29 +215,18 @@ def retrain(
     """
     if not isinstance(result, Pruned):
         raise InputError(f"retrain takes the result of prune, not a {type(result).__name__}.")
-    if loss and result.parts:
-        raise InputError(f"loss= needs a network that is captured whole. {result.cut.why_parts}")
-    schedule = Schedule(epochs, lr)
-    data = _rereadable(data, epochs)
-    unpack = unpack_for(result.model, unpack)
-    model = pruning.retrain(
-        result.model,
-        result.original,
-        Batches(data, unpack),
-        result.signature.example,
-        schedule,
-        parts=result.parts,
-        taps=result.cut.taps,
-        loss=loss,
-        seed=seed,
-    )
-    if metric is None:
-        return replace(result, model=model, metric=None)
-    sample = draw_sample(data, DEFAULT_CALIBRATION, seed=seed, unpack=unpack)
-    before, after = (
-        measure_metric(working_copy(m), metric, sample) for m in (result.original, model)
-    )
-    return replace(result, model=model, metric=(before, after))
+    schedule, data = Schedule(epochs, lr), _rereadable(data, epochs)
+    with _entered(progress):
+        size = DEFAULT_CALIBRATION if metric else INSPECTED_SAMPLES
+        drawn = _calibration_for(result, data, size, task, unpack, seed)
+        result = retrain_cut(result, drawn.task.batches(data), drawn, schedule, loss=loss)
+        if metric is None:
+            return result
+        before, after = (
+            measure_metric(working_copy(m), metric, drawn.sample)
+            for m in (result.original, result.model)
+        )
+    return replace(result, metric=(before, after))
 
 
 def quantize(
@@ -217,6 +242,8 @@ def quantize(
     unpack: Unpack | None = None,
     calibration: int = DEFAULT_CALIBRATION,
     seed: int = 0,
+    task: str | Task | None = None,
+    progress: bool | None = None,
     **settings: Any,
 ) -> Quantized:
     """Give each layer's weights one of `precisions`, the base one first: (8, 4) unless told.
@@ -229,6 +256,7 @@ def quantize(
     `max_energy` replaces `compression`, as a fraction of the energy before any cut. A result that
     was pruned for time or energy supplies its own precisions and budget, unless told others.
     """
+    _check_keywords(quantize, settings, (x.name for x in fields(QuantizationSettings)))
     pruned = model if isinstance(model, Pruned) else None
     if max_energy is not None and compression is not None:
         raise InputError("Give max_energy= or compression=, and not both.")
@@ -249,21 +277,31 @@ def quantize(
             raise InputError("Give the overrides to the quantizer, or give no quantizer.")
         rules = overrides if isinstance(overrides, Mapping) else read_overrides(overrides)
         quantizer = Quantizer(overrides=rules)
-    with _as_input_error():
+    with _entered(progress):
         # Any override may change the smallest compression, which the settings then leave open.
         source = "from Python" if quantizer else None
         checked = QuantizationSettings(tuple(precisions), compression, overrides=source, **settings)
-    batches = None
-    if checked.training_epochs:
-        data = _rereadable(data, checked.training_epochs)
-        batches = Batches(data, unpack)
-    sample = draw_sample(data, calibration, seed=seed, unpack=unpack)
-    if max_energy is not None:
-        chip = find_hardware(hardware or (energy.hardware if energy else None))
-        original = count_costs(pruned.original if pruned else float_module(model), sample, chip)
-        energy = EnergyLimit(chip, original.energy_pj, Budget("energy", max_energy).value)
-    job = QuantizeStage.start(model, sample, checked, quantizer=quantizer, energy=energy, seed=seed)
-    return job.build(job.best_policy(), None if batches is None else Training(batches, sample))
+        if checked.training_epochs:
+            data = _rereadable(data, checked.training_epochs)
+        drawn = _calibration_for(model, data, calibration, task, unpack, seed)
+        if max_energy is not None:
+            chip = find_hardware(hardware or (energy.hardware if energy else None))
+            original = pruned.original if pruned else float_module(model)
+            original_pj = count_costs(original, drawn.sample, chip).energy_pj
+            energy = EnergyLimit(chip, original_pj, Budget("energy", max_energy).value)
+        stage = QuantizeStage.start(
+            model,
+            drawn.sample,
+            checked,
+            quantizer=quantizer,
+            energy=energy,
+            seed=seed,
+            task=drawn.task,
+        )
+        training = (
+            Training(drawn.task.batches(data), drawn.sample) if checked.training_epochs else None
+        )
+        return stage.build(stage.agreed_policy(), training)
 
 
 def profile(
@@ -286,9 +324,12 @@ def profile(
         raise InputError(f"bits= is from 2 to {FLOAT_BITS}, not {bits!r}.")
     bench, chip = Bench(runtime, latency_batch), find_hardware(hardware)
     module = model.model if isinstance(model, Result) else model
-    sample = draw_sample(data, METERING_SAMPLES, unpack=unpack_for(module, unpack))
-    costs = count_costs(module, sample, chip, bits)
-    return with_times(costs, module, Signature.of(sample), bench, Path(trace) if trace else None)
+    with _entered():
+        sample = draw_sample(data, METERING_SAMPLES, unpack=unpack_for(module, unpack))
+        costs = count_costs(module, sample, chip, bits)
+        return with_times(
+            costs, module, Signature.of(sample), bench, Path(trace) if trace else None
+        )
 
 
 def export_kit(
@@ -302,7 +343,50 @@ def export_kit(
     """Write a folder whose `kit.py` measures a `latency_table` on another machine, and checks
     results there against this original. It needs only NumPy and ONNX Runtime."""
     model, batch = float_module(model), Bench(batch=latency_batch).batch
-    write_kit(Path(folder), model, draw_sample(data, _INSPECTED_SAMPLES, unpack=unpack), batch)
+    with _entered():
+        write_kit(Path(folder), model, draw_sample(data, INSPECTED_SAMPLES, unpack=unpack), batch)
+
+
+def _kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[type[Budget], Any]:
+    """The one kind that was given, and its value. `options` are the kinds' `own_keywords`."""
+    kinds = {kind.keyword: kind for kind in Budget.kinds.values()}
+    _check_keywords(prune, fractions, kinds)
+    given = [(kinds[keyword], value) for keyword, value in fractions.items() if value is not None]
+    if len(given) != 1 or (isinstance(given[0][1], list | tuple) and not given[0][1]):
+        raise InputError(f"Give exactly one of {', '.join(f'{keyword}=' for keyword in kinds)}.")
+    for keyword, kind in kinds.items():
+        for option in kind.own_keywords:
+            if options.get(option) and kind is not given[0][0]:
+                raise InputError(f"{option}= goes with {keyword}=.")
+    return given[0]
+
+
+class _UnknownKeyword(TypeError, InputError):
+    pass
+
+
+def _check_keywords(
+    function: Callable[..., Any], given: Iterable[str], extra: Iterable[str]
+) -> None:
+    known = [*signature(function).parameters, *extra]
+    if unknown := next((keyword for keyword in given if keyword not in known), None):
+        hint = did_you_mean(unknown, known)
+        raise _UnknownKeyword(f"{function.__name__} does not take {unknown}=.{hint}")
+
+
+def _calibration_for(
+    source: Pruned | nn.Module,
+    data: Iterable[Any],
+    size: int,
+    task: str | Task | None,
+    unpack: Unpack | None,
+    seed: int,
+) -> Calibration:
+    """A result passes its task on. Only `outputs` by default is open to what new labels show."""
+    known = source.task if isinstance(source, Pruned) else None
+    if task is None and known and (known.stated or not isinstance(known, Outputs)):
+        task = replace(known, unpack=None, padding=None)
+    return Calibration.draw(float_module(source), data, size, task=task, unpack=unpack, seed=seed)
 
 
 def _rereadable(data: Iterable[Any], epochs: int) -> Iterable[Any]:
@@ -318,9 +402,10 @@ def _rereadable(data: Iterable[Any], epochs: int) -> Iterable[Any]:
 
 
 @contextmanager
-def _as_input_error() -> Iterator[None]:
+def _entered(progress: bool | None = None) -> Iterator[None]:
     """Settings cannot import `InputError`, which comes with torch. Callers catch only that one."""
     try:
-        yield
+        with exclusive(), progress_if(progress):
+            yield
     except SettingsError as error:
         raise InputError(str(error)) from None

@@ -96,7 +96,9 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _add_option(command: argparse.ArgumentParser, item: Field[Any], *, several: bool) -> None:
-    options: dict[str, Any] = {k: v for k, v in item.metadata.items() if k != "valid"}
+    options: dict[str, Any] = {
+        k: v for k, v in item.metadata.items() if k not in ("valid", "budget")
+    }
     if item.default is False:
         options["action"] = "store_true"
     elif item.default not in (None, ()):

@@ -1,5 +1,6 @@
 """Budgets, choosing channels from scores, gates, surgery, refit and retraining."""
 
+from pruning.recovery.normal_equations import NormalEquations
 from pruning.recovery.patches import input_rows, most_rows, random_places
 from pruning.recovery.refitting import refit
 from pruning.recovery.retraining import retrain, seconds_per_epoch
@@ -7,8 +8,16 @@ from pruning.removal.protection import LayerRatios
 from pruning.removal.surgery import cut, replace_tensors
 from pruning.search.analysis import Analysis, analyse
 from pruning.search.budget import Budget, Cost, UnreachableBudget
+from pruning.search.budget_kinds import (
+    ChannelBudget,
+    EnergyBudget,
+    LatencyBudget,
+    MacBudget,
+    ParameterBudget,
+)
 from pruning.search.choice import Choice, choose, cut_to_limit
 from pruning.search.cutting import LayerCut, PruningReport, prune_by
+from pruning.search.instruments import Instruments
 from pruning.search.measured import energy_terms
 from pruning.search.planning import Planner, WidthRules, prune_to
 from pruning.search.scorers import BASELINE_SCORERS, Scorer
@@ -21,11 +30,18 @@ __all__ = [
     "BASELINE_SCORERS",
     "Analysis",
     "Budget",
+    "ChannelBudget",
     "Choice",
     "Cost",
     "Cut",
+    "EnergyBudget",
+    "Instruments",
+    "LatencyBudget",
     "LayerCut",
     "LayerRatios",
+    "MacBudget",
+    "NormalEquations",
+    "ParameterBudget",
     "Planner",
     "PruningReport",
     "Scorer",

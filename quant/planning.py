@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from energy import FLOAT_BITS, Counts, count_operations, metering_batch, set_bits
-from graphs import Program, Signature, capture, micro_batches
+from graphs import Program, Signature, capture, micro_batches, with_padding
 from quant.bits.allocation import Problem
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
@@ -24,8 +24,10 @@ from quant.rounding.training import Training, train_quantized
 from trainloop import (
     Batch,
     InputError,
+    Task,
     clone,
     count_parameters,
+    find_task,
     first_samples,
     seeded,
     working_copy,
@@ -86,9 +88,12 @@ class BitPlanner:
         reconstruction: bool = True,
         energy: EnergyLimit | None = None,
         seed: int = 0,
+        task: str | Task | None = None,
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
-        self.program = fold(capture(working_copy(model), Signature.of(sample)))
+        self.task = find_task(model, sample, task)
+        captured = capture(working_copy(model), Signature.of(sample))
+        self.program = fold(with_padding(captured, self.task))
         if self.program.fixed_batch:
             raise InputError(
                 f"{type(model).__name__} cannot be quantized: its forward turns the batch size "
@@ -121,7 +126,9 @@ class BitPlanner:
             return self._unmeasured()
         few = first_samples(self.sample, self.sensitivity_samples)
         with seeded(self.seed):
-            return measure_sensitivities(self.program, self.layers, self.choices, self._ranges, few)
+            return measure_sensitivities(
+                self.program, self.layers, self.choices, self._ranges, few, self.task
+            )
 
     @cached_property
     def problem(self) -> Problem:
@@ -140,7 +147,9 @@ class BitPlanner:
         report = replace(self._report(bits, policy, network.program.tensors), history=history)
         if self.energy:
             spent = sum(map(self.energy.hardware.energy_pj, self._count(network).layers))
-            report = replace(report, achieved=spent / self.energy.original_pj, unit="energy")
+            report = replace(
+                report, achieved=spent / self.energy.original_pj, unit=self.energy.unit
+            )
             # A policy for energy is checked by building it, just before it is built for use.
             self._latest = None if training else (policy, network, report)
         return network, report
@@ -163,7 +172,7 @@ class BitPlanner:
         history: Sequence[Mapping[str, float]] = ()
         if training and plan.weight_bits:
             staged, history = train_quantized(
-                self.program, staged, layers, plan.weight_bits, training
+                self.program, staged, layers, plan.weight_bits, training, self.task
             )
         tensors = {**staged.tensors, **self._rounded_biases(staged, bits)}
         tensors = {name: t for name, t in tensors.items() if name not in plan.weight_bits}

@@ -30,8 +30,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=CIFAR10_WEIGHTS)
     options = parser.parse_args()
 
-    subject = open_inputs(Common(net="WRN_40_2", data=options.data), random_weights=True)
-    model, images, epochs = subject.model, replace(subject.train, mirror=True), len(RECIPE.sides)
+    inputs = open_inputs(Common(net="WRN_40_2", data=options.data), random_weights=True)
+    model, images, epochs = inputs.model, replace(inputs.train, mirror=True), len(RECIPE.sides)
     with show_progress():
         train_original(
             model,
@@ -43,7 +43,7 @@ def main() -> None:
             recipe=RECIPE,
         )
         write_tensors(options.out, "weights", model.half().state_dict())
-        print(measure_quality(model.float(), subject.test.own_share()))
+        print(measure_quality(model.float(), inputs.test.own_share()))
 
 
 if __name__ == "__main__":

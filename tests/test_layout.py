@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from importlib import import_module
 from pathlib import Path
 
@@ -9,40 +10,91 @@ import pytest
 from gnnprune import bundled
 
 ROOT = Path(__file__).parent.parent
-LEVELS = {
-    "gnnprune": 5,
-    "gnn": 4,
-    "quant": 4,
-    "pruning": 3,
-    "energy": 2,
-    "graphs": 1,
-    "trainloop": 0,
+# Each list runs from the top down. Names in one string may not import each other, and `*` stands
+# for the files that lie beside the folders.
+LAYOUT = {
+    "": ["gnnprune", "gnn quant", "pruning", "energy", "graphs", "trainloop"],
+    "gnnprune": [
+        *("*", "commands", "runs", "pipeline", "results", "reports", "zoo", "data"),
+        "settings bundled",
+    ],
+    "gnn": ["*"],
+    "quant": ["*", "bits", "rounding", "network"],
+    "pruning": ["search", "recovery", "removal", "*"],
+    "energy": ["timers", "*"],
+    "graphs": ["pyg", "importance", "channels export", "ir"],
+    "graphs.ir": ["tracing", "*"],
+    "graphs.channels": ["following", "rules", "*"],
+    "trainloop": ["tasks loop", "checkpoints", "io", "*"],
 }
+PACKAGES = " ".join(LAYOUT[""]).split()
+SOURCES = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
 
 
-def imported_packages(path):
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".")[0] for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
-            yield node.module.split(".")[0]
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                place = ROOT / inner.replace(".", "/")
+                yield inner if place.is_dir() or place.with_suffix(".py").exists() else node.module
 
 
-@pytest.mark.parametrize("package", LEVELS)
-def test_imports_point_down_the_layout(package):
-    files = list((ROOT / package).rglob("*.py"))
+def points_up(importer, imported):
+    """Judged in the innermost folder that holds both. An `__init__` is above its folder."""
+    ours, theirs = importer.split("."), imported.split(".")
+    depth = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
+    if depth is None:
+        return len(theirs) < len(ours)
+    folder = ".".join(ours[:depth])
+    if theirs[0] not in PACKAGES or folder not in LAYOUT:
+        return False
+    levels = {name: level for level, names in enumerate(LAYOUT[folder]) for name in names.split()}
+    own, other = (name[depth] if name[depth] in levels else "*" for name in (ours, theirs))
+    return own != other and levels[own] >= levels[other]
+
+
+def test_imports_point_down_the_layout():
     upward = [
-        f"{path} imports {name}"
-        for path in files
-        for name in imported_packages(path)
-        if name != package and LEVELS.get(name, -1) >= LEVELS[package]
+        f"{module_of(path)} imports {name}"
+        for path in SOURCES
+        for name in imports_of(path)
+        if points_up(module_of(path), name)
     ]
-    assert files
     assert upward == []
 
 
-@pytest.mark.parametrize("package", LEVELS)
+@pytest.mark.parametrize(
+    ("importer", "imported", "is_upward"),
+    [
+        ("graphs.ir.program", "graphs.channels.coupling", True),
+        ("graphs.channels.coupling", "graphs.ir.program", False),
+        ("gnnprune.pipeline.sweep", "gnnprune.commands.terminal", True),
+        ("gnnprune.reports.page", "gnnprune.api", True),
+        ("quant.planning", "gnn", True),
+        ("pruning.recovery.ridge", "pruning", True),
+    ],
+)
+def test_the_check_knows_up_from_down(importer, imported, is_upward):
+    assert points_up(importer, imported) == is_upward
+
+
+def test_every_folder_has_its_place_and_no_more_than_a_dozen_files():
+    rooms = Counter(path.parent for path in SOURCES if path.name != "__init__.py")
+    assert {room: files for room, files in rooms.items() if files > 12} == {}
+    for room in rooms:
+        parent, _, name = module_of(room / "__init__.py").rpartition(".")
+        assert name in " ".join(LAYOUT[parent]).split()
+
+
+@pytest.mark.parametrize("package", PACKAGES)
 def test_every_public_name_exists(package):
     module = import_module(package)
     assert [name for name in module.__all__ if not hasattr(module, name)] == []

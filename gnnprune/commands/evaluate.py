@@ -2,26 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from energy import Bench, LatencyTable, find_hardware
 from gnnprune.commands.inputs import open_inputs
+from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
-from gnnprune.pipeline.file_times import with_cpu_times
-from gnnprune.pipeline.prune_stage import Deployment, check_reachable
+from gnnprune.pipeline.deployment import Deployment
+from gnnprune.pipeline.measure_stage import MeasureStage
+from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.scoring import find_scorer
 from gnnprune.pipeline.sweep import Sweep
 from gnnprune.reports.curves import write_sweep
 from gnnprune.reports.page import REPORT_FILE, write_report
-from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
+from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
 from gnnprune.runs.config import command_line
 from gnnprune.runs.folders import SCORER_FILE, canonical, find_earlier, hold_run
 from gnnprune.runs.inheritance import with_training_run
 from gnnprune.settings import EvaluateSettings
-from pruning import Analysis, Budget, UnreachableBudget, WidthRules
+from pruning import Budget, UnreachableBudget, WidthRules
 from trainloop import InputError, agreed, is_leader
 
 _DEMO_NOTE = """
@@ -45,8 +48,10 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     table = LatencyTable.read(settings.latency_table) if settings.latency_table else None
     if table and settings.latency_batch not in (1, table.batch):
         raise InputError(f"{settings.latency_table} was measured at batch {table.batch}.")
-    subject = open_inputs(settings).check_trained()
-    analysis = subject.analyse(settings.max_layer_ratio)
+    inputs = open_inputs(settings).check_trained()
+    calibration = inputs.calibration()
+    analysis = analyse_model(inputs.model, calibration, settings.keep, settings.max_layer_ratio)
+    analysis.check_prunable()
     if analysis.program.parts:
         raise InputError(
             f"{analysis.program.why_parts}. So it has no ONNX file to time. "
@@ -54,22 +59,36 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         )
     if settings.precisions and (settings.overrides or settings.ip_budget == "bops"):
         # Mistakes in these show only beside the layers, and must not wait for the pruning.
-        job = QuantizeStage.start(analysis.model, analysis.sample, settings)
-        job.quantizing.sizes.room(settings.target or 1.0)
+        trial = QuantizeStage.start(analysis.model, analysis.sample, settings, task=analysis.task)
+        trial.quantizing.sizes.room(settings.target or 1.0)
     budgets = [Budget(*budget) for budget in settings.budgets]
-    shape = WidthRules(settings.align, settings.keep_branches)
     bench = Bench.for_model(analysis.model, settings.runtime, settings.latency_batch)
-    target = Deployment(bench, table, hardware, settings)
-    refusals = _refusals(analysis, budgets, shape, target)
+    rules, deployment = (
+        WidthRules(settings.align, settings.keep_branches),
+        Deployment(bench, table, hardware, settings),
+    )
+    pruning = PruneStage(analysis, scorer, rules, deployment, inputs.origin)
+    refusals = _refusals(pruning, budgets)
 
     with hold_run("evaluate", settings, out, earlier) as this:
-        say(f"{settings.net} on {subject.describe_data()}")
+        say(f"{settings.net} on {inputs.describe_data()}")
         if settings.run:
             say(f"Using the training run {settings.run}")
         say("\n".join([f"Writing to {this.folder}", *refusals.values()]))
-        record = _sweep(
-            Sweep(subject, analysis, scorer, shape, target, settings, this), budgets, refusals
+        sweep = Sweep(
+            pruning,
+            MeasureStage(analysis, inputs.test, hardware, settings.latency_batch),
+            calibration,
+            inputs.train.for_training(settings.batch_size),
+            settings,
+            this,
+            partial(quantized_training, settings, inputs, this),
+            say,
         )
+        sources = {"network": str(settings.net), "weights": str(inputs.weights)}
+        sources |= {"data": inputs.describe_data(), "scorer": _scorer_name(settings)}
+        record = sweep.run(budgets, refusals, sources)
+        _report(this.folder, record, settings)
         if not any(run.stages for run in record.runs):
             raise InputError(str(record.runs[0].error))
         this.finish()
@@ -78,33 +97,12 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         say(_DEMO_NOTE)
 
 
-def _sweep(sweep: Sweep, budgets: list[Budget], refusals: dict[Budget, str]) -> Record:
-    """Run the budgets that the folder's record lacks. It is written again after each."""
-    folder = sweep.run.folder
-    started = agreed(lambda: Record.read(folder) if (folder / RESULTS_FILE).exists() else None)
-    remaining = budgets[len(started.runs) if started else 0 :]
-    sweep.announce_retraining(sum(budget not in refusals for budget in remaining))
-    record = started or sweep.start_record(_scorer_name(sweep.settings))
-    record.write(folder)
-    for budget in remaining:
-        result = (
-            BudgetRun(budget, None, error=refusals[budget])
-            if budget in refusals
-            else sweep.run_budget(budget)
-        )
-        record = replace(record, runs=(*record.runs, result))
-        record.write(folder)
+def _report(folder: Path, record: Record, settings: EvaluateSettings) -> None:
     if is_leader():
-        say("Timing the ONNX files.")
-        record = with_cpu_times(record, folder, sweep.analysis, sweep.settings.latency_batch)
-        record.write(folder)
         write_sweep(folder, record)
         # Without a run of its own, a repeat must not take up the scorer of a newer one.
-        settings = (
-            sweep.settings if sweep.settings.run else replace(sweep.settings, scorer=record.scorer)
-        )
-        write_report(folder, record, command_line("evaluate", settings))
-    return record
+        repeated = settings if settings.run else replace(settings, scorer=record.scorer)
+        write_report(folder, record, command_line("evaluate", repeated))
 
 
 def _scorer_name(settings: EvaluateSettings) -> str:
@@ -113,14 +111,12 @@ def _scorer_name(settings: EvaluateSettings) -> str:
     return str(Path(settings.run) / SCORER_FILE) if settings.run else "bundled"
 
 
-def _refusals(
-    analysis: Analysis, budgets: list[Budget], shape: WidthRules, target: Deployment
-) -> dict[Budget, str]:
+def _refusals(pruning: PruneStage, budgets: list[Budget]) -> dict[Budget, str]:
     """Why each budget that cannot be met cannot. If that is all of them, it is an error."""
     refusals = {}
     for budget in budgets:
         try:
-            check_reachable(analysis, budget, shape, target)
+            pruning.check(budget)
         except UnreachableBudget as error:
             refusals[budget] = str(error)
     if len(refusals) == len(budgets):

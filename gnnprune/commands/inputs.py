@@ -1,15 +1,16 @@
 """The network, weights and data that a command works on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from gnnprune import bundled
-from gnnprune.commands.preprocessing import choose_preprocessing, input_channels
 from gnnprune.commands.terminal import warn
 from gnnprune.data import Dataset, ImageBatches, Preprocessing, open_dataset
+from gnnprune.pipeline.calibration import Calibration
+from gnnprune.pipeline.prune_stage import analyse_model
 from gnnprune.results.saved import Origin
 from gnnprune.settings import Common, is_user_code
 from gnnprune.zoo import (
@@ -19,14 +20,16 @@ from gnnprune.zoo import (
     find_architecture,
     spec_from_weights,
 )
+from gnnprune.zoo.preprocessing import choose_preprocessing, input_channels
 from graphs import explain
-from pruning import Analysis, analyse
+from pruning import Analysis
 from trainloop import (
     Batch,
+    Classification,
     InputError,
-    draw_sample,
-    float_outputs,
-    measure_quality,
+    Task,
+    class_logits,
+    find_task,
     pick_device,
     seeded,
     working_copy,
@@ -47,10 +50,14 @@ class NetworkAndData:
     test: ImageBatches
     origin: Origin
     settings: Common
+    task: Task = field(default_factory=Classification)
+
+    def calibration(self, size: int | None = None) -> Calibration:
+        size, seed = size or self.settings.calibration, self.settings.seed
+        return Calibration.draw(self.model, self.train, size, task=self.task, seed=seed)
 
     def sample(self) -> list[Batch]:
-        size, seed = self.settings.calibration, self.settings.seed
-        return draw_sample(self.train.sample(size, seed), size, seed=seed)
+        return self.calibration().sample
 
     def check_trained(self) -> "NetworkAndData":
         net, data = self.settings.net, self.settings.data
@@ -62,27 +69,28 @@ class NetworkAndData:
         return self
 
     def analyse(self, max_layer_ratio: float | None = None) -> Analysis:
-        keep, seed = self.settings.keep, self.settings.seed
-        return analyse(
-            self.model, self.sample(), keep=keep, max_layer_ratio=max_layer_ratio, seed=seed
-        ).check_prunable()
+        calibration, keep = self.calibration(), self.settings.keep
+        return analyse_model(self.model, calibration, keep, max_layer_ratio).check_prunable()
 
     def describe_data(self) -> str:
         name = self.settings.data
         name = "demo, a sample of Fashion-MNIST (Zalando Research)" if name == "demo" else name
         sizes = f"{len(self.train.rows):,} training and {len(self.test.rows):,} test images"
+        if not isinstance(self.task, Classification):
+            return f"{name}: {sizes}, for the task '{self.task.name}'"
         unlabelled = ", unlabelled: accuracy is agreement with the original"
         return f"{name}: {sizes}{unlabelled if self.test.labels is None else ''}"
 
     def labelled_by(self, model: nn.Module) -> "NetworkAndData":
         """Unlabelled images take the class that this model gives them."""
-        if self.train.labels is not None and self.test.labels is not None:
+        labelled = self.train.labels is not None and self.test.labels is not None
+        if labelled or not isinstance(task := self.task, Classification):
             return self
         teacher, device = working_copy(model), pick_device(self.settings.device)
 
         @torch.no_grad()
         def label(images: Tensor) -> Tensor:
-            return float_outputs(teacher(images.to(device, copy=True)))[0].argmax(1).cpu()
+            return task.logits(teacher(images.to(device, copy=True))).argmax(1).cpu()
 
         train, test = (replace(split, labeller=label) for split in (self.train, self.test))
         return replace(self, train=train, test=test)
@@ -92,7 +100,7 @@ class NetworkAndData:
             return
         few = self.train.sample(_CHECKED_IMAGES, self.settings.seed)
         accuracy, chance = (
-            measure_quality(self.model, few).accuracy,
+            self.task.measure(self.model, few).value,
             100 / len(self.origin.classes or "1"),
         )
         if accuracy < chance + _CLEARLY_ABOVE_CHANCE * (100 - chance):
@@ -129,13 +137,14 @@ def open_inputs(settings: Common, *, random_weights: bool = False) -> NetworkAnd
     preprocessing = choose_preprocessing(architecture, dataset, settings, input_channels(model))
     train, test = dataset.batches(preprocessing)
     spec = _spec(architecture, spec.classes, dataset, preprocessing)
-    outputs = _count_classes(model.float().eval(), dataset, preprocessing, spec)
-    names = dataset.classes if len(dataset.classes) > 1 else ()
-    names += tuple(map(str, range(len(names), outputs)))
+    images = _first_image(dataset, preprocessing)
+    task, names = _task_and_classes(model.float().eval(), images, dataset, spec, settings.task)
+    if not isinstance(task, Classification):
+        train, test = (replace(split, labels=None) for split in (train, test))
     origin = Origin(None if is_user_code(spec.name) else spec, names, preprocessing)
-    subject = NetworkAndData(model.to(device), weights, train, test, origin, settings)
-    subject.warn_if_near_chance()
-    return subject.labelled_by(model)
+    inputs = NetworkAndData(model.to(device), weights, train, test, origin, settings, task)
+    inputs.warn_if_near_chance()
+    return inputs.labelled_by(model)
 
 
 def _checkpoint(
@@ -172,19 +181,31 @@ def _spec(
 
 
 @torch.no_grad()
-def _count_classes(
-    model: nn.Module, dataset: Dataset, preprocessing: Preprocessing, spec: NetworkSpec
-) -> int:
+def _task_and_classes(
+    model: nn.Module, images: Tensor, dataset: Dataset, spec: NetworkSpec, named: str | None
+) -> tuple[Task, tuple[str, ...]]:
+    """An image's only label is its class, so no other task has labels or class names."""
     try:
-        outputs = float_outputs(model(_first_image(dataset, preprocessing)))
+        output = model(images.clone())
     except Exception as error:  # The user's forward may raise anything.
         shape = "x".join(map(str, spec.input_shape))
         raise InputError(f"{spec.name} does not fit {shape} images: {explain(error)}") from error
-    if len(outputs) != 1 or outputs[0].ndim != 2 or outputs[0].shape[1] < 2:
-        raise InputError(
-            f"{spec.name} does not return one tensor of class scores, as the commands need. "
-            "The Python API takes any network."
-        )
-    if (count := outputs[0].shape[1]) < len(dataset.classes):
+    # Images without labels take the original's, so class scores are enough to show a classifier.
+    labels = torch.zeros(len(images), dtype=torch.long)
+    sample = [
+        Batch((images,), target=None if class_logits(output, labels) is None or named else labels)
+    ]
+    task, names = (
+        find_task(model, sample, named),
+        dataset.classes if len(dataset.classes) > 1 else (),
+    )
+    if not isinstance(task, Classification):
+        if names and not named:
+            raise InputError(
+                f"The images have classes, and {spec.name} does not return one tensor of class "
+                f"scores. Say what it is for with --task, such as --task {task.name}."
+            )
+        return task, ()
+    if (count := task.logits(output).shape[1]) < len(dataset.classes):
         raise InputError(f"{spec.name} has {count} classes, and the data {len(dataset.classes)}.")
-    return count
+    return task, names + tuple(map(str, range(len(names), count)))

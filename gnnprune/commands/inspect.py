@@ -7,11 +7,11 @@ from typing import Any
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.networks import check_one_input, open_without_data
 from gnnprune.commands.terminal import say
+from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
+from gnnprune.pipeline.prune_stage import analyse_model
 from gnnprune.results.inspection import Inspection
 from gnnprune.runs.folders import canonical, check_absent, new_folder
 from gnnprune.settings import DEFAULT_SOURCE, InspectSettings
-from pruning import analyse
-from trainloop import draw_sample
 
 _FILES = ("graph.png", "graph.graphml")
 
@@ -22,11 +22,12 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     check_absent(out, _FILES)
     if settings.input_shape:
         model, sample = open_without_data(settings, 2)
+        calibration = Calibration.draw(model, sample, 2, task=settings.task)
     else:
-        subject = open_inputs(settings, random_weights=not settings.weights)
-        model, sample = subject.model, draw_sample(subject.train.sample(2, settings.seed), 2)
+        inputs = open_inputs(settings, random_weights=not settings.weights)
+        model, calibration = inputs.model, inputs.calibration(INSPECTED_SAMPLES)
 
-    found = Inspection.of(analyse(model, sample, keep=settings.keep))
+    found = Inspection.of(analyse_model(model, calibration, settings.keep))
     folder = Path(out) if out else new_folder("inspect", str(settings.net))
     picture, graphml = (folder / name for name in _FILES)
     found.draw(picture)

@@ -14,9 +14,9 @@ from gnnprune.settings import DEFAULT_SOURCE, KitSettings
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     settings = KitSettings(**{**DEFAULT_SOURCE, **canonical(given)})
     check_absent(out, KIT_FILES)
-    subject = open_inputs(settings).check_trained()
+    inputs = open_inputs(settings).check_trained()
     folder = Path(out) if out else new_folder("kit", str(settings.net))
-    write_kit(folder, subject.model, subject.sample(), settings.latency_batch)
+    write_kit(folder, inputs.model, inputs.sample(), settings.latency_batch)
     say(
         f"Copy {folder} to the target machine, which needs NumPy and ONNX Runtime. There:\n"
         "  python kit.py measure            writes table.json, for evaluate.py --latency-table\n"

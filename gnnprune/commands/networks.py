@@ -29,9 +29,9 @@ def saved_source(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def open_saved(settings: Common, folder: str) -> NetworkAndData:
-    subject = open_inputs(settings, random_weights=True)
-    model = load(folder, subject.model)
-    return replace(subject, model=model, weights=folder).labelled_by(model)
+    inputs = open_inputs(settings, random_weights=True)
+    model = load(folder, inputs.model)
+    return replace(inputs, model=model, weights=folder).labelled_by(model)
 
 
 def open_without_data(settings: InspectSettings, samples: int) -> tuple[nn.Module, list[Batch]]:

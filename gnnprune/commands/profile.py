@@ -50,6 +50,6 @@ def _open(settings: ProfileSettings) -> tuple[nn.Module, list[Batch], str]:
     if settings.input_shape:
         model, sample = open_without_data(settings, METERING_SAMPLES)
         return load(settings.model, model) if settings.model else model, sample, _NOISE
-    subject = open_saved(settings, settings.model) if settings.model else open_inputs(settings)
-    note = f"Weights: {subject.weights or 'random'}\nData:    {subject.describe_data()}"
-    return subject.model, subject.sample(), note
+    inputs = open_saved(settings, settings.model) if settings.model else open_inputs(settings)
+    note = f"Weights: {inputs.weights or 'random'}\nData:    {inputs.describe_data()}"
+    return inputs.model, inputs.sample(), note

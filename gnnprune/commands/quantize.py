@@ -11,7 +11,7 @@ from torch import nn
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.commands.networks import open_saved, saved_source
 from gnnprune.commands.policies import feasible_targets, sweep_policies
-from gnnprune.commands.quantized_training import build_quantized
+from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
 from gnnprune.pipeline.quantize_stage import QuantizeStage, quantizer_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
@@ -27,7 +27,7 @@ from quant import (
     sensitivity_file,
     write_sensitivities,
 )
-from trainloop import Batch, device_of, read_json, track, write_json
+from trainloop import Batch, Measurement, device_of, read_json, track, write_json
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
@@ -41,31 +41,33 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         defaults = {**defaults, **saved_source(Path(given["model"]), given)}
     settings = QuantizeSettings(**{**defaults, **given})
     quantizer = quantizer_of(settings)
-    subject = (
+    inputs = (
         open_saved(settings, settings.model)
         if settings.model
         else open_inputs(settings).check_trained()
     )
-    job = QuantizeStage.start(
-        subject.model,
-        subject.sample(),
+    calibration = inputs.calibration()
+    stage = QuantizeStage.start(
+        inputs.model,
+        calibration.sample,
         settings,
         quantizer=quantizer,
-        origin=subject.origin,
+        origin=inputs.origin,
         seed=settings.seed,
+        task=calibration.task,
     )
-    targets = feasible_targets(settings, job.quantizing.sizes.room)
+    targets = feasible_targets(settings, stage.quantizing.sizes.room)
 
     with hold_run("quantize", settings, out, earlier) as this:
-        say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
-        rows = _sweep(job, subject, settings, targets, this)
+        say(f"{settings.net} on {inputs.describe_data()}\nWriting to {this.folder}")
+        rows = _sweep(stage, inputs, settings, targets, this)
         this.finish()
     say(f"\n{policies_table(rows)}\nEach layer's bits: {this.folder / POLICIES_FILE}")
 
 
 def _sweep(
-    job: QuantizeStage,
-    subject: NetworkAndData,
+    stage: QuantizeStage,
+    inputs: NetworkAndData,
     settings: QuantizeSettings,
     targets: list[float | None],
     this: Run,
@@ -73,24 +75,26 @@ def _sweep(
     """Sensitivities and results that the folder holds already are not measured again."""
     files = [this.folder / sensitivity_file(bits) for bits in settings.precisions[1:]]
     if files and all(file.exists() for file in files):
-        job.quantizing.sensitivities = read_sensitivities(files)
-    found = job.quantizing.sensitivities
+        stage.quantizing.sensitivities = read_sensitivities(files)
+    found = stage.quantizing.sensitivities
     write_sensitivities(this.folder, found)
-    test, rows = _Test(subject, job), []
-    say(f"original: {test.outcome(None).accuracy:.2f}%")
+    test, rows = _Test(inputs, stage), []
+    say(f"original: {test.outcome(None)[1].value:.2f}%")
     for target, number, policy in sweep_policies(
-        job.quantizing.problem, targets, settings, settings.seed
+        stage.quantizing.problem, targets, settings, settings.seed
     ):
         name = f"compression-{target}-{number}" if target else "quantized"
         folder, figures = this.folder / name, this.checkpoint(name).with_suffix(".json")
         if not figures.exists():
-            result = replace(build_quantized(job, policy, subject, this, name), asked=target)
+            result = replace(
+                stage.build(policy, quantized_training(settings, inputs, this, name)), asked=target
+            )
             result.save(folder)
             result.export_onnx(folder / ONNX_FILE)
-            report, measured = result.quantization, test.outcome(result.model)
+            report, (measured, quality) = result.quantization, test.outcome(result.model)
             write_json(figures, {"bits": report.bits, "measured": asdict(measured)})
-            say(f"{name}: {measured.accuracy:.2f}%, {report.set_bits or 0:.3f} set bits per weight")
-        stored, achieved = read_json(figures), job.quantizing.problem.compression(policy)
+            say(f"{name}: {quality.value:.2f}%, {report.set_bits or 0:.3f} set bits per weight")
+        stored, achieved = read_json(figures), stage.quantizing.problem.compression(policy)
         expected = expected_outcome(found, policy) if len(found.precisions) > 1 else None
         measured = Outcome(**stored["measured"])
         rows.append(
@@ -104,17 +108,20 @@ class _Test:
     """Scores networks on the test split, with the loss that the sensitivities use."""
 
     @torch.no_grad()
-    def __init__(self, subject: NetworkAndData, job: QuantizeStage) -> None:
-        self.subject, self.labels, self.references = subject, [], []
-        for batch in track(subject.test, "testing the original"):
-            self.references.append(run_program(job.quantizing.program, batch))
-            self.labels.append(Batch((batch.target,), target=batch.target))
+    def __init__(self, inputs: NetworkAndData, stage: QuantizeStage) -> None:
+        self.inputs, self.task = inputs, stage.quantizing.task
+        self.labels, self.references = [], []
+        for batch in track(inputs.test, "testing the original"):
+            self.references.append(run_program(stage.quantizing.program, batch))
+            self.labels.append(Batch((torch.empty(len(batch)),), target=batch.target))
 
     @torch.no_grad()
-    def outcome(self, model: nn.Module | None) -> Outcome:
+    def outcome(self, model: nn.Module | None) -> tuple[Outcome, Measurement]:
         """None stands for the float network."""
         outputs = self.references
         if model is not None:
-            batches = track(self.subject.test, "testing")
+            batches = track(self.inputs.test, "testing")
             outputs = [batch.to(device_of(model)).feed(model) for batch in batches]
-        return judge(outputs, self.references, self.labels)
+        outcome = judge(outputs, self.references, self.labels, self.task)
+        observations = map(self.task.observe, outputs, self.references, self.labels)
+        return outcome, self.task.summarise(list(observations))

@@ -36,19 +36,22 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     defaults = earlier.settings if earlier else DEFAULT_SOURCE
     settings = TrainSettings(**{**defaults, **given})
     starting_scorer(settings, settings.seed)
-    subject = open_inputs(settings, random_weights=bool(settings.train_original))
-    if subject.weights is None and subject.train.labels is None:
-        raise InputError(f"{settings.data} has no labels to train the original on. Give --weights.")
+    inputs = open_inputs(settings, random_weights=bool(settings.train_original))
+    if inputs.weights is None and inputs.train.labels is None:
+        raise InputError(
+            f"{settings.data} has no labels to train the original on, for the task "
+            f"'{inputs.task.name}'. Give --weights."
+        )
     # With random weights too, so that a network that cannot be pruned is refused before training.
-    analysis = subject.analyse()
+    analysis = inputs.analyse()
     others = [_analyse_other(settings, other) for other in settings.others]
 
     with hold_run("train", settings, out, earlier) as this:
-        say(f"{settings.net} on {subject.describe_data()}\nWriting to {this.folder}")
+        say(f"{settings.net} on {inputs.describe_data()}\nWriting to {this.folder}")
         curves = Curves(this.folder)
-        if subject.weights is None:
-            _train_original(subject, settings, this, curves)
-            analysis = subject.analyse()
+        if inputs.weights is None:
+            _train_original(inputs, settings, this, curves)
+            analysis = inputs.analyse()
         _train_scorer([analysis, *others], settings, this, curves)
         this.finish()
     net = f" --net {settings.net}" if is_user_code(str(settings.net)) else ""
@@ -56,14 +59,14 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
 
 
 def _analyse_other(settings: TrainSettings, other: Mapping[str, Any]) -> Analysis:
-    subject = open_inputs(replace(settings, **other))
-    if subject.weights is None:
-        raise InputError(f"There are no weights for {other['net']} on {subject.settings.data}.")
-    return subject.analyse()
+    inputs = open_inputs(replace(settings, **other))
+    if inputs.weights is None:
+        raise InputError(f"There are no weights for {other['net']} on {inputs.settings.data}.")
+    return inputs.analyse()
 
 
 def _train_original(
-    subject: NetworkAndData, settings: TrainSettings, this: Run, curves: Curves
+    inputs: NetworkAndData, settings: TrainSettings, this: Run, curves: Curves
 ) -> None:
     epochs = settings.train_original or DEFAULT_ORIGINAL_EPOCHS
     why = "" if settings.train_original else "There are no weights for this network and data. "
@@ -78,14 +81,14 @@ def _train_original(
         )
 
     train_original(
-        subject.model,
-        subject.train,
+        inputs.model,
+        inputs.train,
         epochs,
         seed=settings.seed,
         checkpoint=this.checkpoint("original"),
         on_epoch=report,
     )
-    write_tensors(this.folder / ORIGINAL_FILE, "weights", subject.model.state_dict())
+    write_tensors(this.folder / ORIGINAL_FILE, "weights", inputs.model.state_dict())
 
 
 def _train_scorer(

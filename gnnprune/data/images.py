@@ -86,6 +86,8 @@ class ImageBatches:
         order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(seed))
         return replace(self, rows=self.rows[order[:size]])
 
+    in_random_order = sample
+
 
 def augment(images: Tensor, mirror: bool) -> Tensor:
     """Shift each image (N, C, H, W) by up to a tenth of its side, and mirror half of them."""

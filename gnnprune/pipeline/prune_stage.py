@@ -1,75 +1,101 @@
-"""The pruning that the Python API and `evaluate.py` share."""
+"""From a network to its cuts. One analysis, and one set of scores, serve any number of budgets."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from energy import Bench, HardwareModel, LatencyTable
-from gnnprune.pipeline.energy_search import EnergySearch
-from gnnprune.results.networks import Pruned
+from torch import nn
+
+from gnnprune.pipeline.calibration import Calibration
+from gnnprune.pipeline.deployment import Deployment
+from gnnprune.results import Pruned
 from gnnprune.results.saved import Origin
-from gnnprune.settings import QuantizationSettings
-from pruning import Analysis, Budget, Choice, Planner, WidthRules, prune_by
+from graphs import Coupling
+from pruning import (
+    Analysis,
+    Budget,
+    Choice,
+    LayerRatios,
+    Planner,
+    Scorer,
+    WidthRules,
+    analyse,
+    prune_by,
+)
+from trainloop import Loss, adopt_leaders_tensors, agreed
 
 
-@dataclass(frozen=True)
-class Deployment:
-    """Where time and energy are spent. A `table` stands for another machine, in `bench`'s place.
-
-    A budget of energy is for the network as `quantization` will leave it.
-    """
-
-    bench: Bench
-    table: LatencyTable | None
-    hardware: HardwareModel
-    quantization: QuantizationSettings
-
-
-def check_reachable(
-    analysis: Analysis, budget: Budget, shape: WidthRules, target: Deployment
-) -> None:
-    """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
-    cheapest = -analysis.cost(budget.kind).per_set.log1p()
-    PruneStage(Planner(analysis, cheapest, shape), budget, target).check_reachable()
+def analyse_model(
+    model: nn.Module,
+    calibration: Calibration,
+    keep: Sequence[str] = (),
+    max_layer_ratio: LayerRatios = None,
+    loss: Loss | None = None,
+) -> Analysis:
+    return analyse(
+        model,
+        calibration.sample,
+        keep=keep,
+        max_layer_ratio=max_layer_ratio,
+        loss=loss,
+        seed=calibration.seed,
+        task=calibration.task,
+    )
 
 
 @dataclass(frozen=True)
 class PruneStage:
-    planner: Planner
-    budget: Budget
-    target: Deployment
-    refit: bool = True
+    """It refits its cuts unless the `analysis` says otherwise."""
 
-    def check_reachable(self) -> None:
-        """Raise `UnreachableBudget` if that shows without a clock. Any scores serve for this."""
-        planner, budget = self.planner, self.budget
-        if budget.kind == "energy":
-            self._energy_search.check_reachable()
-        elif budget.kind != "latency":
-            planner.choose(budget, planner.analysis.coupling)
-        elif self.target.table:
-            self.choose()
+    analysis: Analysis
+    scorer: Scorer
+    rules: WidthRules
+    deployment: Deployment
+    origin: Origin = field(default_factory=Origin)
+    _planners: dict[str, Planner] = field(default_factory=dict, init=False)
 
-    def choose(self) -> Choice:
-        """For a budget that is measured, which takes a while and may differ from run to run."""
-        if self.budget.kind == "latency":
-            return self.planner.for_latency(self.budget, self.target.bench, self.target.table)
-        return self._energy_search.choose()
+    def check(self, budget: Budget) -> None:
+        """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
+        cheapest = -self.analysis.cost(budget.kind).per_set.log1p()
+        budget.check(Planner(self.analysis, cheapest, self.rules), self.deployment)
 
-    def run(self, origin: Origin, choice: Choice | None = None) -> Pruned:
-        analysis, budget = self.planner.analysis, self.budget
-        if budget.is_measured:
-            chosen = choice or self.choose()
-            model, cut = prune_by(analysis, lambda _: chosen, budget, refit=self.refit)
-        else:
-            model, cut = self.planner.prune(budget, refit=self.refit)
-        precisions = self.target.quantization.precisions if budget.is_measured else ()
-        energy = self._energy_search.limit if budget.kind == "energy" and precisions else None
-        parts = analysis.program.parts
+    def planner(self, budget: Budget) -> Planner:
+        """Budgets that price the sets alike share their scores."""
+        if budget.priced_by not in self._planners:
+            scores = agreed(lambda: self.scorer(self.analysis, self.analysis.price(budget.kind)))
+            self._planners[budget.priced_by] = Planner(self.analysis, scores, self.rules)
+        return self._planners[budget.priced_by]
+
+    def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
+        analysis, planner = self.analysis, self.planner(budget)
+        measured = agreed(lambda: self._measure(budget, checkpoint)) if budget.is_measured else None
+
+        def choose(coupling: Coupling) -> Choice:
+            return measured or budget.choose(planner, coupling, self.deployment, analysis.refits)
+
+        model, cut = prune_by(analysis, choose, budget, refit=analysis.refits)
+        adopt_leaders_tensors(model)
         return Pruned(
-            model, analysis.signature, origin, cut, analysis.model, parts, None, precisions, energy
+            model,
+            analysis.signature,
+            self.origin,
+            cut,
+            analysis.model,
+            analysis.program.parts,
+            precisions=self.deployment.precisions if budget.is_measured else (),
+            energy=budget.limit_for_bits(analysis, self.deployment),
+            task=analysis.task,
+            instruments=self.deployment,
         )
 
-    @cached_property
-    def _energy_search(self) -> EnergySearch:
-        hardware, settings = self.target.hardware, self.target.quantization
-        return EnergySearch(self.planner, self.budget, hardware, settings, self.refit)
+    def _measure(self, budget: Budget, checkpoint: Path | None) -> Choice:
+        """A resumed run must go on with the widths that it had, whatever a new timing would say."""
+        if checkpoint and checkpoint.exists():
+            return Choice.read(checkpoint)
+        analysis = self.analysis
+        choice = budget.choose(
+            self.planner(budget), analysis.coupling, self.deployment, analysis.refits
+        )
+        if checkpoint:
+            choice.write(checkpoint)
+        return choice

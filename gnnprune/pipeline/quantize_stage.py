@@ -1,4 +1,4 @@
-"""From quantization settings to a network, for the API and the commands alike."""
+"""From a float network, pruned or not, to a quantized one."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from gnnprune.results.networks import Pruned, Quantized, float_module
+from gnnprune.results import Pruned, Quantized, float_module
 from gnnprune.results.saved import Origin, describe_sizes
 from gnnprune.settings import AllocationSettings, QuantizationSettings
 from quant import BitPlanner, EnergyLimit, Objective, Quantizer, Training, allocate, read_overrides
-from trainloop import Batch, InputError
+from trainloop import Batch, InputError, Task, adopt_leaders_tensors, agreed
 
 _ENERGY_ATTEMPTS = 6
 
@@ -43,6 +43,7 @@ class QuantizeStage:
         origin: Origin | None = None,
         energy: EnergyLimit | None = None,
         seed: int = 0,
+        task: str | Task | None = None,
     ) -> "QuantizeStage":
         quantizing = BitPlanner(
             float_module(source),
@@ -53,6 +54,7 @@ class QuantizeStage:
             reconstruction=not settings.no_reconstruction,
             energy=energy,
             seed=seed,
+            task=task,
         )
         pruned = source if isinstance(source, Pruned) else None
         return cls(quantizing, settings, pruned.origin if pruned else origin or Origin(), pruned)
@@ -74,6 +76,12 @@ class QuantizeStage:
             aim = max(aim, quantizing.sizes.smallest)
         raise InputError(f"An energy fraction of {asked:g} cannot be met: {achieved:.4g} is left.")
 
+    def agreed_policy(self) -> dict[str, int]:
+        """`best_policy`, which rank 0 measures and solves for all."""
+        policy = agreed(self.best_policy)
+        self.quantizing.sensitivities = agreed(lambda: self.quantizing.sensitivities)
+        return policy
+
     def build(self, policy: Mapping[str, int], training: Training | None = None) -> Quantized:
         """`training` gives the data for it. The settings say how long and how sparse."""
         settings, quantizing = self.settings, self.quantizing
@@ -81,6 +89,7 @@ class QuantizeStage:
             epochs, penalty = settings.training_epochs, settings.bit_sparsity
             training = replace(training, epochs=epochs, bit_sparsity=penalty, seed=quantizing.seed)
         network, report = quantizing.build(policy, training)
+        adopt_leaders_tensors(network)
         if quantizing.energy and report.achieved > quantizing.energy.fraction:
             message = f"Training raised the energy to {report.achieved:.4g}, which is over budget."
             warnings.warn(message, stacklevel=2)
@@ -93,4 +102,5 @@ class QuantizeStage:
             quantizing.sensitivities,
             describe_sizes(quantizing.model),
             self.source.cut if self.source else None,
+            quantizing.task,
         )

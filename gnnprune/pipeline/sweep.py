@@ -1,194 +1,175 @@
-"""Taking one network through each budget's stages, and measuring every stage."""
+"""The stages in their order, for each budget: prune, retrain, quantize, and measure each."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 from torch import nn
 
-from gnnprune.commands.inputs import NetworkAndData
-from gnnprune.commands.quantized_training import build_quantized
-from gnnprune.commands.terminal import say
-from gnnprune.pipeline.prune_stage import Deployment, PruneStage
+from gnnprune.data import ImageBatches
+from gnnprune.pipeline.calibration import Calibration
+from gnnprune.pipeline.file_times import with_cpu_times
+from gnnprune.pipeline.layer_figures import break_down, ranked_layers
+from gnnprune.pipeline.measure_stage import MeasureStage, stage_of
+from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.quantize_stage import QuantizeStage
-from gnnprune.reports.breakdown import Breakdown, GraphNode, ranked_layers
+from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.reports.machine import describe_machine
-from gnnprune.reports.record import BudgetRun, Record, Stage
-from gnnprune.results.networks import Pruned, Quantized, Result
-from gnnprune.results.profiling import Profile, count_costs, gpu_time, with_layer_times
+from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
+from gnnprune.results import Pruned, Quantized, Result
+from gnnprune.results.profiling import Profile
 from gnnprune.results.saved import ONNX_FILE
-from gnnprune.runs.folders import Run
 from gnnprune.settings import EvaluateSettings
-from pruning import (
-    Analysis,
-    Budget,
-    Choice,
-    Planner,
-    Scorer,
-    UnreachableBudget,
-    WidthRules,
-    retrain,
-    seconds_per_epoch,
-)
-from quant import QuantizedNetwork, write_sensitivities
-from trainloop import (
-    InputError,
-    Schedule,
-    adopt_leaders_tensors,
-    agreed,
-    clone,
-    device_of,
-    is_leader,
-    measure_quality,
-    prefer_channels_last,
-)
+from pruning import Budget, UnreachableBudget, seconds_per_epoch
+from quant import Training, write_sensitivities
+from trainloop import InputError, Measurement, Schedule, agreed, device_of, is_leader
+
+
+class Workspace(Protocol):
+    """Where a sweep writes, and finds what it needs to resume."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    def checkpoint(self, name: str) -> Path: ...
 
 
 @dataclass(frozen=True)
 class Sweep:
-    subject: NetworkAndData
-    analysis: Analysis
-    scorer: Scorer
-    shape: WidthRules
-    target: Deployment
+    """`train` is for retraining, and `quantized_training` gives a budget's data for that, if any.
+    `tell` hears each figure and refusal as it comes."""
+
+    pruning: PruneStage
+    measuring: MeasureStage
+    calibration: Calibration
+    train: ImageBatches
     settings: EvaluateSettings
-    run: Run
+    workspace: Workspace
+    quantized_training: Callable[[str], Training | None]
+    tell: Callable[[str], None]
 
-    @cached_property
-    def _planner(self) -> Planner:
-        """One ranking serves all the budgets, which are of one kind."""
-        price = self.analysis.price(self.settings.budgets[0][0])
-        return Planner(self.analysis, agreed(lambda: self.scorer(self.analysis, price)), self.shape)
+    def run(
+        self, budgets: Sequence[Budget], refusals: Mapping[Budget, str], sources: Mapping[str, str]
+    ) -> Record:
+        """Run the budgets that the folder's record lacks. It is written again after each.
+        `sources` name the network, weights, data and scorer."""
+        folder = self.workspace.folder
+        started = agreed(lambda: Record.read(folder) if (folder / RESULTS_FILE).exists() else None)
+        remaining = budgets[len(started.runs) if started else 0 :]
+        self._announce_retraining(sum(budget not in refusals for budget in remaining))
+        record = started or self._start_record(sources)
+        record.write(folder)
+        for budget in remaining:
+            result = (
+                BudgetRun(budget, None, error=refusals[budget])
+                if budget in refusals
+                else self._run_budget(budget)
+            )
+            record = replace(record, runs=(*record.runs, result))
+            record.write(folder)
+        if is_leader():
+            self.tell("Timing the ONNX files.")
+            record = with_cpu_times(
+                record, folder, self.pruning.analysis, self.settings.latency_batch
+            )
+            record.write(folder)
+        return record
 
-    @cached_property
-    def _graph(self) -> list[GraphNode]:
-        return ranked_layers(self._planner)
+    def _run_budget(self, budget: Budget) -> BudgetRun:
+        settings, name = self.settings, f"{budget.kind}-{budget.value}"
+        folder, stages, costs = self.workspace.folder / name, {}, list[Profile]()
+        try:
+            pruned = self.pruning.run(budget, self.workspace.checkpoint(f"{name}-choice"))
+        except UnreachableBudget as error:
+            self.tell(str(error))
+            return BudgetRun(budget, None, error=str(error))
 
-    @cached_property
-    def _original(self) -> Profile:
-        return with_layer_times(self._costs(self.analysis.model), self.settings.latency_batch)
+        def measure(stage: str, result: Result) -> None:
+            costs.append(self.measuring.costs(result.model))
+            quality = self._quality(f"{name} {stage}", result.model)
+            stages[stage] = stage_of(quality, costs[-1], pruned.cut.channels[1])
 
-    def announce_retraining(self, budgets: int) -> None:
+        measure("pruned", pruned)
+        if settings.retrain_epochs:
+            schedule = Schedule(
+                settings.retrain_epochs, settings.retrain_lr, decay=settings.retrain_decay
+            )
+            checkpoint = self.workspace.checkpoint(name)
+            pruned = retrain_cut(
+                pruned, self.train, self.calibration, schedule, checkpoint=checkpoint
+            )
+            measure("retrained", pruned)
+        _write(pruned, folder / "pruned")
+        in_float = self.measuring.with_layer_times(costs[-1])
+
+        tiny, refusal = self._quantize(pruned, name) if settings.precisions else (None, None)
+        if tiny:
+            write_sensitivities(folder, tiny.sensitivities)
+            measure("quantized", tiny)
+            _write(tiny, folder / "quantized")
+        graph = ranked_layers(self.pruning.planner(budget))
+        break_down(graph, pruned.cut, self.measuring.original_costs, in_float, costs[-1]).write(
+            folder
+        )
+        choice, achieved = pruned.cut.choice, (tiny or pruned).achieved
+        return BudgetRun(
+            budget, name, stages, refusal, achieved, choice.basis or None, len(choice.branches)
+        )
+
+    def _quantize(self, pruned: Pruned, name: str) -> tuple[Quantized | None, str | None]:
+        """The result, or the reason why no bits meet the budget. The sweep then goes on."""
+        calibration = self.calibration
+        stage = QuantizeStage.start(
+            pruned,
+            calibration.sample,
+            self.settings,
+            energy=pruned.energy,
+            seed=calibration.seed,
+            task=calibration.task,
+        )
+        try:
+            policy = stage.agreed_policy()
+        except InputError as error:
+            self.tell(str(error))
+            return None, str(error)
+        return stage.build(policy, self.quantized_training(name)), None
+
+    def _announce_retraining(self, budgets: int) -> None:
         if (epochs := self.settings.retrain_epochs) and budgets:
-            batches = self.subject.train.for_training(self.settings.batch_size)
-            minutes = seconds_per_epoch(self.analysis.model, batches) * epochs * budgets / 60
-            say(
-                f"Retraining will take up to about {math.ceil(minutes)} min in all: "
+            seconds = seconds_per_epoch(
+                self.pruning.analysis.model, self.train, self.calibration.task
+            )
+            minutes = math.ceil(seconds * epochs * budgets / 60)
+            self.tell(
+                f"Retraining will take up to about {minutes} min in all: "
                 f"{epochs} epoch(s) for each of {budgets} budget(s). --retrain-epochs 0 skips it."
             )
 
-    def start_record(self, scorer_name: str) -> Record:
-        model, costs = self.analysis.model, self._original
-        original = self._measure("original", model, costs, self.analysis.coupling.count)
+    def _start_record(self, sources: Mapping[str, str]) -> Record:
+        analysis, costs = self.pruning.analysis, self.measuring.original_costs
+        quality = self._quality("original", analysis.model)
         return Record(
-            network=str(self.settings.net),
-            weights=str(self.subject.weights),
-            data=self.subject.describe_data(),
-            scorer=scorer_name,
-            machine=describe_machine(device_of(model)),
+            network=sources["network"],
+            weights=sources["weights"],
+            data=sources["data"],
+            scorer=sources["scorer"],
+            machine=describe_machine(device_of(analysis.model)),
             timing=f"median per sample at batch {self.settings.latency_batch}, and the distance "
             "between the quartiles; CPU: ONNX Runtime on one thread; GPU: PyTorch",
             energy_model=costs.hardware,
             uncounted=costs.uncounted,
-            original=original,
+            original=stage_of(quality, costs, analysis.coupling.count),
+            task=analysis.task.name,
+            measure=quality.name,
         )
 
-    def run_budget(self, budget: Budget) -> BudgetRun:
-        settings, name = self.settings, f"{budget.kind}-{budget.value}"
-        try:
-            stage = PruneStage(self._planner, budget, self.target)
-            choice = agreed(lambda: self._choice(stage, name)) if budget.is_measured else None
-            pruned = stage.run(self.subject.origin, choice)
-        except UnreachableBudget as error:
-            say(str(error))
-            return BudgetRun(budget, None, error=str(error))
-        adopt_leaders_tensors(pruned.model)
-        channels, costs = pruned.cut.channels[1], self._costs(pruned.model)
-        stages = {"pruned": self._measure(f"{name} pruned", pruned.model, costs, channels)}
-        if settings.retrain_epochs:
-            pruned = self._retrained(pruned, name)
-            costs = self._costs(pruned.model)
-            stages["retrained"] = self._measure(f"{name} retrained", pruned.model, costs, channels)
-        _write(pruned, self.run.folder / name / "pruned")
-
-        last, refusal = costs, None
-        tiny = self._quantized(pruned, name) if settings.precisions else None
-        if isinstance(tiny, InputError):
-            say(refusal := str(tiny))
-        elif tiny:
-            last = self._costs(tiny.model)
-            stages["quantized"] = self._measure(f"{name} quantized", tiny.model, last, channels)
-            _write(tiny, self.run.folder / name / "quantized")
-
-        timed = with_layer_times(costs, settings.latency_batch)
-        layers = Breakdown.of(self._graph, pruned.cut, self._original, timed, last)
-        layers.write(self.run.folder / name)
-        chosen = pruned.cut.choice
-        achieved = chosen.achieved
-        if budget.kind == "energy" and not refusal:
-            achieved = last.energy_pj / self._original.energy_pj
-        basis, branches = chosen.basis or None, len(chosen.branches)
-        return BudgetRun(budget, name, stages, refusal, achieved, basis, branches)
-
-    def _choice(self, stage: PruneStage, name: str) -> Choice:
-        """A resumed run must go on with the widths that it had, whatever a new timing would say."""
-        path = self.run.checkpoint(f"{name}-choice")
-        if not path.exists():
-            stage.choose().write(path)
-        return Choice.read(path)
-
-    def _quantized(self, pruned: Pruned, name: str) -> Quantized | InputError:
-        """The result, or the reason why no bits meet the budget. The sweep then goes on."""
-        settings = self.settings
-        job = QuantizeStage.start(
-            pruned, self.analysis.sample, settings, energy=pruned.energy, seed=settings.seed
-        )
-        try:
-            policy = agreed(job.best_policy)
-            job.quantizing.sensitivities = agreed(lambda: job.quantizing.sensitivities)
-        except InputError as error:
-            return error
-        tiny = build_quantized(job, policy, self.subject, self.run, name)
-        adopt_leaders_tensors(tiny.model)
-        write_sensitivities(self.run.folder / name, tiny.sensitivities)
-        return tiny
-
-    def _retrained(self, pruned: Pruned, name: str) -> Pruned:
-        settings = self.settings
-        model = retrain(
-            pruned.model,
-            pruned.original,
-            self.subject.train.for_training(settings.batch_size),
-            pruned.signature.example,
-            Schedule(settings.retrain_epochs, settings.retrain_lr, decay=settings.retrain_decay),
-            taps=pruned.cut.taps,
-            seed=settings.seed,
-            checkpoint=self.run.checkpoint(name),
-        )
-        return replace(pruned, model=model)
-
-    def _costs(self, model: nn.Module) -> Profile:
-        costs = count_costs(model, self.analysis.sample, self.target.hardware)
-        batch = self.settings.latency_batch
-        return replace(costs, gpu_ms=gpu_time(model, self.analysis.signature, batch))
-
-    def _measure(self, label: str, model: nn.Module, costs: Profile, channels: int) -> Stage:
-        if not isinstance(model, QuantizedNetwork):
-            model = clone(model)
-            prefer_channels_last(model, self.analysis.signature.example)
-        quality = measure_quality(model, self.subject.test.own_share(), f"testing {label}")
-        say(f"{label}: {quality.accuracy:.2f}%")
-        return Stage(
-            accuracy=quality.accuracy,
-            loss=quality.loss if math.isfinite(quality.loss) else None,
-            channels=channels,
-            params=costs.params,
-            macs=costs.macs,
-            bytes=costs.bytes,
-            energy_pj=costs.energy_pj,
-            gpu_ms=costs.gpu_ms,
-        )
+    def _quality(self, label: str, model: nn.Module) -> Measurement:
+        quality = self.measuring.quality(model, label)
+        others = "".join(f", {name} {value:.2f}%" for name, value in quality.others.items())
+        self.tell(f"{label}: {quality.value:.2f}%{others}")
+        return quality
 
 
 def _write(result: Result, folder: Path) -> None:

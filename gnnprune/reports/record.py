@@ -20,7 +20,8 @@ COSTS = {
 
 @dataclass(frozen=True)
 class Stage:
-    """Accuracy is in percent, and costs are per sample. None means not measured."""
+    """`accuracy` holds the record's `measure`, in percent, and `others` any further ones. Costs
+    are per sample. None means not measured."""
 
     accuracy: float
     loss: float | None
@@ -32,6 +33,7 @@ class Stage:
     cpu_ms: float | None = None
     gpu_ms: float | None = None
     cpu_ms_spread: float | None = None
+    others: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Record:
     uncounted: tuple[str, ...]
     original: Stage
     runs: tuple[BudgetRun, ...] = ()
+    task: str = "classification"
+    measure: str = "accuracy"
 
     @property
     def costs(self) -> dict[str, tuple[str, float]]:

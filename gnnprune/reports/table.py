@@ -6,7 +6,6 @@ from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.reports.text import align
 
 _COLUMNS: dict[str, Callable[[Stage], str]] = {
-    "accuracy": lambda stage: f"{stage.accuracy:.2f}%",
     "channels": lambda stage: f"{stage.channels:,}",
     "parameters": lambda stage: f"{stage.params:,}",
     "MACs": lambda stage: f"{stage.macs:,}",
@@ -21,7 +20,8 @@ _FAIR_RETURN = 0.6
 
 
 def closing_table(record: Record) -> str:
-    columns = {name: show for name, show in _COLUMNS.items() if show(record.original)}
+    columns: dict[str, Callable[[Stage], str]] = {record.measure: lambda x: f"{x.accuracy:.2f}%"}
+    columns |= {name: show for name, show in _COLUMNS.items() if show(record.original)}
     stages = {"original": record.original}
     for run in record.runs:
         stages |= {f"{run.folder} {name}": stage for name, stage in run.stages.items()}
@@ -36,6 +36,7 @@ def sources(record: Record) -> dict[str, str]:
         "Network": record.network,
         "Weights": record.weights,
         "Data": record.data,
+        "Task": f"{record.task}, measured by {record.measure}",
         "Scorer": record.scorer,
         "Machine": record.machine,
         "Time": record.timing,
@@ -52,9 +53,8 @@ def remarks(record: Record) -> list[str]:
 def _measured(run: BudgetRun) -> str:
     if run.achieved is None:
         return ""
-    unit = "time" if run.budget.kind == "latency" else "energy"
     branches = f" {run.branches} residual branch(es) went." if run.branches else ""
-    share = f"{run.achieved:.3f} of the original's {unit}"
+    share = f"{run.achieved:.3f} of the original's {run.budget.unit}"
     return f"{run.folder} takes {share}, {run.basis}.{branches}"
 
 

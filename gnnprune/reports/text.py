@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 from graphs import Part
 
 
 def align(rows: Sequence[Sequence[str]]) -> str:
-    """The first column goes to the left, and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
-        for first, *others in rows
-    )
+    """A table under its titles. The first column goes to the left, and the others to the right."""
+    sides = ["left", *["right"] * (len(rows[0]) - 1)]
+    return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=sides)
 
 
 def describe_parts(parts: Sequence[Part], why: str) -> list[str]:

@@ -10,9 +10,9 @@ from torch import nn
 from gnnprune.reports.text import align, describe_parts
 from gnnprune.results.saved import Origin, describe_sizes, save_model
 from graphs import Part, Signature, export_onnx
-from pruning import PruningReport
+from pruning import Instruments, PruningReport
 from quant import BitReport, EnergyLimit, QuantizedNetwork, Sensitivities
-from trainloop import InputError
+from trainloop import InputError, Task
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +45,8 @@ class Pruned(Result):
     """`model` is the user's own class with smaller tensors. `original` teaches it in `retrain`.
 
     `metric` is the user's, for the original and for `model`, on the calibration sample.
-    `precisions` and `energy` are what its budget expects of `quantize`.
+    `precisions` and `energy` are what its budget expects of `quantize`, and `instruments` are what
+    it was measured with.
     """
 
     cut: PruningReport
@@ -54,6 +55,14 @@ class Pruned(Result):
     metric: tuple[float, float] | None = None
     precisions: tuple[int, ...] = ()
     energy: EnergyLimit | None = None
+    task: Task | None = None
+    instruments: Instruments | None = None
+
+    @property
+    def achieved(self) -> float | None:
+        """Under a measured budget, the fraction of the original's time or energy. None while that
+        waits for quantization, and under a counted budget, whose figures are in `cut`."""
+        return self.cut.choice.achieved
 
     def _details(self) -> dict[str, Any]:
         return {**super()._details(), "pruning": _describe(self.cut)}
@@ -87,7 +96,8 @@ class Pruned(Result):
         )
         return "\n\n".join(
             [
-                f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}",
+                f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}"
+                + (f"\nTask: {self.task.name}" if self.task else ""),
                 align([["", "before", "after", "kept"], *totals]),
                 align([["layer", "before", "after", "refitted"], *layers]),
                 "\n".join(
@@ -97,10 +107,9 @@ class Pruned(Result):
         ).strip()
 
     def _outcome(self) -> str:
-        choice = self.cut.choice
         if self.energy:
             return ", once it is quantized"
-        return "" if choice.achieved is None else f": {choice.achieved:.1%}, {choice.basis}"
+        return "" if self.achieved is None else f": {self.achieved:.1%}, {self.cut.choice.basis}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,6 +124,14 @@ class Quantized(Result):
     sensitivities: Sensitivities
     sizes: dict[str, Any]
     cut: PruningReport | None
+    task: Task | None = None
+
+    @property
+    def achieved(self) -> float | None:
+        """The fraction of the original's energy, under a budget of that. Else as for `Pruned`."""
+        if self.quantization.unit == EnergyLimit.unit:
+            return self.quantization.achieved
+        return self.cut.choice.achieved if self.cut else None
 
     def _details(self) -> dict[str, Any]:
         return self.sizes | ({"pruning": _describe(self.cut)} if self.cut else {})

@@ -8,6 +8,7 @@ from gnnprune.settings.common import (
     DEFAULT_DATA,
     DEFAULT_NET,
     DEFAULT_SOURCE,
+    TASK_NAMES,
     Common,
     InspectSettings,
     Source,
@@ -20,6 +21,7 @@ from gnnprune.settings.evaluation import (
     ENERGY_PRECISIONS,
     LATENCY_PRECISIONS,
     EvaluateSettings,
+    default_precisions,
 )
 from gnnprune.settings.options import SettingsError, did_you_mean, flag
 from gnnprune.settings.quantization import (
@@ -47,6 +49,7 @@ __all__ = [
     "ENERGY_PRECISIONS",
     "LATENCY_PRECISIONS",
     "PER_NETWORK",
+    "TASK_NAMES",
     "AllocateSettings",
     "AllocationSettings",
     "Common",
@@ -61,6 +64,7 @@ __all__ = [
     "Source",
     "SweepSettings",
     "TrainSettings",
+    "default_precisions",
     "did_you_mean",
     "flag",
     "is_user_code",

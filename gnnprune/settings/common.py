@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gnnprune.settings.options import FINITE, POSITIVE, SEED, Checked, Range, option
+from gnnprune.settings.options import FINITE, POSITIVE, SEED, Checked, Range, one_of, option
 
 DEFAULT_NET = "WRN_40_2"
 DEFAULT_DATA = "demo"
 DEFAULT_SOURCE: Mapping[str, Any] = {"net": DEFAULT_NET, "data": DEFAULT_DATA}
 DEFAULT_CALIBRATION = 1024
 LARGEST_SIDE = 4096
+TASK_NAMES = ("classification", "tokens", "language-model", "embedding", "outputs")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ class Source(Checked):
         "for data with no test split (default: the training run's, else --seed)",
         SEED,
         type=int,
+    )
+    task: str | None = option(
+        None,
+        f"what the network is for: {', '.join(TASK_NAMES)} (default: what its outputs show)",
+        one_of(*TASK_NAMES),
+        kw_only=True,
     )
 
 

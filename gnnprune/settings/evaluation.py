@@ -1,6 +1,6 @@
 """The settings of `evaluate.py`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from gnnprune.settings.common import Common
@@ -18,14 +18,16 @@ from gnnprune.settings.options import (
 )
 from gnnprune.settings.quantization import QuantizationSettings, parse_precisions
 
-BUDGETS = ("prune", "max_macs", "max_params", "max_latency", "max_energy")
 LATENCY_PRECISIONS = (8,)
 ENERGY_PRECISIONS = (8, 4, 3, 2)
 DEFAULT_SWEEP = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 
 
-def _budget(help: str, valid: Range) -> Any:
-    return option((), help, valid, nargs="+", type=float, metavar="FRACTION")
+def _budget(help: str, valid: Range, precisions: tuple[int, ...] = (), **more: Any) -> Any:
+    """The flag `--max-KIND` of a `pruning.Budget`, and the `precisions` that suit it, if any."""
+    return option(
+        (), help, valid, nargs="+", type=float, metavar="FRACTION", budget=precisions, **more
+    )
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,12 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
     max_macs: tuple[float, ...] = _budget("keep at most this fraction of the MACs", KEPT)
     max_params: tuple[float, ...] = _budget("keep at most this fraction of the parameters", KEPT)
     max_latency: tuple[float, ...] = _budget(
-        "take at most this fraction of the measured time", KEPT
+        "take at most this fraction of the measured time", KEPT, LATENCY_PRECISIONS
     )
     max_energy: tuple[float, ...] = _budget(
-        "use at most this fraction of the energy, by cutting and quantizing together", KEPT
+        "use at most this fraction of the energy, by cutting and quantizing together",
+        KEPT,
+        ENERGY_PRECISIONS,
     )
     latency_table: str | None = option(
         None, "times from another machine, which `gnnprune kit` measures there", metavar="FILE"
@@ -113,6 +117,16 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
         return None if self.max_energy else super().target
 
     def _default_precisions(self) -> tuple[int, ...]:
-        if self.max_latency and not self.compression:
-            return LATENCY_PRECISIONS
-        return ENERGY_PRECISIONS if self.max_energy else QuantizationSettings.precisions
+        suited = () if self.compression else default_precisions(self.budgets[0][0])
+        return suited or QuantizationSettings.precisions
+
+
+_PRECISIONS = {
+    x.name: x.metadata["budget"] for x in fields(EvaluateSettings) if "budget" in x.metadata
+}
+BUDGETS = tuple(_PRECISIONS)
+
+
+def default_precisions(kind: str) -> tuple[int, ...]:
+    """Those that suit this kind of budget, or none if it has no bearing on bits."""
+    return _PRECISIONS.get(f"max_{kind}", ())

@@ -29,8 +29,17 @@ def one_of(*choices: str) -> Range:
     return Range(" or ".join(choices), choices.__contains__)
 
 
-def option(default: Any, help: str, valid: Range | None = None, **parser_options: Any) -> Any:
-    return field(default=default, metadata={"help": help, "valid": valid, **parser_options})
+def option(
+    default: Any,
+    help: str,
+    valid: Range | None = None,
+    *,
+    kw_only: bool = False,
+    **parser_options: Any,
+) -> Any:
+    """`kw_only` adds a setting without moving the positions of the released ones."""
+    metadata = {"help": help, "valid": valid, **parser_options}
+    return field(default=default, kw_only=kw_only, metadata=metadata)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from torch import nn
 from gnnprune.data import Dataset, Preprocessing
 from gnnprune.data.images import COLOUR, GREY
 from gnnprune.settings import Common
-from gnnprune.zoo import Architecture
+from gnnprune.zoo.catalog import Architecture
 from trainloop import InputError
 
 

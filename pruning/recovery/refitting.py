@@ -13,17 +13,18 @@ from graphs import (
     Execution,
     Op,
     Override,
+    PausedRuns,
     Program,
     Site,
     batch_norm_scale,
-    cacheable,
     following_sum,
     gate_hook,
-    real_positions,
+    pausable,
+    real_rows,
     spread,
 )
 from pruning.recovery.patches import input_rows, most_rows, random_places
-from pruning.recovery.ridge import Targets, fit_ridge
+from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.weights import LayerWeight
 from trainloop import Batch, track
 
@@ -59,26 +60,25 @@ def refit(
     `shortened` is the program without some residual branches, if that is the one to correct.
     """
     gates = gate_hook(coupling, kept)
-    sample = cacheable(program, sample)
-    pruned = [Execution.start(program, batch) for batch in sample]
-    originals = list(pruned)
+    sample = pausable(program, sample)
     fitted, changed = shortened or program, set()
     readers = [site for site in coupling.readers if site.op.name in fitted.position]
     positions = [program.position[site.op.name] for site in readers]
-    for site in track(readers, "refitting"):
-        if (weight := LayerWeight.of(site.op, program)) is None:
-            continue
-        position = program.position[site.op.name]
-        pruned = [execution.advance(fitted, position, gates) for execution in pruned]
-        problem = _Problem(site, weight, coupling, kept, program, fitted)
-        following = next((p for p in positions if p > position), len(program.ops))
-        for index, batch in enumerate(sample):
-            original = originals[index].advance(program, position)
-            at_aim = problem.observe(batch, original, pruned[index], fitted, gates, len(sample))
-            originals[index] = at_aim if at_aim.position <= following else original
-        if correction := problem.solve(fitted):
-            fitted = fitted.with_tensors(correction)
-            changed.add(site.op.name)
+    with PausedRuns(program, sample) as originals, PausedRuns(program, sample) as cuts:
+        for site in track(readers, "refitting"):
+            if (weight := LayerWeight.of(site.op, program)) is None:
+                continue
+            position = program.position[site.op.name]
+            problem = _Problem(site, weight, coupling, kept, program, fitted)
+            following = next((p for p in positions if p > position), len(program.ops))
+            for index, batch in enumerate(sample):
+                original = originals[index].advance(program, position)
+                cuts[index] = pruned = cuts[index].advance(fitted, position, gates)
+                at_aim = problem.observe(batch, original, pruned, fitted, gates, len(sample))
+                originals[index] = at_aim if at_aim.position <= following else original
+            if correction := problem.solve(fitted):
+                fitted = fitted.with_tensors(correction)
+                changed.add(site.op.name)
     return fitted, changed
 
 
@@ -135,7 +135,11 @@ class _Problem:
         self.rows = most_rows(columns)
         self.samples_seen = 0
         self.variance = 0.0
-        self.observed: list[tuple[Tensor, ...]] = []
+        self.differs = False
+        self.groups = [
+            RidgeRegression(with_bias=self.aim.offset is not None)
+            for _ in range(weight.layout.groups)
+        ]
 
     def observe(
         self,
@@ -154,8 +158,7 @@ class _Problem:
         if wanted.ndim == 1:
             return at_aim
         actual = pruned.advance(fitted, stop, gates).values[name].movedim(axis, -1)
-        real = real_positions(fitted, batch, op.args[0].name, axis)
-        real = real if real is not None and real.shape == wanted.shape[:-1] else None
+        real = real_rows(fitted, batch, op.args[0].name, axis, wanted)
         places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
         rows = input_rows(op, pruned.resolve(fitted, op.args[0]), self.kernel, places, self.inputs)
         healthy = original.resolve(self.original, op.args[0])
@@ -163,8 +166,12 @@ class _Problem:
         self.variance += float(healthy.var(correction=0)) / batches
         held_out = (self.samples_seen + places[0]) % _HELD_OUT_EVERY == 1
         self.samples_seen += len(wanted)
-        ends = (values[places][:, self.outputs] for values in (wanted, actual))
-        self.observed.append((rows.flatten(1), *ends, held_out))
+        wanted, actual = (values[places][:, self.outputs] for values in (wanted, actual))
+        self.differs |= not torch.equal(wanted, actual)
+        targets, width = self._targets(wanted, actual), wanted.shape[1] // len(self.groups)
+        for index, x in enumerate(rows.flatten(1).chunk(len(self.groups), 1)):
+            own = targets.take(columns=slice(index * width, (index + 1) * width))
+            self.groups[index].add(x, own, held_out)
         return at_aim
 
     def _targets(self, wanted: Tensor, actual: Tensor) -> Targets:
@@ -183,29 +190,14 @@ class _Problem:
 
     def solve(self, fitted: Program) -> dict[str, Tensor]:
         """The corrected tensors by name, or nothing if a correction does not help."""
-        if not self.observed:
+        if not self.differs:
             return {}
-        x, wanted, actual, held_out = (torch.cat(p) for p in zip(*self.observed, strict=True))
-        self.observed.clear()
-        if torch.equal(wanted, actual):
-            return {}
-        targets, groups = self._targets(wanted, actual), self.weight.layout.groups
-        width, with_bias = wanted.shape[1] // groups, self.aim.offset is not None
-        fits = [
-            fit_ridge(
-                columns,
-                targets.take(columns=slice(group * width, (group + 1) * width)),
-                held_out,
-                variance=self.variance,
-                with_bias=with_bias,
-            )
-            for group, columns in enumerate(x.chunk(groups, 1))
-        ]
+        fits = [group.solve(self.variance) for group in self.groups]
         helpful = [fit for fit in fits if fit]
         if len(helpful) < len(fits):
             return {}
 
-        change = x.new_zeros(self.shape)
+        change = helpful[0].weights.new_zeros(self.shape)
         rows, columns = self.outputs.nonzero(), self.inputs[: self.shape[1]].nonzero().flatten()
         solved = torch.cat([fit.weights.T for fit in helpful])
         change[rows, columns] = solved.reshape(len(rows), len(columns), *self.kernel)

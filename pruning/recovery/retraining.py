@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -23,21 +24,18 @@ from trainloop import (
     Objective,
     Schedule,
     Step,
-    class_logits,
+    Task,
     device_of,
-    distillation_loss,
     feed_copy,
     fit,
-    label_loss,
     match_state,
     prefer_channels_last,
     seeded,
+    task_of_output,
     user_loss,
     working_copy,
 )
 
-# Beside a classifier's loss. Any other network's is a relative error, as a tap's is.
-_TAP_WEIGHT = 300
 # A few large steps only shake a refitted network out of its fit.
 _LEAST_WARM_UP = 100
 _LARGEST_GRADIENT = 25.0
@@ -57,12 +55,13 @@ def retrain(
     seed: int = 0,
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
+    task: Task | None = None,
 ) -> nn.Module:
-    """A retrained copy of `model`. The loss is distillation, at the outputs of `parts` if there
-    are any and at the `taps`, plus the user's `loss`, or else cross-entropy given class labels."""
+    """A retrained copy of `model`. The loss is the task's distance, at the outputs of `parts` if
+    there are any and at the `taps`, plus the user's `loss`, or else the task's given labels."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("No parameter has requires_grad=True, so there is nothing to retrain.")
-    student, objective = _student(model, original, example, parts, taps, loss)
+    student, objective = _student(model, original, example, parts, taps, loss, task)
     with seeded(seed):
         rebase_batch_norms(student.network, islice(batches, _REBASING_BATCHES))
     fit(
@@ -83,11 +82,13 @@ def retrain(
     return match_state(working_copy(student.network), model)
 
 
-def seconds_per_epoch(original: nn.Module, batches: EpochBatches) -> float:
+def seconds_per_epoch(
+    original: nn.Module, batches: EpochBatches, task: Task | None = None
+) -> float:
     """Times training steps of the unpruned network, which bounds those of any cut of it."""
     with seeded(0):
         batch = next(iter(batches)).to(device_of(original))
-        student, objective = _student(original, original, batch, (), (), None)
+        student, objective = _student(original, original, batch, (), (), None, task)
         student.train().requires_grad_()
         seconds = []
         for _ in range(3):
@@ -124,6 +125,7 @@ def _student(
     parts: Sequence[Part],
     taps: Sequence[Tap],
     loss: Loss | None,
+    task: Task | None,
 ) -> tuple[_Student, Objective]:
     student, teacher = working_copy(model), working_copy(original).to(device_of(model))
     for network in (student, teacher):
@@ -136,18 +138,18 @@ def _student(
                 # This batch took a path past the parts, so it has nothing to teach them.
                 return {"loss": torch.zeros((), requires_grad=True)}
             batch = found
-        with tapped(student, teacher, taps) as errors:
+        counted = partial(task.counted, batch=batch) if task else None
+        with tapped(student, teacher, taps, counted) as errors:
             with torch.no_grad():
                 reference = feed_copy(as_captured(teacher, parts), batch)
             output = batch.feed(as_captured(student, parts))
-        total = distillation_loss(output, reference, batch.target)
-        classifies = class_logits(output, batch.target) is not None
+        own = task or task_of_output(output, batch.target)
+        total = own.distance(output, reference, batch)
         if errors:
-            total = total + (_TAP_WEIGHT if classifies else 1) * torch.stack(errors).mean()
-        if loss:
-            total = total + user_loss(loss, output, batch.target)
-        elif classifies:
-            total = total + label_loss(output, batch.target)
+            total = total + own.hidden_weight * torch.stack(errors).mean()
+        labelled = user_loss(loss, output, batch.target) if loss else own.label_loss(output, batch)
+        if labelled is not None:
+            total = total + labelled
         return {"loss": total}
 
     return _Student(student), objective

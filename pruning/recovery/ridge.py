@@ -1,14 +1,15 @@
 """Ridge regression, with its strength chosen on held-out rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pruning.recovery.normal_equations import NormalEquations
+
 # In units of the Gram matrix's mean eigenvalue.
 _STRENGTHS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
-_CHUNK = 4096
 _RELAXATIONS = 5
 _MOMENTUM = 0.6
 
@@ -17,6 +18,9 @@ _MOMENTUM = 0.6
 class RidgeFit:
     weights: Tensor
     bias: Tensor
+
+    def predict(self, x: Tensor) -> Tensor:
+        return torch.addmm(self.bias, x, self.weights)
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,11 @@ class Targets:
     importance: Tensor
 
     def take(self, rows: Tensor | slice = slice(None), columns: slice = slice(None)) -> "Targets":
-        tables = (table[rows, columns] for table in (self.exact, self.low, self.high))
-        return Targets(*tables, importance=self.importance[columns])  # type: ignore[misc]
+        exact = self.exact[rows, columns]
+        ends = (
+            (self.low[rows, columns], self.high[rows, columns]) if self.has_slack else [exact] * 2
+        )
+        return Targets(exact, ends[0], ends[1], self.importance[columns])
 
     def nearest(self, predicted: Tensor) -> Tensor:
         return predicted.clamp(self.low, self.high)
@@ -41,79 +48,71 @@ class Targets:
     def error(self, predicted: Tensor) -> float:
         return float(((predicted - self.nearest(predicted)) * self.importance).square().sum())
 
+    @property
+    def has_slack(self) -> bool:
+        return self.low is not self.high
 
-def fit_ridge(
-    x: Tensor, targets: Targets, held_out: Tensor, *, variance: float, with_bias: bool
-) -> RidgeFit | None:
-    """Minimise the squared distance of x W + b from the targets + strength |W|^2, for x (n, d).
 
-    Each strength is fitted without the `held_out` rows (a mask) and judged on them. Returns None
-    if W = 0, b = 0 does as well there. `variance` is that of a healthy column of x. Strengths are
-    measured against it, so columns that are all but constant cannot win huge weights.
+class RidgeRegression:
+    """Minimises the squared distance of x W + b from the targets + strength |W|^2, for x (n, d).
+
+    Each strength is fitted without the held-out rows, and judged on them. Only those, and rows
+    whose targets have slack, stay in memory.
     """
-    if held_out.all() or not held_out.any():
-        return None
-    x_test, test = x[held_out], targets.take(held_out)
-    x, train = x[~held_out], targets.take(~held_out)
-    ridge = _Ridge(x, variance, with_bias)
 
-    def error_of(fit: RidgeFit) -> float:
-        return test.error(x_test @ fit.weights + fit.bias)
+    def __init__(self, *, with_bias: bool) -> None:
+        self._equations = NormalEquations(centred=with_bias)
+        self._held_out: list[tuple[Tensor, Targets]] = []
+        self._with_slack: list[tuple[Tensor, Targets]] = []
 
-    # From strong to weak, the error falls until the fit starts to follow noise.
-    best, solve = None, None
-    for strength in reversed(_STRENGTHS):
-        solver = ridge.solver(strength)
-        fit = solver(train.exact)
-        if best and not error_of(fit) <= error_of(best):
-            break
-        best, solve = fit, solver
-    assert best and solve
+    def add(self, x: Tensor, targets: Targets, held_out: Tensor) -> None:
+        """`held_out` masks the rows. Either all targets that are added have slack, or none."""
+        if held_out.any():
+            self._held_out.append((x[held_out], targets.take(held_out)))
+        if not held_out.all():
+            x, fitted = x[~held_out], targets.take(~held_out)
+            self._equations.add(x, fitted.exact)
+            if targets.has_slack:
+                self._with_slack.append((x, fitted))
 
-    if not torch.equal(train.low, train.high):
+    def solve(self, variance: float) -> RidgeFit | None:
+        """None if W = 0, b = 0 does as well on the held-out rows.
+
+        `variance` is that of a healthy column of x. Strengths are measured against it, so columns
+        that are all but constant cannot win huge weights.
+        """
+        equations = self._equations
+        if not (self._held_out and equations.count):
+            return None
+        fewer, more = sorted((equations.count, self._held_out[0][0].shape[1]))
+        unit = max(float(equations.squared_norm()) / fewer, variance * more + 1e-30)
+
+        def judged(solve: Callable[[], Tensor]) -> tuple[float, RidgeFit]:
+            weights, (x_mean, y_mean) = solve(), equations.means()
+            fit = RidgeFit(weights, (y_mean - x_mean @ weights)[0])
+            return sum(test.error(fit.predict(x)) for x, test in self._held_out), fit
+
+        # From strong to weak, the error falls until the fit starts to follow noise.
+        least, best = judged(solve := equations.solver(_STRENGTHS[-1] * unit))
+        for strength in reversed(_STRENGTHS[:-1]):
+            error, fit = judged(weaker := equations.solver(strength * unit))
+            if not error <= least:
+                break
+            least, best, solve = error, fit, weaker
+
         # Move each target to the nearest right value and solve again, which lowers the distance.
-        fit, before = best, train.exact
-        for _ in range(_RELAXATIONS):
-            moved = train.nearest(ridge.predict(fit))
-            fit, before = solve(moved + _MOMENTUM * (moved - before)), moved
-            best = min(best, fit, key=error_of)
-    return best if error_of(best) < test.error(torch.zeros_like(test.exact)) else None
+        fit, before = best, [targets.exact for _, targets in self._with_slack]
+        for _ in range(_RELAXATIONS if self._with_slack else 0):
+            equations.retarget(self._relaxed(fit, before))
+            error, fit = judged(solve)
+            if error < least:
+                least, best = error, fit
+        unchanged = sum(test.error(torch.zeros_like(test.exact)) for _, test in self._held_out)
+        return best if least < unchanged else None
 
-
-class _Ridge:
-    """Rows x (n, d), which it centres in place, and their Gram matrix."""
-
-    def __init__(self, x: Tensor, variance: float, with_bias: bool) -> None:
-        self.with_bias, self.mean = with_bias, x.mean(0) * with_bias
-        self.x = x.sub_(self.mean)
-        # With fewer rows than columns, the dual form needs the smaller matrix.
-        self.dual = len(x) < x.shape[1]
-        rows = x.T if self.dual else x
-        self.gram = x.new_zeros((rows.shape[1],) * 2, dtype=torch.float64)
-        for chunk in rows.split(_CHUNK):
-            self.gram += chunk.T @ chunk
-        self.unit = self.gram.diagonal().mean().clamp_min(variance * max(x.shape) + 1e-30)
-        self._latest: tuple[Tensor, Tensor] | None = None
-
-    def predict(self, fit: RidgeFit) -> Tensor:
-        return torch.addmm(fit.bias + self.mean @ fit.weights, self.x, fit.weights)
-
-    def solver(self, strength: float) -> Callable[[Tensor], RidgeFit]:
-        """Factorises once, for any number of targets (n, k)."""
-        matrix = self.gram.clone()
-        matrix.diagonal().add_(strength * self.unit)
-        factor = torch.linalg.cholesky_ex(matrix).L
-
-        def solve(y: Tensor) -> RidgeFit:
-            y_mean = y.mean(0) * self.with_bias
-            solution = torch.cholesky_solve(self._moment(y, y_mean), factor).float()
-            weights = self.x.T @ solution if self.dual else solution
-            return RidgeFit(weights, y_mean - self.mean @ weights)
-
-        return solve
-
-    def _moment(self, y: Tensor, y_mean: Tensor) -> Tensor:
-        """The right-hand side. Every strength asks for the same one."""
-        if self._latest is None or self._latest[0] is not y:
-            self._latest = y, (y - y_mean if self.dual else self.x.T @ (y - y_mean)).double()
-        return self._latest[1]
+    def _relaxed(self, fit: RidgeFit, before: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The rows with their targets moved, and beyond by a momentum. Updates `before`."""
+        for index, (x, targets) in enumerate(self._with_slack):
+            moved = targets.nearest(fit.predict(x))
+            yield x, moved.lerp(before[index], -_MOMENTUM)
+            before[index] = moved

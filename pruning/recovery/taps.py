@@ -48,9 +48,15 @@ def find_taps(
 
 
 @contextmanager
-def tapped(student: nn.Module, teacher: nn.Module, taps: Sequence[Tap]) -> Iterator[list[Tensor]]:
+def tapped(
+    student: nn.Module,
+    teacher: nn.Module,
+    taps: Sequence[Tap],
+    counted: Callable[[Tensor], Tensor] | None = None,
+) -> Iterator[list[Tensor]]:
     """Run the teacher and then the student in this block. The list receives each tap's squared
-    error over the original's mean square. Later in-place writes change neither."""
+    error over the original's mean square, on the part that is `counted`. Later in-place writes
+    change neither."""
     wanted: dict[Tap, list[Tensor]] = {tap: [] for tap in taps}
     errors: list[Tensor] = []
 
@@ -64,6 +70,8 @@ def tapped(student: nn.Module, teacher: nn.Module, taps: Sequence[Tap]) -> Itera
     def compare(tap: Tap, value: Tensor) -> None:
         # A module that returns something other than its last value has nothing to compare.
         if wanted[tap] and (target := wanted[tap].pop(0)).shape == value.shape:
+            if counted:
+                value, target = counted(value), counted(target)
             error, size = (torch.linalg.vector_norm(x).square() for x in (value - target, target))
             errors.append(error / size.clamp_min(1e-12))
 

@@ -25,8 +25,8 @@ from pruning.removal.verification import Verifier
 from pruning.stubs import Absent, Stubs, put_stubs
 from trainloop import (
     Batch,
+    Task,
     clone,
-    distillation_loss,
     feed_copy,
     first_samples,
     named_tensors,
@@ -161,9 +161,9 @@ def _interior(coupling: Coupling, names: Collection[str]) -> Tensor:
 
 @torch.no_grad()
 def measure_losses(
-    program: Program, removals: Sequence[Removal], sample: Sequence[Batch]
+    program: Program, removals: Sequence[Removal], sample: Sequence[Batch], task: Task
 ) -> Mapping[str, float]:
-    """By addition: the distillation loss with that branch alone replaced by its mean."""
+    """By addition: the task's distance with that branch alone replaced by its mean."""
     sample = first_samples(cacheable(program, sample), _SAMPLES)
     references = [run(program, batch) for batch in sample]
     paused, losses = [Execution.start(program, batch) for batch in sample], {}
@@ -177,7 +177,7 @@ def measure_losses(
 
         paused = [execution.advance(program, program.position[branch.add]) for execution in paused]
         losses[branch.add] = sum(
-            float(distillation_loss(execution.finish(program, flattened), reference, batch.target))
+            float(task.distance(execution.finish(program, flattened), reference, batch))
             for execution, reference, batch in zip(paused, references, sample, strict=True)
         )
     return losses

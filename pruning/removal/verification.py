@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphs import Coupling, Program, as_captured, explain, gate_hook, run
+from graphs import Coupling, Program, as_captured, explain, gate_hook, run, survivors
 from pruning.removal.surgery import cut
-from pruning.search.choice import survivors
 from trainloop import Batch, InputError, clone, device_of, feed_copy, float_outputs, seeded
 
 # A literal view(-1, n) can turn one batch size into another, so a single size proves little.
@@ -134,16 +134,19 @@ class _ConstantNoise(TorchDispatchMode):
         return result.fill_(0.5) if draws and result.is_floating_point() else result
 
 
+class _NoFastPaths(TorchFunctionMode):
+    """Attention's fast path gives zeros at padding. It stands aside for any mode of this thread."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def _exact(program: Program) -> Iterator[None]:
-    """TF32 convolutions differ by more than a small wiring fault would, and attention's fast
-    path gives zeros at padding."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        draws = any(op.kind.startswith(_RANDOM) for op in program.ops)
-        noise = _ConstantNoise() if draws else nullcontext()
-        with torch.backends.cudnn.flags(enabled=False), seeded(0), noise:
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+    draws = any(op.kind.startswith(_RANDOM) for op in program.ops)
+    noise = _ConstantNoise() if draws else nullcontext()
+    # cuDNN's TF32 convolutions differ by more than a small wiring fault would.
+    on_gpu = any(tensor.is_cuda for tensor in program.tensors.values())
+    kernels = torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
+    with kernels, _NoFastPaths(), seeded(0), noise:
+        yield

@@ -13,15 +13,16 @@ from graphs import (
     Signature,
     capture_whole_or_parts,
     couple,
-    find_padding,
     measure_channels,
     micro_batches,
+    task_of_parts,
+    with_padding,
 )
 from pruning.removal.branches import Removal, find_removals, measure_losses
 from pruning.removal.protection import LayerRatios, Protection
 from pruning.removal.verification import Verifier
-from pruning.search.budget import Cost, Kind
-from trainloop import Batch, InputError, Loss, seeded, working_copy
+from pruning.search.budget import Budget, Cost
+from trainloop import Batch, InputError, Loss, Outputs, Task, find_task, seeded, working_copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class Analysis:
     """An fp32 copy of a network, its program and coupling, and a calibration sample.
 
     `signature` is the model's own. It differs from the program's if only parts were captured.
-    `loss` is the user's, if scores are to follow that and not distillation. Unless the cut
+    `loss` is the user's, if scores are to follow that and not the `task`'s distance. Unless the cut
     `refits`, nothing of a removed channel is restored, and the statistics say so. The user has
     limited what the `protected` layers may lose.
     """
@@ -44,12 +45,13 @@ class Analysis:
     loss: Loss | None = None
     refits: bool = True
     protected: frozenset[str] = frozenset()
-    _costs: dict[Kind, Cost] = field(default_factory=dict)
+    _costs: dict[str, Cost] = field(default_factory=dict)
+    task: Task = field(default_factory=Outputs)
 
     @cached_property
     def statistics(self) -> ChannelStatistics:
         with seeded(self.seed):
-            found = measure_channels(self.program, self.coupling, self.sample, self.loss)
+            found = measure_channels(self.program, self.coupling, self.sample, self.loss, self.task)
         return found if self.refits else replace(found, residual_fisher=found.fisher)
 
     @cached_property
@@ -62,16 +64,23 @@ class Analysis:
     @cached_property
     def branch_losses(self) -> Mapping[str, float]:
         with seeded(self.seed):
-            return measure_losses(self.program, list(self.removals.values()), self.sample)
+            return measure_losses(
+                self.program, list(self.removals.values()), self.sample, self.task
+            )
 
-    def cost(self, kind: Kind) -> Cost:
+    @property
+    def whole_sample(self) -> Sequence[Batch]:
+        """Inputs for the model itself. `sample` is for the program, which may be only parts."""
+        return [self.signature.example] if self.program.parts else self.sample
+
+    def cost(self, kind: str) -> Cost:
         if kind not in self._costs:
             self._costs[kind] = Cost.of(kind, self.model, self.program, self.coupling)
         return self._costs[kind]
 
-    def price(self, kind: Kind) -> Tensor:
-        """(S,): what a scorer weighs each set against. Users of a ratio want fewer MACs too."""
-        return self.cost("params" if kind == "params" else "macs").per_set
+    def price(self, kind: str) -> Tensor:
+        """(S,): what a scorer weighs each set against, under this kind of budget."""
+        return self.cost(Budget.of_kind(kind).priced_by).per_set
 
     def check_prunable(self) -> "Analysis":
         if not self.coupling.count:
@@ -90,16 +99,17 @@ def analyse(
     max_layer_ratio: LayerRatios = None,
     loss: Loss | None = None,
     seed: int = 0,
+    task: str | Task | None = None,
 ) -> Analysis:
     """Capture and couple a copy of `model`. Layers that match `keep` keep their output channels."""
     model, signature = working_copy(model), Signature.of(sample)
     protection = Protection.of(model, keep, max_layer_ratio)
+    task = find_task(model, sample, task)
     with seeded(seed):
         program, inputs = capture_whole_or_parts(model, sample)
-    if not program.parts:
-        program = replace(program, padding=find_padding(model, program))
-    elif loss:
-        raise InputError(f"loss= needs a network that is captured whole. {program.why_parts}")
+    if program.parts:
+        task = task_of_parts(task, loss, program.why_parts)
+    program = with_padding(program, task)
     verifier = Verifier(model, program, inputs[0], signature.example)
     coupling = verifier.pin_what_breaks(protection.apply(program, couple(program)))
     inputs = micro_batches(program, inputs)
@@ -113,4 +123,5 @@ def analyse(
         seed,
         loss,
         protected=protection.layers,
+        task=task,
     )

@@ -1,20 +1,23 @@
-"""Budgets, and the exact cost of a network as a function of the sets that it keeps."""
+"""What every budget knows, and a network's exact cost as a function of the sets that it keeps."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from energy import mac_terms, samples_in
 from graphs import Coupling, Op, Program, spread
-from trainloop import InputError
+from pruning.search.instruments import Instruments
+from trainloop import Batch, InputError
 
-Kind = Literal["prune", "macs", "params", "latency", "energy"]
-_UNITS = {"macs": "MACs", "params": "parameters", "latency": "time", "energy": "energy"}
+if TYPE_CHECKING:
+    from pruning.search.analysis import Analysis
+    from pruning.search.choice import Choice
+    from pruning.search.planning import Planner
 
 
 class UnreachableBudget(InputError):
@@ -23,33 +26,99 @@ class UnreachableBudget(InputError):
 
 @dataclass(frozen=True)
 class Budget:
-    """`prune`: remove this fraction of the sets. Any other kind: keep at most this fraction."""
+    """Keep at most the fraction `value` of some cost. `Budget(kind, value)` gives an instance of
+    that kind's class, from `budget_kinds.py`.
 
-    kind: Kind
+    The defaults here suit a cost that `terms` counts exactly from the widths.
+    """
+
+    kind: str
     value: float
+
+    kinds: ClassVar[dict[str, type["Budget"]]] = {}
+    name: ClassVar[str]
+    keyword: ClassVar[str]
+    """Its argument of `gnnprune.prune`."""
+    own_keywords: ClassVar[tuple[str, ...]] = ()
+    """Further arguments, which have a use only with this kind."""
+    unit: ClassVar[str]
+    bounds: ClassVar[str] = "above 0 and at most 1"
+    priced_by: ClassVar[str] = "macs"
+    """The kind whose cost per set a scorer weighs each set against."""
+    is_measured: ClassVar[bool] = False
+    """Whether only a measurement shows that it is met, and no count of the kept sets."""
+    step: ClassVar[int | None] = 1
+    """What widths are multiples of, unless the user says. None is a step that suits each width."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            Budget.kinds[cls.name] = cls
+
+    def __new__(cls, kind: str = "", value: float = 1.0) -> "Budget":
+        return super().__new__(cls.of_kind(kind) if cls is Budget else cls)
 
     def __post_init__(self) -> None:
         if not isinstance(self.value, int | float) or not 0 < self.kept_fraction <= 1:
-            bounds = "from 0 to below 1" if self.kind == "prune" else "above 0 and at most 1"
-            raise InputError(f"A {self.kind} budget is a fraction {bounds}, not {self.value!r}.")
+            raise InputError(
+                f"A {self.kind} budget is a fraction {self.bounds}, not {self.value!r}."
+            )
+
+    @classmethod
+    def of_kind(cls, kind: str) -> type["Budget"]:
+        if kind not in cls.kinds:
+            raise InputError(f"A budget's kind is one of {', '.join(cls.kinds)}, not {kind!r}.")
+        return cls.kinds[kind]
+
+    @classmethod
+    def terms(cls, model: nn.Module, program: Program, coupling: Coupling) -> Iterable["Term"]:
+        """The cost as a function of the widths. MACs stand in for one that has to be measured."""
+        return (
+            Term.product(op.name, macs, axes)
+            for op in program.ops
+            for macs, axes in mac_products(op, program, coupling)
+        )
 
     @property
     def kept_fraction(self) -> float:
-        return 1 - self.value if self.kind == "prune" else self.value
-
-    @property
-    def is_measured(self) -> bool:
-        """Whether only a measurement shows that it is met, and no count of the kept sets."""
-        return self.kind in ("latency", "energy")
+        return self.value
 
     def limit(self, total: int) -> int:
         # Rounding first keeps 1 - 0.9 from falling just short of a tenth.
         return math.floor(round(self.kept_fraction * total, 6))
 
+    def worth(self, per_price: Tensor, analysis: "Analysis") -> Tensor:
+        """(S,): what each set is worth, from that per unit of its price."""
+        price = analysis.price(self.kind)
+        return per_price * (price + 1e-6 * price.mean() + 1e-30)
+
+    def choose(
+        self, planner: "Planner", coupling: Coupling, instruments: Instruments, refit: bool
+    ) -> "Choice":
+        return planner.choose(self, coupling)
+
+    def check(self, planner: "Planner", instruments: Instruments) -> None:
+        """Raise `UnreachableBudget` if that shows quickly, without a clock. Any scores serve."""
+        self.choose(planner, planner.analysis.coupling, instruments, False)
+
+    def limit_for_bits(self, analysis: "Analysis", instruments: Instruments) -> Any:
+        """What it leaves for quantization to meet, if the cut alone does not meet it."""
+        return None
+
+    def remeasure(
+        self,
+        model: nn.Module,
+        original: nn.Module,
+        sample: Sequence[Batch],
+        instruments: Instruments,
+    ) -> float | None:
+        """The fraction that a retrained `model` achieves, if its weights' values matter."""
+        return None
+
+    def describe_best(self, kept: float) -> str:
+        return f"the least is {kept:.4g}"
+
     def __str__(self) -> str:
-        if self.kind == "prune":
-            return f"removing {100 * self.value:g}% of the channels"
-        return f"keeping at most {100 * self.value:g}% of the {_UNITS[self.kind]}"
+        return f"keeping at most {100 * self.value:g}% of the {self.unit}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,21 +162,8 @@ class Cost:
         self.count, self.terms = count, list(terms)
 
     @classmethod
-    def of(cls, kind: Kind, model: nn.Module, program: Program, coupling: Coupling) -> "Cost":
-        if kind == "prune":
-            terms = (Term.product("", len(sets), [sets]) for sets in coupling.families)
-        elif kind == "params":
-            terms = (
-                Term.product(name, p.numel(), [*coupling.axes.get(name, {}).values()])
-                for name, p in model.named_parameters()
-            )
-        else:
-            terms = (
-                Term.product(op.name, macs, axes)
-                for op in program.ops
-                for macs, axes in mac_products(op, program, coupling)
-            )
-        return cls(coupling.count, terms)
+    def of(cls, kind: str, model: nn.Module, program: Program, coupling: Coupling) -> "Cost":
+        return cls(coupling.count, Budget.of_kind(kind).terms(model, program, coupling))
 
     def without(self, owners: Collection[str]) -> "Cost":
         return Cost(self.count, (term for term in self.terms if term.owner not in owners))

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from graphs import PINNED, Coupling, spread
+from graphs import Coupling, survivors
 from pruning.search.budget import Budget, Cost, UnreachableBudget
 from trainloop import InputError, read_tensors, reading, write_tensors
 
@@ -66,28 +66,13 @@ def cut_to_limit(scores: Tensor, coupling: Coupling, cost: Cost, limit: float) -
     return without(bisect_left(range(len(order)), True, key=lambda n: cost(without(n)) <= limit))
 
 
-def survivors(scores: Tensor, coupling: Coupling) -> Tensor:
-    """The mask (S,) of the best sets on their axes, which stay so that no tensor is emptied and
-    no floor is broken."""
-    stays = torch.zeros(coupling.count, dtype=torch.bool)
-    for sets, least in coupling.floors:
-        if (missing := least - int(spread(stays, sets, True).sum())) > 0:
-            undecided = sets[~spread(stays, sets, True)]
-            best = scores[undecided].argsort(descending=True, stable=True)[:missing]
-            stays[undecided[best]] = True
-    for sets in sorted(coupling.distinct_axes, key=len):
-        if (sets != PINNED).all() and not stays[sets].any():
-            stays[sets[scores[sets].argmax()]] = True
-    return stays
-
-
 def unreachable(
     coupling: Coupling, budget: Budget, least: float, rule: str = ""
 ) -> UnreachableBudget:
     """`least` is the smallest fraction that can be kept, under the `rule` for widths."""
     # Rounded towards the side that can be met.
     kept = math.ceil(round(10_000 * least, 6)) / 10_000
-    best = f"the most is {1 - kept:.4g}" if budget.kind == "prune" else f"the least is {kept:.4g}"
+    best = budget.describe_best(kept)
     reasons = "".join(f"\n  {pin}" for pin in coupling.pins[:8])
     left = "within max_layer_ratio" if coupling.floors else "with a channel left per layer"
     return UnreachableBudget(

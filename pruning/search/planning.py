@@ -136,13 +136,10 @@ class Planner:
         self, budget: Budget, coupling: Coupling, terms: Sequence[Term], limit: float
     ) -> tuple[Choice, float]:
         check_scores(self.scores, coupling)
-        # Scores are logarithms of worth over price. Under a ratio, every set counts as one.
+        # Scores are logarithms of worth over price.
         centred = (self.scores - self.scores.median()).cpu().double()
-        worth = centred.clamp(-_WIDEST_LOGARITHM, _WIDEST_LOGARITHM).exp()
-        if budget.kind != "prune":
-            price = self.analysis.price(budget.kind)
-            worth = worth * (price + 1e-6 * price.mean() + 1e-30)
-        align = self.shape.align or (None if budget.kind == "latency" else 1)
+        per_price = centred.clamp(-_WIDEST_LOGARITHM, _WIDEST_LOGARITHM).exp()
+        worth, align = budget.worth(per_price, self.analysis), self.shape.align or budget.step
         return shape_to_limit(coupling, worth, self._branch_worth(worth), terms, limit, align)
 
     def _branch_worth(self, worth: Tensor) -> dict[Removal, float]:
@@ -176,7 +173,7 @@ class Planner:
 
     def _unreachable(self, budget: Budget, least: float) -> UnreachableBudget:
         rule = f"at multiples of {self.shape.align} channels" if self.shape.align else ""
-        if budget.kind == "latency" and not rule:
+        if budget.step is None and not rule:
             rule = "at widths that run well"
         return unreachable(self.analysis.coupling, budget, least, rule)
 

@@ -17,6 +17,7 @@ class EnergyLimit:
     hardware: HardwareModel
     original_pj: float
     fraction: float
+    unit = "energy"
 
     def resize(
         self,

@@ -12,7 +12,12 @@ from quant.network.layers import Layer
 from quant.network.quantizer import QBits
 from quant.rounding.calibration import Range
 from quant.rounding.reconstruction import can_regress, fitted_tensors, observe
-from trainloop import Batch, class_logits, distillation_loss, float_outputs, track
+from trainloop import (
+    Batch,
+    Task,
+    task_of_output,
+    track,
+)
 
 
 @dataclass(frozen=True)
@@ -53,11 +58,12 @@ def measure_sensitivities(
     choices: Mapping[str, Mapping[int, QBits]],
     ranges: Mapping[str, Range],
     sample: Sequence[Batch],
+    task: Task,
 ) -> Sensitivities:
     """`choices` gives each free layer's bits at each precision, the base one first.
 
-    The loss is distillation from the float network. It needs no labels, and it is far less noisy
-    than cross-entropy on a few hundred samples. Each trial resumes just before its layer.
+    The loss is the task's distance from the float network. It needs no labels, and it is far less
+    noisy than cross-entropy on a few hundred samples. Each trial resumes just before its layer.
     """
     sample = cacheable(program, sample)
     references = [run(program, batch) for batch in sample]
@@ -79,7 +85,7 @@ def measure_sensitivities(
 
     def outcome(trial: Program) -> Outcome:
         outputs = [execution.finish(trial, round_input) for execution in paused]
-        return judge(outputs, references, sample)
+        return judge(outputs, references, sample, task)
 
     for layer in free:
         select(layer, base_bits)
@@ -98,21 +104,19 @@ def measure_sensitivities(
     return Sensitivities(base_bits, baseline, tuple(trials))
 
 
-def judge(outputs: Sequence[Any], references: Sequence[Any], sample: Sequence[Batch]) -> Outcome:
-    """Without labels, accuracy is agreement with the float network's choice of class."""
-    loss, correct = 0.0, []
-    for output, reference, batch in zip(outputs, references, sample, strict=True):
-        loss += len(batch) * float(distillation_loss(output, reference, batch.target))
-        first = float_outputs(reference)[0]
-        labels = batch.target
-        if class_logits(output, labels) is None and first.ndim == 2:
-            labels = first.argmax(1)
-        if (logits := class_logits(output, labels)) is not None:
-            correct.append(int((logits.argmax(1) == labels.to(logits.device)).sum()))
-    samples = sum(map(len, sample))
+def judge(
+    outputs: Sequence[Any],
+    references: Sequence[Any],
+    sample: Sequence[Batch],
+    task: Task | None = None,
+) -> Outcome:
+    """Without labels, accuracy is agreement with the float network's answers."""
+    task = task or task_of_output(outputs[0], sample[0].target)
+    loss = task.mean_distance(outputs, references, sample)
+    hits = [x for x in map(task.hits, outputs, references, sample) if x is not None and len(x)]
     # Eight digits come back from a file, and from a spreadsheet, as they went in.
-    accuracy = float(f"{100 * sum(correct) / samples:.8g}") if correct else None
-    return Outcome(accuracy, round(float(f"{loss / samples:.8g}"), 9))
+    accuracy = float(f"{100 * torch.cat(hits).double().mean():.8g}") if hits else None
+    return Outcome(accuracy, round(float(f"{loss:.8g}"), 9))
 
 
 def _variants(
@@ -126,7 +130,7 @@ def _variants(
         regression = None
         if can_regress(layer, program):
             paused = [e.advance(program, program.position[layer.calls[0].name]) for e in paused]
-            regression = observe(layer, program, paused, None)
+            regression = observe(layer, program, sample, ((e, None) for e in paused))
         for bits in choices[layer.name]:
             tensors = fitted_tensors(layer, program, regression, bits, thorough=False)
             variants[layer.name, bits] = {n: t for n, t in tensors.items() if n in program.tensors}

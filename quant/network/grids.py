@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 ACTIVATION_BITS = 8
 ACCUMULATOR_BITS = 32
@@ -43,8 +44,13 @@ def quantize_weight(
     return codes.to(torch.int8).contiguous(), scale.flatten().clone()
 
 
+def _is_being_exported(tensor: Tensor) -> bool:
+    """torch's flag alone would also be true while another thread exports."""
+    return torch.onnx.is_in_onnx_export() and is_fake(tensor)
+
+
 def dequantize(codes: Tensor, scale: Tensor, axis: int) -> Tensor:
-    if torch.onnx.is_in_onnx_export():
+    if _is_being_exported(scale):
         operands = (codes, scale, torch.zeros(scale.shape, dtype=torch.int8))
         return torch.onnx.ops.symbolic(
             "DequantizeLinear", operands, {"axis": axis}, dtype=scale.dtype, shape=codes.shape
@@ -76,7 +82,7 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor, bits: int = ACTIVATIO
     The gradient passes straight through, within the grid's range.
     """
     offset, top = zero_point.to(x.dtype), 2**bits - 1
-    if torch.onnx.is_in_onnx_export():
+    if _is_being_exported(x):
         symbolic = torch.onnx.ops.symbolic
         x = x if bits == ACTIVATION_BITS else x.clamp_max((top - offset) * scale)
         codes = symbolic("QuantizeLinear", (x, scale, zero_point), dtype=torch.uint8, shape=x.shape)

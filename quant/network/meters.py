@@ -9,18 +9,21 @@ from torch import Tensor
 
 from energy import Widths, count_operations, metering_batch, read_meters
 from graphs import Program, run
-from trainloop import Batch, class_logits, distillation_loss, label_loss
+from trainloop import Batch, ClassScores, Task, label_loss
 
 PHASES = ("train", "valid")
 
 
-def quality_terms(output: Any, reference: Any, target: Any) -> dict[str, Tensor]:
+def quality_terms(task: Task, output: Any, reference: Any, batch: Batch) -> dict[str, Tensor]:
     """Accuracies are in percent. They and `ce_loss` need class labels."""
-    terms = {"data_loss": distillation_loss(output, reference, target)}
-    if (logits := class_logits(output, target)) is not None:
-        hits = logits.topk(min(5, logits.shape[1])).indices == target.to(logits.device)[:, None]
-        terms["ce_loss"] = label_loss(logits.detach(), target)
-        terms["acc"], terms["acc5"] = (100 * h.any(1).float().mean() for h in (hits[:, :1], hits))
+    terms = {"data_loss": task.distance(output, reference, batch)}
+    if isinstance(task, ClassScores) and (labelled := task.labelled_rows(output, batch)):
+        logits, labels = labelled
+        hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+        terms["ce_loss"] = label_loss(logits.detach(), labels)
+        terms["acc"], terms["acc5"] = (
+            100 * h.any(1).sum() / max(1, len(h)) for h in (hits[:, :1], hits)
+        )
     return terms
 
 
@@ -35,11 +38,13 @@ def codes_of(program: Program) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def validate(program: Program, reference: Program, batches: Sequence[Batch]) -> dict[str, float]:
+def validate(
+    task: Task, program: Program, reference: Program, batches: Sequence[Batch]
+) -> dict[str, float]:
     means: Any = Counter()
     for batch in batches:
         share = len(batch) / sum(map(len, batches))
-        terms = quality_terms(run(program, batch), run(reference, batch), batch.target)
+        terms = quality_terms(task, run(program, batch), run(reference, batch), batch)
         means.update({name: share * float(value) for name, value in terms.items()})
     return {**means, **work_meters(program, batches)}
 

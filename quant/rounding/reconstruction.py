@@ -5,14 +5,14 @@ network's outputs, so that it also cancels the errors of the layers before it.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from graphs import Execution, Program, cacheable, following_sum
-from pruning import input_rows, most_rows, random_places
+from graphs import Execution, Op, PausedRuns, Program, following_sum, pausable, real_rows
+from pruning import NormalEquations, input_rows, most_rows, random_places
 from quant.network.grids import dequantize
 from quant.network.layers import Layer
 from quant.rounding.least_squares import fit_codes
@@ -33,19 +33,14 @@ class Regression:
     offset: Tensor
 
     @classmethod
-    def of(
-        cls, x: Tensor, error: Tensor, weight: Tensor, groups: int, centred: bool
-    ) -> "Regression":
-        """From x (n, g d), the output's error (n, g k) and the weight (g k, d)."""
-        x, error = (part.unflatten(1, (groups, -1)).transpose(0, 1) for part in (x, error))
-        mean, offset = x.mean(1, keepdim=True) * centred, error.mean(1, keepdim=True) * centred
-        x = x.sub_(mean)
-        gram = x.mT @ x / x.shape[1]
+    def of(cls, equations: NormalEquations, weight: Tensor) -> "Regression":
+        """From the equations of the output's error, by group, and the weight (g k, d)."""
+        gram, (mean, offset) = (equations.gram() / equations.count).float(), equations.means()
         typical = gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True) + 1e-4 * mean.square().mean(2)
-        damping = 0.003 + 0.3 * (x.shape[2] / x.shape[1]) ** 2
-        gram.diagonal(dim1=1, dim2=2).add_(damping * typical + 1e-12)
-        change = torch.linalg.solve(gram, x.mT @ error / x.shape[1]).mT
-        return cls(mean, gram, weight.unflatten(0, (groups, -1)) + change, offset)
+        damping = (0.003 + 0.3 * (gram.shape[2] / equations.count) ** 2) * typical + 1e-12
+        gram.diagonal(dim1=1, dim2=2).add_(damping)
+        change = equations.solver(damping * equations.count)().mT
+        return cls(mean, gram, weight.unflatten(0, (len(gram), -1)) + change, offset)
 
 
 def can_regress(layer: Layer, program: Program) -> bool:
@@ -56,32 +51,37 @@ def can_regress(layer: Layer, program: Program) -> bool:
 
 
 def observe(
-    layer: Layer, program: Program, paused: Sequence[Execution], errors: Sequence[Tensor] | None
+    layer: Layer,
+    program: Program,
+    sample: Sequence[Batch],
+    paused: Iterable[tuple[Execution, Tensor | None]],
 ) -> Regression:
-    """The regression from runs that are paused at the layer, and its output's error in each."""
-    op = program.op(layer.calls[0].name)
+    """The regression from each batch's run, paused at the layer, and its output's error, if any."""
+    op, axis, groups = (
+        program.op(layer.calls[0].name),
+        layer.layout.channel_axis,
+        layer.layout.groups,
+    )
     weight = program.tensors[layer.weight].movedim(layer.layout.filter_axis, 0)
-    rows = most_rows(weight[0].numel() * layer.layout.groups)
-    inputs, misses = [], []
-    for index, execution in enumerate(paused):
-        x, axis = execution.resolve(program, op.args[0]), layer.layout.channel_axis
-        if errors is None:
+    rows = math.ceil(most_rows(weight[0].numel() * groups) / len(sample))
+    equations = NormalEquations(centred=layer.bias(program) is not None)
+    for batch, (execution, error) in zip(sample, paused, strict=True):
+        x = execution.resolve(program, op.args[0])
+        if error is None:
             meta = [
                 a.to("meta") if isinstance(a, Tensor) else a
                 for a in execution.resolve(program, op.args)
             ]
             error = x.new_zeros(()).expand(op.target(*meta).shape)
-        else:
-            error = errors[index]
         error = error.movedim(axis, -1)
-        places = random_places(error.shape[:-1], math.ceil(rows / len(paused)), None)
+        real = real_rows(program, batch, layer.calls[0].args[0].name, axis, error)
+        places = random_places(error.shape[:-1], rows, real)
         every = torch.ones(x.shape[axis], dtype=torch.bool)
-        inputs.append(input_rows(op, x, weight.shape[2:], places, every).flatten(1))
-        misses.append(error[places])
-    centred = layer.bias(program) is not None
-    return Regression.of(
-        torch.cat(inputs), torch.cat(misses), weight.flatten(1), layer.layout.groups, centred
-    )
+        inputs = input_rows(op, x, weight.shape[2:], places, every).flatten(1)
+        equations.add(
+            *(part.unflatten(1, (groups, -1)).transpose(0, 1) for part in (inputs, error[places]))
+        )
+    return Regression.of(equations, weight.flatten(1))
 
 
 def fitted_tensors(
@@ -119,23 +119,25 @@ def reconstruct(
 ) -> Program:
     """`staged` has the activations' quantizers and float weights. Returns it with the weights on
     their grids, and with their codes and scales among its tensors."""
-    sample = cacheable(folded, sample)
-    floats = [Execution.start(folded, batch) for batch in sample]
-    paused = [Execution.start(staged, batch) for batch in sample]
-    for layer in track([x for x in layers if x.weight in weight_bits], "reconstructing"):
-        regression, name = None, layer.calls[0].name
-        if can_regress(layer, folded):
-            floats = [execution.advance(folded, folded.position[name]) for execution in floats]
-            paused = [execution.advance(staged, staged.position[name]) for execution in paused]
-            # Aiming at a residual sum cancels the errors in the shortcut too.
-            aim = (following_sum(layer.calls[0], folded) or layer.calls[0]).name
-            errors = [
-                _value(exact, folded, aim) - _value(execution, staged, aim)
-                for exact, execution in zip(floats, paused, strict=True)
-            ]
-            regression = observe(layer, staged, paused, errors)
-        bits = weight_bits[layer.weight]
-        staged = staged.with_tensors(fitted_tensors(layer, staged, regression, bits, thorough=True))
+    sample = pausable(folded, sample)
+
+    def with_errors(op: Op, staged: Program) -> Iterator[tuple[Execution, Tensor]]:
+        # Aiming at a residual sum cancels the errors in the shortcut too.
+        aim = (following_sum(op, folded) or op).name
+        for index in range(len(sample)):
+            floats[index] = exact = floats[index].advance(folded, folded.position[op.name])
+            paused[index] = rounded = paused[index].advance(staged, staged.position[op.name])
+            yield rounded, _value(exact, folded, aim) - _value(rounded, staged, aim)
+
+    with PausedRuns(folded, sample) as floats, PausedRuns(staged, sample) as paused:
+        for layer in track([x for x in layers if x.weight in weight_bits], "reconstructing"):
+            regression = None
+            if can_regress(layer, folded):
+                regression = observe(layer, staged, sample, with_errors(layer.calls[0], staged))
+            tensors = fitted_tensors(
+                layer, staged, regression, weight_bits[layer.weight], thorough=True
+            )
+            staged = staged.with_tensors(tensors)
     return staged
 
 

@@ -14,7 +14,7 @@ from graphs import Program, run
 from quant.network.grids import code_range, dequantize
 from quant.network.layers import Layer
 from quant.network.meters import best_epoch, quality_terms, validate, work_meters
-from trainloop import Batch, EpochBatches, EpochObserver, Schedule, Step, fit
+from trainloop import Batch, EpochBatches, EpochObserver, Schedule, Step, Task, fit
 
 _PEAK_RATE = 1e-3
 # Biases are in the activations' units, where a step of the weights' size would be too large.
@@ -82,6 +82,7 @@ def train_quantized(
     layers: Sequence[Layer],
     weight_bits: Mapping[str, int],
     training: Training,
+    task: Task,
 ) -> tuple[Program, list[dict[str, float]]]:
     """Distil `staged` from the float network, with straight-through rounding and fixed scales.
 
@@ -101,7 +102,7 @@ def train_quantized(
         with torch.no_grad():
             reference = run(folded, batch)
         tensors, distance = copy.tensors()
-        terms = quality_terms(run(staged.with_tensors(tensors), batch), reference, batch.target)
+        terms = quality_terms(task, run(staged.with_tensors(tensors), batch), reference, batch)
         terms["op_loss"] = _PULL * training.bit_sparsity * step.progress * distance
         terms["lr"] = torch.tensor(schedule.rate(step.epoch, step.progress))
         loss = terms["data_loss"] + terms["op_loss"]
@@ -111,7 +112,7 @@ def train_quantized(
     def measure() -> dict[str, float]:
         tensors, distance = copy.tensors()
         program = staged.with_tensors(tensors)
-        valid = validate(program, folded, training.validation)
+        valid = validate(task, program, folded, training.validation)
         valid["op_loss"] = _PULL * training.bit_sparsity * float(distance)
         phases = {"train": work_meters(program, latest), "valid": valid}
         return {

@@ -11,8 +11,7 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 import gnnprune
 from gnn import GNNScorer
 from gnnprune.bundled import SCORER
-from gnnprune.commands import train
-from gnnprune.pipeline import sweep
+from gnnprune.commands import evaluate, train
 from gnnprune.zoo import CifarResNet
 from tests.gnnprune.commands import EVALUATE, TRAIN, command
 
@@ -92,7 +91,7 @@ def test_a_resumed_sweep_skips_what_is_finished(home, monkeypatch, capsys):
 
     options = "--max-macs 0.7 0.5 --scorer l2 --retrain-epochs 0 --precisions none --out partial"
     with monkeypatch.context() as patch:
-        patch.setattr(sweep, "say", interrupt)
+        patch.setattr(evaluate, "say", interrupt)
         assert command(f"{EVALUATE} {options}") == 130
     assert command("evaluate --resume partial") == 0
     assert "macs-0.7 pruned:" not in capsys.readouterr().out

@@ -32,20 +32,20 @@ def test_a_folder_and_an_npz_give_the_same_batches(tmp_path):
 
 
 def test_the_demo_is_balanced_and_its_weights_are_trained():
-    subject = open_inputs(Common(net="wrn_40_2", data="demo"))
-    assert subject.train.labels.bincount().tolist() == [600] * 10
-    assert subject.test.labels.bincount().tolist() == [200] * 10
-    assert measure_quality(subject.model, subject.train.sample(128, 0)).accuracy > 90
+    inputs = open_inputs(Common(net="wrn_40_2", data="demo"))
+    assert inputs.train.labels.bincount().tolist() == [600] * 10
+    assert inputs.test.labels.bincount().tolist() == [200] * 10
+    assert measure_quality(inputs.model, inputs.train.sample(128, 0)).accuracy > 90
 
 
 def test_cifar10_comes_with_weights_for_the_default_network_alone(monkeypatch):
     pixels = np.zeros((2, 32, 32, 3), np.uint8)
     stored = SimpleNamespace(data=pixels, targets=[0, 1], classes=list("abcdefghij"))
     monkeypatch.setattr("torchvision.datasets.CIFAR10", lambda *_, **__: stored)
-    subject, expected = open_inputs(Common(net="WRN_40_2", data="cifar10")), WideResNet(40, 2)
+    inputs, expected = open_inputs(Common(net="WRN_40_2", data="cifar10")), WideResNet(40, 2)
     load_weights(expected, CIFAR10_WEIGHTS)
-    assert same_weights(subject.model, expected)
-    assert "CIFAR-10" in subject.weights
+    assert same_weights(inputs.model, expected)
+    assert "CIFAR-10" in inputs.weights
     assert open_inputs(Common(net="WRN_16_2", data="cifar10")).weights is None
 
 

@@ -143,23 +143,45 @@ def torchrun(script, arguments):
     return done.stdout
 
 
-def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
-    # An odd number of test images, so that the ranks' shares differ.
-    arrays = dict(np.load("small.npz"))
-    np.savez(tmp_path / "odd.npz", **arrays | {k: arrays[k][1:] for k in ("x_test", "y_test")})
-    options = TRAIN.replace("small.npz", f"{tmp_path}/odd.npz")
-    assert torchrun("train.py", f"{options} --out {tmp_path}/train").count("epoch 3/3") == 1
-    alone, together = (
-        load_file(f / "original.safetensors") for f in (home / "runs/trained", tmp_path / "train")
-    )
-    assert 0 < relative_error(together["conv1.weight"], alone["conv1.weight"]) < 0.7
+PLAIN_NETWORK = """
+from torch import nn
+def Net():
+    layers = [nn.Conv2d(1, 8, 3), nn.Tanh(), nn.Conv2d(8, 12, 3), nn.Tanh(), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(12 * 9, 10))
+"""
 
-    options = f"--from-run {tmp_path}/train --prune 0.5 --qat-epochs 1 --out {tmp_path}/cut"
-    assert torchrun("evaluate.py", f"{EVALUATE} {options}").count("Machine:") == 1
-    test = open_inputs(Common(net="lenet5", data=f"{tmp_path}/odd.npz")).test
-    stages = results_in(tmp_path / "cut")["runs"][0]["stages"]
+
+def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
+    # With no batch norm, no shifts (the images are too small) and batches that halve evenly, the
+    # ranks' mean gradient is that of one process. An odd test split makes their shares differ.
+    with np.load("small.npz") as small:
+        rows = {"train": slice(256), "test": slice(101)}
+        arrays = {f"x_{n}": small[f"x_{n}"][r, ::4, ::4] for n, r in rows.items()}
+        arrays |= {f"y_{n}": small[f"y_{n}"][r] for n, r in rows.items()}
+    np.savez(tmp_path / "tiny.npz", **arrays, classes=np.arange(10))
+    (tmp_path / "net.py").write_text(PLAIN_NETWORK)
+    net = f"{tmp_path}/net.py:Net"
+
+    def difference(run, file):
+        alone, together = (load_file(tmp_path / f"{run}-{ranks}" / file) for ranks in (1, 2))
+        return max(relative_error(together[key], alone[key]) for key in alone)
+
+    options = TRAIN.replace("small.npz", f"{tmp_path}/tiny.npz").replace("lenet5", net)
+    assert command(f"{options} --out {tmp_path}/train-1") == 0
+    assert torchrun("train.py", f"{options} --out {tmp_path}/train-2").count("epoch 3/3") == 1
+    assert difference("train", "original.safetensors") < 1e-3
+
+    options = f"{EVALUATE} --net {net} --from-run {tmp_path}/train-2 --prune 0.5 --retrain-lr 0.5"
+    assert command(f"{options} --precisions none --out {tmp_path}/cut-1") == 0
+    printed = torchrun("evaluate.py", f"{options} --qat-epochs 1 --out {tmp_path}/cut-2")
+    assert printed.count("Machine:") == 1
+    assert difference("cut", "prune-0.5/pruned/model.safetensors") < 1e-3
+
+    inputs = open_inputs(Common(net=net, data=f"{tmp_path}/tiny.npz"))
+    stages = results_in(tmp_path / "cut-2")["runs"][0]["stages"]
     for folder, stage in (("pruned", "retrained"), ("quantized", "quantized")):
-        quality = measure_quality(gnnprune.load(tmp_path / "cut/prune-0.5" / folder), test)
+        model = gnnprune.load(tmp_path / "cut-2/prune-0.5" / folder, inputs.model)
+        quality = measure_quality(model, inputs.test)
         assert quality.accuracy == pytest.approx(stages[stage]["accuracy"])
         assert quality.loss == pytest.approx(stages[stage]["loss"], rel=1e-3)
 

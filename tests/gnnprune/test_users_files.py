@@ -39,8 +39,8 @@ def opened(home, monkeypatch):
     return run
 
 
-def accuracy(subject):
-    return measure_quality(subject.model, subject.test).accuracy
+def accuracy(inputs):
+    return measure_quality(inputs.model, inputs.test).accuracy
 
 
 def expected(home):
@@ -102,8 +102,8 @@ def test_a_file_saved_on_a_gpu(opened, home, tmp_path, monkeypatch):
 
 def test_the_classes_and_input_channels_follow_from_the_weights(opened, tmp_path, capsys):
     torch.save(LeNet5(17, 3, (28, 28)).state_dict(), tmp_path / "net.pt")
-    subject = opened(tmp_path / "net.pt")
-    assert (subject.origin.network.classes, subject.origin.network.input_shape) == (17, (3, 28, 28))
+    inputs = opened(tmp_path / "net.pt")
+    assert (inputs.origin.network.classes, inputs.origin.network.input_shape) == (17, (3, 28, 28))
     assert "The preprocessing is probably wrong" in capsys.readouterr().err
 
 
@@ -175,12 +175,12 @@ def test_a_folder_of_mixed_formats_with_stray_files_and_its_own_class_order(open
         (tmp_path / stray).parent.mkdir(exist_ok=True)
         (tmp_path / stray).write_text("stray")
     (tmp_path / "order.txt").write_text("\r\n".join([*names, ""]), "utf-8-sig")
-    subject = opened(data=tmp_path, options=f"--classes {tmp_path}/order.txt")
-    assert accuracy(subject) == expected(home)
+    inputs = opened(data=tmp_path, options=f"--classes {tmp_path}/order.txt")
+    assert accuracy(inputs) == expected(home)
 
     shutil.rmtree(tmp_path / "VALID/kind-9")
-    subject = opened(data=tmp_path, options=f"--classes {','.join(names)}")
-    assert subject.test.labels.unique().tolist() == list(range(1, 10))
+    inputs = opened(data=tmp_path, options=f"--classes {','.join(names)}")
+    assert inputs.test.labels.unique().tolist() == list(range(1, 10))
 
 
 def test_one_folder_is_split_by_seed(opened, tmp_path):
@@ -228,8 +228,8 @@ def test_images_of_mixed_sizes_are_resized_for_the_network(opened, home, tmp_pat
     write_folder(tmp_path / "test", "test")
     for path in list(tmp_path.glob("test/*/*.TIFF")):
         Image.open(path).resize((56, 56), Image.Resampling.NEAREST).save(path)
-    subject = opened(data=tmp_path, options="--image-size 28")
-    assert abs(accuracy(subject) - expected(home).expected) < 3
+    inputs = opened(data=tmp_path, options="--image-size 28")
+    assert abs(accuracy(inputs) - expected(home).expected) < 3
 
     torch.save(LeNet5(10, 1, (32, 32)).state_dict(), tmp_path / "net.pt")
     assert opened(tmp_path / "net.pt", tmp_path).origin.preprocessing.crop == 32
@@ -238,6 +238,6 @@ def test_images_of_mixed_sizes_are_resized_for_the_network(opened, home, tmp_pat
 @pytest.mark.parametrize("images", [60, 600])
 def test_calibration_decodes_only_its_own_images(images, opened, tmp_path, monkeypatch):
     write_folder(tmp_path, "train", limit=images)
-    subject, files, real = opened(data=tmp_path, options="--calibration 32"), [], Image.open
+    inputs, files, real = opened(data=tmp_path, options="--calibration 32"), [], Image.open
     monkeypatch.setattr(Image, "open", lambda path: files.append(path) or real(path))
-    assert sum(map(len, subject.sample())) == len(files) == 32
+    assert sum(map(len, inputs.sample())) == len(files) == 32

@@ -5,7 +5,7 @@ from torch import nn
 from gnnprune.zoo import CifarResNet
 from pruning import Budget, prune_to, retrain
 from pruning.recovery.norms import rebase_batch_norms
-from pruning.recovery.ridge import Targets, fit_ridge
+from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.taps import tapped
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
 from trainloop import Batch, Batches, Schedule
@@ -54,10 +54,13 @@ def test_a_target_behind_a_relu_may_be_any_negative_value():
     x, truth = torch.randn(2048, 4), torch.randn(4, 1)
     y = (x @ truth).clamp_min(0)
     low, held_out = y.masked_fill(y == 0, -torch.inf), torch.arange(2048) % 8 == 0
-    plain, relaxed = (
-        fit_ridge(x, Targets(y, bound, y, torch.ones(1)), held_out, variance=1, with_bias=True)
-        for bound in (y, low)
-    )
+
+    def fit(bound):
+        regression = RidgeRegression(with_bias=True)
+        regression.add(x, Targets(y, bound, y, torch.ones(1)), held_out)
+        return regression.solve(variance=1)
+
+    plain, relaxed = fit(y), fit(low)
     assert relative_error(relaxed.weights, truth) < 0.5 * relative_error(plain.weights, truth)
 
 

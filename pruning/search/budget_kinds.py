@@ -1,0 +1,109 @@
+"""The kinds of budget. Each class knows its price, its check and its wording.
+
+A new kind is a subclass of `Budget` here, and a flag in `gnnprune/settings/evaluation.py`.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphs import Coupling, Program
+from pruning.search.analysis import Analysis
+from pruning.search.budget import Budget, Term
+from pruning.search.choice import Choice
+from pruning.search.energy_search import EnergySearch
+from pruning.search.instruments import Instruments
+from pruning.search.planning import Planner
+from trainloop import Batch
+
+
+class ChannelBudget(Budget):
+    """Its `value` is the fraction of the sets to remove. Its users want fewer MACs too, so sets
+    are still priced by those."""
+
+    name, keyword, unit = "prune", "ratio", "channels"
+    bounds = "from 0 to below 1"
+
+    @classmethod
+    def terms(cls, model: nn.Module, program: Program, coupling: Coupling) -> Iterable[Term]:
+        return (Term.product("", len(sets), [sets]) for sets in coupling.families)
+
+    @property
+    def kept_fraction(self) -> float:
+        return 1 - self.value
+
+    def worth(self, per_price: Tensor, analysis: Analysis) -> Tensor:
+        """Every set counts as one."""
+        return per_price
+
+    def describe_best(self, kept: float) -> str:
+        return f"the most is {1 - kept:.4g}"
+
+    def __str__(self) -> str:
+        return f"removing {100 * self.value:g}% of the {self.unit}"
+
+
+class MacBudget(Budget):
+    name, keyword, unit = "macs", "max_macs", "MACs"
+
+
+class ParameterBudget(Budget):
+    name, keyword, unit = "params", "max_params", "parameters"
+    priced_by = "params"
+
+    @classmethod
+    def terms(cls, model: nn.Module, program: Program, coupling: Coupling) -> Iterable[Term]:
+        return (
+            Term.product(name, p.numel(), [*coupling.axes.get(name, {}).values()])
+            for name, p in model.named_parameters()
+        )
+
+
+class LatencyBudget(Budget):
+    name, keyword, unit = "latency", "max_latency", "time"
+    own_keywords = ("latency_table",)
+    is_measured, step = True, None
+
+    def choose(
+        self, planner: Planner, coupling: Coupling, instruments: Instruments, refit: bool
+    ) -> Choice:
+        return planner.for_latency(self, instruments.bench, instruments.table)
+
+    def check(self, planner: Planner, instruments: Instruments) -> None:
+        if instruments.table:
+            super().check(planner, instruments)
+
+
+class EnergyBudget(Budget):
+    """With precisions, it is for the quantized network. Without, the float one must meet it."""
+
+    name, keyword, unit = "energy", "max_energy", "energy"
+    own_keywords = ("precisions",)
+    is_measured = True
+
+    def choose(
+        self, planner: Planner, coupling: Coupling, instruments: Instruments, refit: bool
+    ) -> Choice:
+        return EnergySearch(planner, self, instruments, refit).choose()
+
+    def check(self, planner: Planner, instruments: Instruments) -> None:
+        EnergySearch(planner, self, instruments).check_reachable()
+
+    def limit_for_bits(self, analysis: Analysis, instruments: Instruments) -> Any:
+        if not instruments.precisions:
+            return None
+        original = instruments.energy_pj(analysis.model, analysis.whole_sample)
+        return instruments.energy_limit(original, self.value)
+
+    def remeasure(
+        self,
+        model: nn.Module,
+        original: nn.Module,
+        sample: Sequence[Batch],
+        instruments: Instruments,
+    ) -> float | None:
+        """Training moves the zeros that some hardware models skip."""
+        if instruments.precisions:
+            return None
+        return instruments.energy_pj(model, sample) / instruments.energy_pj(original, sample)
