@@ -100,7 +100,5 @@ def _rebuild(
         model, {name: torch.ones(shape, dtype=own[name].dtype) for name, shape in shapes.items()}
     )
     program = fold(capture(working_copy(model), Signature.from_json(recipe["inputs"])))
-    saved = recipe["quantization"]
-    plan = Plan(saved["weight_bits"], tuple(saved["activations"]), saved["input_bits"])
-    params = count_parameters(model)
+    plan, params = Plan.from_json(recipe["quantization"]), count_parameters(model)
     return QuantizedNetwork.from_packed(program, plan, tensors, params)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -141,8 +142,11 @@ def hold_run(command: str, settings: Common, out: str | None, earlier: Run | Non
             except Timeout:
                 raise InputError(f"{folder} is in use by a run that is still going.") from None
             if earlier:
-                for leftover in folder.rglob(f"{TEMPORARY_PREFIX}*"):
-                    leftover.unlink()
+                for leftover in list(folder.rglob(f"{TEMPORARY_PREFIX}*")):
+                    if leftover.is_dir():
+                        shutil.rmtree(leftover)
+                    else:
+                        leftover.unlink(missing_ok=True)
                 return earlier
             check_unused(str(folder))
             run = Run(folder, command, asdict(settings), time.time())

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from graphs import Op, Program, Ref, is_residual, substitute, weight_layout
 from quant.network.grids import ACTIVATION_BITS, dequantize, quantize
@@ -19,6 +20,10 @@ class Plan:
     weight_bits: Mapping[str, int]
     activations: tuple[str, ...]
     input_bits: Mapping[str, int | None] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "Plan":
+        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in content.items()})
 
 
 def make_plan(
