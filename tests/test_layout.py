@@ -15,8 +15,8 @@ ROOT = Path(__file__).parent.parent
 LAYOUT = {
     "": ["gnnprune", "gnn quant", "pruning", "energy", "graphs", "trainloop"],
     "gnnprune": [
-        *("*", "commands", "runs", "pipeline", "results", "reports", "zoo", "data"),
-        "settings bundled",
+        *("*", "commands", "runs", "pipeline", "results", "portable", "reports", "zoo"),
+        *("data", "settings bundled"),
     ],
     "gnn": ["*"],
     "quant": ["*", "bits", "rounding", "network"],
