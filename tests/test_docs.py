@@ -1,8 +1,9 @@
-"""The manual's examples run, and its links and options exist."""
+"""The manual's examples run, and its links, paths and options exist."""
 
 import re
 import runpy
 import shlex
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,14 @@ from torch import nn
 
 import gnnprune
 from energy import find_hardware
+from gnnprune.former_names import RENAMED
 from gnnprune.parser import COMMANDS, parse
 from tests.helpers import convnet, images, relative_error, run_onnx
+from trainloop import TASKS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS = "gnnprune|gnn|quant|pruning|energy|graphs|trainloop|tests|benchmarks|scripts|examples"
 
 
 def blocks(page, language):
@@ -36,6 +40,55 @@ def test_links_lead_somewhere_and_commands_parse(page):
     for name, options in re.findall(pattern, "".join(blocks(page, "sh")), re.MULTILINE):
         _, given = parse([name, *shlex.split(options)])
         COMMANDS[name].settings(**{key: value for key, value in given.items() if key != "out"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_paths_that_a_page_names_exist(page):
+    paths = re.findall(rf"(?<![\w/])(?:{FOLDERS})/[\w/*]*(?:\.\w+)?", page.read_text())
+    assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
+def test_the_readme_lists_every_page_and_the_tutorial_first():
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    assert listed[0] == "docs/tutorial.md"
+    assert sorted(ROOT / page for page in listed) == PAGES[1:]
+
+
+def test_the_architecture_names_every_folder_and_former_name():
+    text = (ROOT / "docs/architecture.md").read_text()
+    packages = [path for path in ROOT.glob("*/*/__init__.py") if "tests" not in path.parts[-3:]]
+    folders = [path.parent.relative_to(ROOT).as_posix() for path in packages]
+    assert [folder for folder in folders if f"| `{folder}/`" not in text.replace(", ", " | ")] == []
+    rows = re.findall(r"^\| `([\w.]+)\.(\w+)` \| `([\w.]+)\.(\w+)` \|", text, re.MULTILINE)
+    assert {old: f"{home}:{new}" for _, old, home, new in rows} == RENAMED
+    for old_home, old, home, new in rows:
+        assert getattr(import_module(old_home), old) is getattr(import_module(home), new)
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    """Another processor may round otherwise, so the words must match and the figures be near."""
+    monkeypatch.chdir(tmp_path)
+    names, page = {}, "docs/tutorial.md"
+    for code, shown in zip(blocks(page, "python"), blocks(page, "text"), strict=True):
+        exec(code, names)
+        both = capsys.readouterr().out, shown
+        words = [re.sub(r"\d[\d,.e-]*", "0", text).split() for text in both]
+        assert words[0] == words[1]
+        got, expected = (re.findall(r"^[\w ]+: ([\d.]+)%$", text, re.MULTILINE) for text in both)
+        assert list(map(float, got)) == pytest.approx(list(map(float, expected)), abs=3)
+
+
+def test_the_examples_of_tasks_and_of_several_budgets_run():
+    names = {"gnnprune": gnnprune, "model": convnet(), "data": images(), "test_data": images()}
+    for code in blocks("docs/tasks.md", "python") + blocks("docs/python-api.md", "python"):
+        exec(code, names)
+    assert names["quality"].name == "mean cosine"
+    assert names["mild"].cut.macs[1] > names["deep"].cut.macs[1]
+
+
+def test_the_tasks_are_listed_in_the_order_in_which_they_are_tried():
+    section = (ROOT / "docs/tasks.md").read_text().split("\n## ")[2]
+    assert re.findall(r"^\| `([\w-]+)`", section, re.MULTILINE) == list(TASKS)
 
 
 def test_the_readmes_example_runs(tmp_path, monkeypatch):
