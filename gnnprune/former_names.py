@@ -49,4 +49,7 @@ class _Moved(ModuleType):
 
 
 def keep_moved_modules() -> None:
-    sys.modules.update({name: _Moved(name) for name in MOVED})
+    for name in MOVED:
+        parent, _, own = name.rpartition(".")
+        sys.modules[name] = _Moved(name)
+        setattr(import_module(parent), own, sys.modules[name])

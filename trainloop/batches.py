@@ -135,20 +135,18 @@ def unpack_for(model: nn.Module, unpack: Unpack | None) -> Unpack | None:
         inspect.Parameter.POSITIONAL_OR_KEYWORD
     ]:
         return unpack
+    return _stack_images
 
-    def stack_images(raw: Any) -> Any:
-        images = raw[0] if isinstance(raw, tuple | list) and len(raw) == 2 else raw
-        if isinstance(images, tuple) and len(images) == 1 and isinstance(images[0], list):
-            [images] = images
-        listed = isinstance(images, tuple | list) and len(images) > 0
-        if not listed or not all(_is_image(item) for item in images):
-            return raw
-        height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
-        return torch.stack(
-            [F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images]
-        )
 
-    return stack_images
+def _stack_images(raw: Any) -> Any:
+    images = raw[0] if isinstance(raw, tuple | list) and len(raw) == 2 else raw
+    if isinstance(images, tuple) and len(images) == 1 and isinstance(images[0], list):
+        [images] = images
+    listed = isinstance(images, tuple | list) and len(images) > 0
+    if not listed or not all(_is_image(item) for item in images):
+        return raw
+    height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
+    return torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images])
 
 
 def _is_image(item: Any) -> bool:

@@ -1,6 +1,7 @@
 """Programs written against a release keep working. The two lists were taken from db743d8."""
 
 import inspect
+import pickle
 import re
 from functools import reduce
 from importlib import import_module
@@ -8,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
+import gnnprune
 import pruning
 import quant
 from gnnprune import former_names
 from gnnprune.parser import parse
 from gnnprune.settings import SettingsError
+from tests.helpers import convnet, images, same_weights
 
 NAMES, FLAGS = (
     Path(__file__).with_name(name).read_text().splitlines() for name in ("names.txt", "flags.txt")
@@ -76,6 +79,19 @@ def test_former_names_are_their_successors():
     for old, new in former_names.MOVED.items():
         name = next(name for name in vars(import_module(new)) if name[0] != "_")
         assert getattr(import_module(old), name) is getattr(import_module(new), name)
+
+
+def test_a_moved_module_is_an_attribute_of_its_package():
+    import gnnprune.commands.runs
+    import gnnprune.stages
+
+    assert gnnprune.stages.Target is former_names.Target
+    assert gnnprune.commands.runs.RUN_FILE == "gnnprune-run.json"
+
+
+def test_a_result_can_be_pickled():
+    result = gnnprune.prune(convnet(), images(), ratio=0.5, scorer="l2")
+    assert same_weights(pickle.loads(pickle.dumps(result)).model, result.model)
 
 
 def test_a_pickled_module_still_finds_its_stubs():
