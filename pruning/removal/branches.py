@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -164,20 +165,21 @@ def measure_losses(
     program: Program, removals: Sequence[Removal], sample: Sequence[Batch], task: Task
 ) -> Mapping[str, float]:
     """By addition: the task's distance with that branch alone replaced by its mean."""
-    sample = first_samples(cacheable(program, sample), _SAMPLES)
-    references = [run(program, batch) for batch in sample]
-    paused, losses = [Execution.start(program, batch) for batch in sample], {}
-    for branch in track([removal.branch for removal in removals], "weighing branches"):
-
-        def flattened(op: Op, args: tuple[Any, ...], kwargs: Any, branch: Branch = branch) -> Any:
-            if op.name != branch.add:
-                return op.target(*args, **kwargs)
-            values = dict(zip(op.reads, args, strict=False))
-            return values[branch.shortcut] + values[branch.end].mean(0)
-
-        paused = [execution.advance(program, program.position[branch.add]) for execution in paused]
-        losses[branch.add] = sum(
-            float(task.distance(execution.finish(program, flattened), reference, batch))
-            for execution, reference, batch in zip(paused, references, sample, strict=True)
-        )
+    branches = sorted((x.branch for x in removals), key=lambda x: program.position[x.add])
+    losses = dict.fromkeys((branch.add for branch in branches), 0.0)
+    sample = first_samples(cacheable(program, sample), _SAMPLES) if branches else []
+    # One batch at a time, since a language model's outputs are as wide as its vocabulary.
+    for batch in track(sample, "weighing branches"):
+        reference, paused = run(program, batch), Execution.start(program, batch)
+        for branch in branches:
+            paused = paused.advance(program, program.position[branch.add])
+            output = paused.finish(program, partial(_flattened, branch))
+            losses[branch.add] += float(task.distance(output, reference, batch))
     return losses
+
+
+def _flattened(branch: Branch, op: Op, args: tuple[Any, ...], kwargs: Any) -> Any:
+    if op.name != branch.add:
+        return op.target(*args, **kwargs)
+    values = dict(zip(op.reads, args, strict=False))
+    return values[branch.shortcut] + values[branch.end].mean(0)
