@@ -9,7 +9,8 @@ from gnnprune.shadowing import check_not_shadowed
 if TYPE_CHECKING:
     from gnnprune.api import export_kit, inspect, profile, prune, quantize, retrain, train_scorer
     from gnnprune.results.inspection import Inspection
-    from gnnprune.results.networks import Pruned, Quantized
+    from gnnprune.results.networks import Opened, Pruned, Quantized
+    from gnnprune.results.networks import open_result as open  # noqa: F401
     from gnnprune.results.profiling import Profile
     from gnnprune.results.saved import load
     from graphs import register_rule
@@ -20,6 +21,7 @@ __all__ = [
     "InputError",
     "Inspection",
     "LayerQuantizer",
+    "Opened",
     "Profile",
     "Pruned",
     "QBits",
@@ -48,11 +50,14 @@ keep_moved_modules()
 
 def __getattr__(name: str) -> Any:
     """Import torch only when the API is first used."""
-    if name not in __all__:
+    if name not in __dir__():
         raise AttributeError(f"module 'gnnprune' has no attribute '{name}'")
     check_not_shadowed()
+    if name == "open":
+        return import_module("gnnprune.results.networks").open_result
     return getattr(import_module(_HOMES.get(name, "gnnprune.api")), name)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    # `open` is not in `__all__`, where `import *` would hide Python's own.
+    return [*__all__, "open"]

@@ -6,10 +6,8 @@ tensor, a tuple of tensors or a mapping of keyword arguments. `unpack` converts 
 or off. By default they show in a terminal or a notebook.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from inspect import signature
 from pathlib import Path
 from typing import Any, overload
 
@@ -26,14 +24,16 @@ from energy import (
     write_kit,
 )
 from gnn import GNNScorer
+from gnnprune.arguments import check_keywords, entered, kind_of_budget, rereadable
 from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
-from gnnprune.results import Pruned, Quantized, Result, float_module
+from gnnprune.results import Opened, Pruned, Quantized, Result, float_module
 from gnnprune.results.inspection import Inspection
+from gnnprune.results.networks import is_settled
 from gnnprune.results.profiling import Profile, count_costs, with_times
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
@@ -41,9 +41,7 @@ from gnnprune.settings import (
     EvaluateSettings,
     QuantizationSettings,
     ScorerSettings,
-    SettingsError,
     default_precisions,
-    did_you_mean,
 )
 from graphs import Signature
 from pruning import Budget, LayerRatios, Scorer, WidthRules
@@ -52,15 +50,12 @@ from trainloop import (
     InputError,
     Loss,
     Metric,
-    Outputs,
     Schedule,
     Task,
     Unpack,
     draw_sample,
-    exclusive,
     match_state,
     measure_metric,
-    progress_if,
     unpack_for,
     working_copy,
 )
@@ -129,12 +124,13 @@ def prune(
     """
     fractions = {"ratio": ratio, "max_macs": max_macs, "max_params": max_params}
     fractions |= {"max_latency": max_latency, "max_energy": max_energy, **other_budgets}
-    kind, asked = _kind_of_budget(fractions, latency_table=latency_table, precisions=precisions)
+    check_keywords(prune, fractions, (kind.keyword for kind in Budget.kinds.values()))
+    kind, asked = kind_of_budget(fractions, latency_table=latency_table, precisions=precisions)
     budgets = [
         Budget(kind.name, x) for x in (asked if isinstance(asked, list | tuple) else [asked])
     ]
     score, model, rules = find_scorer(scorer), float_module(model), WidthRules(align, keep_branches)
-    with _entered(progress):
+    with entered(progress):
         chooses_bits = "precisions" in kind.own_keywords
         later = tuple(precisions) if chooses_bits else default_precisions(kind.name)
         deployment = Deployment(
@@ -179,8 +175,8 @@ def train_scorer(
 
     `settings` are `train.py`'s, such as `epochs=`, `opt=`, `lr=`, `use_temp=` and `use_steps=`.
     """
-    with _entered(progress):
-        _check_keywords(train_scorer, settings, (x.name for x in fields(ScorerSettings)))
+    with entered(progress):
+        check_keywords(train_scorer, settings, (x.name for x in fields(ScorerSettings)))
         checked, model = ScorerSettings(**settings), float_module(model)
         drawn = Calibration.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
         return fit_scorer([analyse_model(model, drawn, keep, loss=loss).check_prunable()], checked)
@@ -191,7 +187,7 @@ def inspect(
 ) -> Inspection:
     """The coupled groups, what is pinned and why, and the graph. The weights may be random."""
     model = float_module(model)
-    with _entered():
+    with entered():
         drawn = Calibration.draw(model, data, INSPECTED_SAMPLES, unpack=unpack)
         return Inspection.of(analyse_model(model, drawn, keep))
 
@@ -213,10 +209,15 @@ def retrain(
 
     `loss(output, target)` is added to the distillation loss. `metric` is as in `prune`.
     """
+    if isinstance(result, Opened):
+        raise InputError(
+            "retrain learns from the original network, which a saved folder does not hold. Retrain "
+            "before you save, or train `.model` in your own loop."
+        )
     if not isinstance(result, Pruned):
         raise InputError(f"retrain takes the result of prune, not a {type(result).__name__}.")
-    schedule, data = Schedule(epochs, lr), _rereadable(data, epochs)
-    with _entered(progress):
+    schedule, data = Schedule(epochs, lr), rereadable(data, epochs)
+    with entered(progress):
         size = DEFAULT_CALIBRATION if metric else INSPECTED_SAMPLES
         drawn = _calibration_for(result, data, size, task, unpack, seed)
         result = retrain_cut(result, drawn.task.batches(data), drawn, schedule, loss=loss)
@@ -230,7 +231,7 @@ def retrain(
 
 
 def quantize(
-    model: Pruned | nn.Module,
+    model: Pruned | Opened | nn.Module,
     data: Iterable[Any],
     *,
     precisions: Sequence[int] | None = None,
@@ -256,7 +257,7 @@ def quantize(
     `max_energy` replaces `compression`, as a fraction of the energy before any cut. A result that
     was pruned for time or energy supplies its own precisions and budget, unless told others.
     """
-    _check_keywords(quantize, settings, (x.name for x in fields(QuantizationSettings)))
+    check_keywords(quantize, settings, (x.name for x in fields(QuantizationSettings)))
     pruned = model if isinstance(model, Pruned) else None
     if max_energy is not None and compression is not None:
         raise InputError("Give max_energy= or compression=, and not both.")
@@ -277,23 +278,25 @@ def quantize(
             raise InputError("Give the overrides to the quantizer, or give no quantizer.")
         rules = overrides if isinstance(overrides, Mapping) else read_overrides(overrides)
         quantizer = Quantizer(overrides=rules)
-    with _entered(progress):
+    with entered(progress):
         # Any override may change the smallest compression, which the settings then leave open.
         source = "from Python" if quantizer else None
         checked = QuantizationSettings(tuple(precisions), compression, overrides=source, **settings)
         if checked.training_epochs:
-            data = _rereadable(data, checked.training_epochs)
+            data = rereadable(data, checked.training_epochs)
         drawn = _calibration_for(model, data, calibration, task, unpack, seed)
         if max_energy is not None:
             chip = find_hardware(hardware or (energy.hardware if energy else None))
             original = pruned.original if pruned else float_module(model)
             original_pj = count_costs(original, drawn.sample, chip).energy_pj
             energy = EnergyLimit(chip, original_pj, Budget("energy", max_energy).value)
+        opened = model if isinstance(model, Opened) else None
         stage = QuantizeStage.start(
-            model,
+            pruned or float_module(model),
             drawn.sample,
             checked,
             quantizer=quantizer,
+            origin=opened.origin if opened else None,
             energy=energy,
             seed=seed,
             task=drawn.task,
@@ -301,7 +304,8 @@ def quantize(
         training = (
             Training(drawn.task.batches(data), drawn.sample) if checked.training_epochs else None
         )
-        return stage.build(stage.agreed_policy(), training)
+        result = stage.build(stage.agreed_policy(), training)
+    return replace(result, sizes=opened.details | result.sizes) if opened else result
 
 
 def profile(
@@ -324,7 +328,7 @@ def profile(
         raise InputError(f"bits= is from 2 to {FLOAT_BITS}, not {bits!r}.")
     bench, chip = Bench(runtime, latency_batch), find_hardware(hardware)
     module = model.model if isinstance(model, Result) else model
-    with _entered():
+    with entered():
         sample = draw_sample(data, METERING_SAMPLES, unpack=unpack_for(module, unpack))
         costs = count_costs(module, sample, chip, bits)
         return with_times(
@@ -343,69 +347,22 @@ def export_kit(
     """Write a folder whose `kit.py` measures a `latency_table` on another machine, and checks
     results there against this original. It needs only NumPy and ONNX Runtime."""
     model, batch = float_module(model), Bench(batch=latency_batch).batch
-    with _entered():
+    with entered():
         write_kit(Path(folder), model, draw_sample(data, INSPECTED_SAMPLES, unpack=unpack), batch)
 
 
-def _kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[type[Budget], Any]:
-    """The one kind that was given, and its value. `options` are the kinds' `own_keywords`."""
-    kinds = {kind.keyword: kind for kind in Budget.kinds.values()}
-    _check_keywords(prune, fractions, kinds)
-    given = [(kinds[keyword], value) for keyword, value in fractions.items() if value is not None]
-    if len(given) != 1 or (isinstance(given[0][1], list | tuple) and not given[0][1]):
-        raise InputError(f"Give exactly one of {', '.join(f'{keyword}=' for keyword in kinds)}.")
-    for keyword, kind in kinds.items():
-        for option in kind.own_keywords:
-            if options.get(option) and kind is not given[0][0]:
-                raise InputError(f"{option}= goes with {keyword}=.")
-    return given[0]
-
-
-class _UnknownKeyword(TypeError, InputError):
-    pass
-
-
-def _check_keywords(
-    function: Callable[..., Any], given: Iterable[str], extra: Iterable[str]
-) -> None:
-    known = [*signature(function).parameters, *extra]
-    if unknown := next((keyword for keyword in given if keyword not in known), None):
-        hint = did_you_mean(unknown, known)
-        raise _UnknownKeyword(f"{function.__name__} does not take {unknown}=.{hint}")
-
-
 def _calibration_for(
-    source: Pruned | nn.Module,
+    source: Pruned | Opened | nn.Module,
     data: Iterable[Any],
     size: int,
     task: str | Task | None,
     unpack: Unpack | None,
     seed: int,
 ) -> Calibration:
-    """A result passes its task on. Only `outputs` by default is open to what new labels show."""
+    """A result passes its task on."""
     known = source.task if isinstance(source, Pruned) else None
-    if task is None and known and (known.stated or not isinstance(known, Outputs)):
+    if task is None and known and is_settled(known):
         task = replace(known, unpack=None, padding=None)
+    elif task is None and isinstance(source, Opened):
+        task = source.task_name
     return Calibration.draw(float_module(source), data, size, task=task, unpack=unpack, seed=seed)
-
-
-def _rereadable(data: Iterable[Any], epochs: int) -> Iterable[Any]:
-    if not isinstance(data, Iterator):
-        return data
-    if epochs > 1:
-        raise InputError(
-            f"{epochs} epochs need data that can be read again, such as a DataLoader or a list. "
-            "A generator can be read only once."
-        )
-    # The schedule needs the number of steps before the first one.
-    return list(data)
-
-
-@contextmanager
-def _entered(progress: bool | None = None) -> Iterator[None]:
-    """Settings cannot import `InputError`, which comes with torch. Callers catch only that one."""
-    try:
-        with exclusive(), progress_if(progress):
-            yield
-    except SettingsError as error:
-        raise InputError(str(error)) from None

@@ -1,4 +1,4 @@
-"""What `prune`, `retrain` and `quantize` return."""
+"""What `prune`, `retrain`, `quantize` and `open` return."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -7,12 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from gnnprune.portable.stock import save_pretrained
 from gnnprune.reports.text import align, describe_parts
-from gnnprune.results.saved import Origin, describe_sizes, save_model
+from gnnprune.results.saved import RECIPE_FILE, Origin, describe_sizes, load, save_model
 from graphs import Part, Signature, export_onnx
 from pruning import Instruments, PruningReport
 from quant import BitReport, EnergyLimit, QuantizedNetwork, Sensitivities
-from trainloop import InputError, Task
+from trainloop import TASKS, InputError, Outputs, Task, count_parameters, read_json, reading
+
+_STEPS = {"pruning": "pruned", "quantization": "quantized"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +30,12 @@ class Result:
         """Write `model.safetensors` and `recipe.json`, which `gnnprune.load` reads."""
         recipe = {**asdict(self.origin), "inputs": self.signature.to_json(), **self._details()}
         save_model(Path(folder), self.model, recipe)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write a folder that `from_pretrained` opens, for a cut that was made `portable`."""
+        if (Path(folder) / RECIPE_FILE).exists():
+            raise InputError(f"{folder} holds a saved result, whose weights this would overwrite.")
+        save_pretrained(self.model, Path(folder))
 
     def export_onnx(self, path: str | Path) -> None:
         """Write one ONNX file with a free batch size."""
@@ -65,7 +74,7 @@ class Pruned(Result):
         return self.cut.choice.achieved
 
     def _details(self) -> dict[str, Any]:
-        return {**super()._details(), "pruning": _describe(self.cut)}
+        return super()._details() | _describe(self.cut, self.task)
 
     def __repr__(self) -> str:
         cut = self.cut
@@ -134,7 +143,7 @@ class Quantized(Result):
         return self.cut.choice.achieved if self.cut else None
 
     def _details(self) -> dict[str, Any]:
-        return self.sizes | ({"pruning": _describe(self.cut)} if self.cut else {})
+        return self.sizes | _describe(self.cut, self.task)
 
     def __repr__(self) -> str:
         report, found = self.quantization, self.sensitivities
@@ -153,6 +162,43 @@ class Quantized(Result):
         return f"{title}\n\n{align(rows)}"
 
 
+@dataclass(frozen=True, repr=False)
+class Opened(Result):
+    """A saved result, read again. `details` are what its recipe says of how it was made."""
+
+    details: dict[str, Any]
+
+    @property
+    def task_name(self) -> str | None:
+        return self.details.get("task")
+
+    def _details(self) -> dict[str, Any]:
+        quantized = isinstance(self.model, QuantizedNetwork)
+        return self.details | ({} if quantized else super()._details())
+
+    def __repr__(self) -> str:
+        steps = [step for key, step in _STEPS.items() if key in self.details]
+        if isinstance(self.model, QuantizedNetwork):
+            return f"A saved network, {' and '.join(steps)}"
+        name, params = type(self.model).__name__, count_parameters(self.model)
+        return ", ".join([f"A saved {name}", *steps, f"with {params:,} parameters"])
+
+
+def open_result(folder: str | Path, model: nn.Module | None = None) -> Opened:
+    """A saved result, to save, export or quantize again. `model` is as for `load`."""
+    network, path = load(folder, model), Path(folder) / RECIPE_FILE
+    recipe = read_json(path)
+    with reading(path):
+        signature, origin = Signature.from_json(recipe["inputs"]), Origin.from_json(recipe)
+    rewritten = {"format", "inputs", *asdict(origin)}
+    return Opened(network, signature, origin, {k: recipe[k] for k in recipe if k not in rewritten})
+
+
+def is_settled(task: Task) -> bool:
+    """Whether later stages keep it. Only `outputs` by default is open to what new labels show."""
+    return task.stated or not isinstance(task, Outputs)
+
+
 def float_module(source: object) -> nn.Module:
     """The module of a result, or the module itself."""
     model = source.model if isinstance(source, Result) else source
@@ -163,9 +209,14 @@ def float_module(source: object) -> nn.Module:
     return model
 
 
-def _describe(cut: PruningReport) -> dict[str, Any]:
-    return {
-        "budget": asdict(cut.budget),
-        "kept": {layer.layer: layer.kept for layer in cut.layers},
-        "pinned": [asdict(pin) for pin in cut.pins],
-    }
+def _describe(cut: PruningReport | None, task: Task | None) -> dict[str, Any]:
+    details: dict[str, Any] = {}
+    if task and type(task) in TASKS.values() and is_settled(task):
+        details["task"] = task.name
+    if cut:
+        details["pruning"] = {
+            "budget": asdict(cut.budget),
+            "kept": {layer.layer: layer.kept for layer in cut.layers},
+            "pinned": [asdict(pin) for pin in cut.pins],
+        }
+    return details

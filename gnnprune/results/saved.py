@@ -1,6 +1,6 @@
 """A result's folder: `model.safetensors` and `recipe.json`. `docs/files.md` gives the format."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gnnprune.data import Preprocessing
+from gnnprune.portable.blueprint import Blueprint
+from gnnprune.portable.stock import states_sizes
 from gnnprune.zoo import NetworkSpec, build_network
 from graphs import Signature, capture
 from pruning import put_stubs, replace_tensors, stubs_in
@@ -16,6 +18,7 @@ from trainloop import (
     InputError,
     clone,
     count_parameters,
+    device_of,
     integer_attributes,
     named_tensors,
     read_json,
@@ -41,15 +44,36 @@ class Origin:
     classes: tuple[str, ...] | None = None
     preprocessing: Preprocessing | None = None
 
+    @classmethod
+    def from_json(cls, recipe: dict[str, Any]) -> "Origin":
+        def rebuilt(kind: type, content: dict[str, Any] | None) -> Any:
+            if not content:
+                return None
+            return kind(**{k: tuple(x) if isinstance(x, list) else x for k, x in content.items()})
+
+        return cls(
+            rebuilt(NetworkSpec, recipe["network"]),
+            tuple(recipe["classes"]) if recipe["classes"] else None,
+            rebuilt(Preprocessing, recipe["preprocessing"]),
+        )
+
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return model.packed_tensors() if isinstance(model, QuantizedNetwork) else named_tensors(model)
 
 
 def describe_sizes(model: nn.Module) -> dict[str, Any]:
-    """What a cut may have changed: shapes, attributes such as `num_heads`, and whole layers."""
+    """What a cut may have changed: shapes, attributes such as `num_heads`, and whole layers.
+    For a stock `transformers` model, also how to build it."""
     shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
-    return {"shapes": shapes, "attributes": integer_attributes(model), "stubs": stubs_in(model)}
+    blueprint = Blueprint.of(model)
+    return {
+        "shapes": shapes,
+        "attributes": integer_attributes(model),
+        "stubs": stubs_in(model),
+        "transformers": blueprint.to_json() if blueprint else None,
+        "portable": blueprint is not None and states_sizes(blueprint, model),
+    }
 
 
 def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
@@ -62,8 +86,8 @@ def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
 def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
     """The saved network, in eval mode.
 
-    `model` is an instance of the original class, with any weights, and is left unchanged. A zoo
-    network that the command line saved needs none.
+    `model` is an instance of the original class, with any weights, and is left unchanged. A stock
+    `transformers` model needs none, nor does a zoo network that the command line saved.
     """
     folder = Path(folder)
     recipe = read_json(folder / RECIPE_FILE)
@@ -72,17 +96,31 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
         return _rebuild(folder, recipe, tensors, model)
 
 
+def _instance(folder: Path, recipe: dict[str, Any], model: nn.Module | None) -> nn.Module:
+    """A module of the saved class that is ours to change."""
+    stock = recipe.get("transformers")
+    if model is not None:
+        given = Blueprint.of(model) if stock and recipe.get("portable") else None
+        if given is None or given.architecture != stock["architecture"]:
+            return clone(model)
+        # A portable cut has a config of its own, and perhaps fewer layers than the instance.
+        saved = Blueprint.from_json({**stock, "implementations": {}})
+        return replace(saved, implementations=given.implementations).build().to(device_of(model))
+    if stock:
+        return Blueprint.from_json(stock).build()
+    if recipe["network"]:
+        with seeded(0):
+            return build_network(NetworkSpec(**recipe["network"]))
+    raise InputError(
+        f"{folder} holds your own class, or a model that its config does not describe. "
+        "Pass an instance as `model=`."
+    )
+
+
 def _rebuild(
     folder: Path, recipe: dict[str, Any], tensors: dict[str, Tensor], model: nn.Module | None
 ) -> nn.Module:
-    if model is not None:
-        model = clone(model)
-    elif recipe["network"]:
-        with seeded(0):
-            model = build_network(NetworkSpec(**recipe["network"]))
-    else:
-        raise InputError(f"{folder} holds your own class. Pass an instance as `model=`.")
-
+    model = _instance(folder, recipe, model)
     put_stubs(model, recipe.get("stubs", {}))
     shapes, own = recipe["shapes"], named_tensors(model)
     if differing := shapes.keys() ^ own.keys():

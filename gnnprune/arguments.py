@@ -1,0 +1,58 @@
+"""Checks on the Python API's arguments, and the state that each call runs in."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import signature
+from typing import Any
+
+from gnnprune.settings import SettingsError, did_you_mean
+from pruning import Budget
+from trainloop import InputError, exclusive, progress_if
+
+
+def kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[type[Budget], Any]:
+    """The one kind that was given, and its value. `options` are the kinds' `own_keywords`."""
+    kinds = {kind.keyword: kind for kind in Budget.kinds.values()}
+    given = [(kinds[keyword], value) for keyword, value in fractions.items() if value is not None]
+    if len(given) != 1 or (isinstance(given[0][1], list | tuple) and not given[0][1]):
+        raise InputError(f"Give exactly one of {', '.join(f'{keyword}=' for keyword in kinds)}.")
+    for keyword, kind in kinds.items():
+        for option in kind.own_keywords:
+            if options.get(option) and kind is not given[0][0]:
+                raise InputError(f"{option}= goes with {keyword}=.")
+    return given[0]
+
+
+class _UnknownKeyword(TypeError, InputError):
+    pass
+
+
+def check_keywords(
+    function: Callable[..., Any], given: Iterable[str], extra: Iterable[str]
+) -> None:
+    known = [*signature(function).parameters, *extra]
+    if unknown := next((keyword for keyword in given if keyword not in known), None):
+        hint = did_you_mean(unknown, known)
+        raise _UnknownKeyword(f"{function.__name__} does not take {unknown}=.{hint}")
+
+
+def rereadable(data: Iterable[Any], epochs: int) -> Iterable[Any]:
+    if not isinstance(data, Iterator):
+        return data
+    if epochs > 1:
+        raise InputError(
+            f"{epochs} epochs need data that can be read again, such as a DataLoader or a list. "
+            "A generator can be read only once."
+        )
+    # The schedule needs the number of steps before the first one.
+    return list(data)
+
+
+@contextmanager
+def entered(progress: bool | None = None) -> Iterator[None]:
+    """Settings cannot import `InputError`, which comes with torch. Callers catch only that one."""
+    try:
+        with exclusive(), progress_if(progress):
+            yield
+    except SettingsError as error:
+        raise InputError(str(error)) from None

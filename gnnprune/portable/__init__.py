@@ -1,0 +1,1 @@
+"""Stock `transformers` models: building one from its config, and the cuts that a config states."""
