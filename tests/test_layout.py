@@ -18,6 +18,7 @@ LAYOUT = {
         *("*", "commands", "runs", "pipeline", "results", "portable", "reports", "zoo"),
         *("data", "settings bundled"),
     ],
+    "gnnprune.data": ["text", "*"],
     "gnn": ["*"],
     "quant": ["*", "bits", "rounding", "network"],
     "pruning": ["search", "recovery", "removal", "*"],

@@ -125,17 +125,31 @@ class Batches:
 
 
 def unpack_for(model: nn.Module, unpack: Unpack | None) -> Unpack | None:
-    """The user's `unpack`, or else one that also reads a detector's lists of images.
+    """The user's `unpack`, or else one that also reads a detector's lists of images, or a data
+    set's column `label`.
 
     Tensors (3, H, W) for a forward that takes one argument are taken as such a list. They
     are padded to one size and stacked, as detectors do themselves.
     """
-    parameters = inspect.signature(model.forward).parameters.values()
-    if unpack or [p.kind for p in parameters if p.default is p.empty] != [
-        inspect.Parameter.POSITIONAL_OR_KEYWORD
-    ]:
+    parameters = inspect.signature(model.forward).parameters
+    required = [p.kind for p in parameters.values() if p.default is p.empty]
+    stacks = required == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    renames = "labels" in parameters and "label" not in parameters
+    if unpack or not (stacks or renames):
         return unpack
-    return _stack_images
+    return _Unpacking(stacks, renames)
+
+
+@dataclass(frozen=True)
+class _Unpacking:
+    stacks_images: bool
+    renames_label: bool
+
+    def __call__(self, raw: Any) -> Any:
+        if self.renames_label and isinstance(raw, Mapping) and "labels" not in raw:
+            # Hugging Face's collators do this, and torch's does not.
+            return {"labels" if key == "label" else key: value for key, value in raw.items()}
+        return _stack_images(raw) if self.stacks_images else raw
 
 
 def _stack_images(raw: Any) -> Any:

@@ -82,7 +82,18 @@ def both_ends(
 
 
 def with_largest_samples(batches: Iterable[Batch]) -> Batch:
-    return max(batches, key=lambda batch: batch.inputs[0][0].numel())
+    return max(batches, key=_sample_size)
+
+
+def with_typical_samples(batches: Sequence[Batch]) -> Batch:
+    """The batch that holds the sample of median size."""
+    ordered = [batch for batch in sorted(batches, key=_sample_size) for _ in range(len(batch))]
+    return ordered[(len(ordered) - 1) // 2]
+
+
+def _sample_size(batch: Batch) -> int:
+    """Of all the inputs, since a collator may put a column of row numbers first."""
+    return sum(x.shape[1:].numel() for x in batch.inputs if batch.is_per_sample(x))
 
 
 class RandomBatches:

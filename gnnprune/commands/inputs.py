@@ -1,7 +1,9 @@
 """The network, weights and data that a command works on."""
 
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +11,16 @@ from torch import Tensor, nn
 from gnnprune import bundled
 from gnnprune.commands.terminal import warn
 from gnnprune.data import Dataset, ImageBatches, Preprocessing, open_dataset
+from gnnprune.data.images import image_batch
+from gnnprune.data.labels import ModelClasses
+from gnnprune.data.rows import RowBatches
+from gnnprune.data.text.batches import TextBatches
+from gnnprune.data.text.opening import open_texts
+from gnnprune.data.text.tables import TEXT_SUFFIXES
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.prune_stage import analyse_model
 from gnnprune.results.saved import Origin
-from gnnprune.settings import Common, is_user_code
+from gnnprune.settings import IMAGE_OPTIONS, TEXT_OPTIONS, Common, flag, hub_id, is_user_code
 from gnnprune.zoo import (
     Architecture,
     Checkpoint,
@@ -20,7 +28,9 @@ from gnnprune.zoo import (
     find_architecture,
     spec_from_weights,
 )
+from gnnprune.zoo.hub import HubModel
 from gnnprune.zoo.preprocessing import choose_preprocessing, input_channels
+from gnnprune.zoo.text_models import text_use
 from graphs import explain
 from pruning import Analysis
 from trainloop import (
@@ -29,28 +39,41 @@ from trainloop import (
     InputError,
     Task,
     class_logits,
+    feed_copy,
     find_task,
     pick_device,
+    run_or_explain,
     seeded,
     working_copy,
 )
 
-_CHECKED_IMAGES = 128
+Samples = TypeVar("Samples", bound=RowBatches)
+
+_CHECKED_SAMPLES = 128
 # How far from chance to perfect a working classifier is sure to be.
 _CLEARLY_ABOVE_CHANCE = 0.15
+_WHY_CHANCE = {
+    ImageBatches.unit: "The preprocessing is probably wrong: check --mean, --std, --image-size and "
+    "--classes.",
+    TextBatches.unit: "The labels are probably numbered in another order: check --classes and "
+    "--label-column.",
+}
 
 
 @dataclass(frozen=True)
-class NetworkAndData:
-    """`weights` says where they came from, and is None while they are random."""
+class NetworkAndData(Generic[Samples]):
+    """`weights` says where they came from, and is None while they are random. `unit` says what a
+    sample is, and `place` where in the data the splits lie."""
 
     model: nn.Module
     weights: str | None
-    train: ImageBatches
-    test: ImageBatches
+    train: Samples
+    test: Samples
     origin: Origin
     settings: Common
     task: Task = field(default_factory=Classification)
+    unit: str = ImageBatches.unit
+    place: str = ""
 
     def calibration(self, size: int | None = None) -> Calibration:
         size, seed = size or self.settings.calibration, self.settings.seed
@@ -73,55 +96,118 @@ class NetworkAndData:
         return analyse_model(self.model, calibration, keep, max_layer_ratio).check_prunable()
 
     def describe_data(self) -> str:
-        name = self.settings.data
+        name, train, test = self.settings.data, len(self.train.rows), len(self.test.rows)
         name = "demo, a sample of Fashion-MNIST (Zalando Research)" if name == "demo" else name
-        sizes = f"{len(self.train.rows):,} training and {len(self.test.rows):,} test images"
+        drawn = " drawn at random" if test == self.settings.test_samples else ""
+        parts = [f"{name}: {train:,} training and {test:,} test {self.unit}{drawn}", self.place]
         if not isinstance(self.task, Classification):
-            return f"{name}: {sizes}, for the task '{self.task.name}'"
-        unlabelled = ", unlabelled: accuracy is agreement with the original"
-        return f"{name}: {sizes}{unlabelled if self.test.labels is None else ''}"
+            parts.append(f"for the task '{self.task.name}'")
+        elif self.test.labels is None:
+            parts.append("unlabelled: accuracy is agreement with the original")
+        return ", ".join(filter(None, parts))
 
     def labelled_by(self, model: nn.Module) -> "NetworkAndData":
         """Unlabelled images take the class that this model gives them."""
-        labelled = self.train.labels is not None and self.test.labels is not None
-        if labelled or not isinstance(task := self.task, Classification):
+        train, test, task = self.train, self.test, self.task
+        if not (isinstance(train, ImageBatches) and isinstance(test, ImageBatches)):
             return self
-        teacher, device = working_copy(model), pick_device(self.settings.device)
+        labelled = train.labels is not None and test.labels is not None
+        if labelled or not isinstance(task, Classification):
+            return self
+        teacher = working_copy(model)
 
         @torch.no_grad()
         def label(images: Tensor) -> Tensor:
-            return task.logits(teacher(images.to(device, copy=True))).argmax(1).cpu()
+            return (
+                task.logits(feed_copy(teacher, image_batch(images, train.keyword))).argmax(1).cpu()
+            )
 
-        train, test = (replace(split, labeller=label) for split in (self.train, self.test))
+        train, test = (replace(split, labeller=label) for split in (train, test))
         return replace(self, train=train, test=test)
 
     def warn_if_near_chance(self) -> None:
         if self.weights is None or self.train.labels is None:
             return
-        few = self.train.sample(_CHECKED_IMAGES, self.settings.seed)
+        few = self.train.sample(_CHECKED_SAMPLES, self.settings.seed)
         accuracy, chance = (
             self.task.measure(self.model, few).value,
             100 / len(self.origin.classes or "1"),
         )
         if accuracy < chance + _CLEARLY_ABOVE_CHANCE * (100 - chance):
             warn(
-                f"the original scores {accuracy:.0f}% on {len(few.rows)} training images, which is "
-                "near chance. The preprocessing is probably wrong: check --mean, --std, "
-                "--image-size and --classes."
+                f"the original scores {accuracy:.0f}% on {len(few.rows)} training {few.unit}, "
+                f"which is near chance. {_WHY_CHANCE[few.unit]}"
             )
 
 
 def open_inputs(settings: Common, *, random_weights: bool = False) -> NetworkAndData:
     device = pick_device(settings.device)
     architecture = find_architecture(str(settings.net))
+    hub = architecture.hub
+    _check_options(settings, reads_text=bool(hub and hub.reads_text))
     checkpoint, weights = (None, None) if random_weights else _checkpoint(architecture, settings)
+    if hub and hub.reads_text:
+        inputs: NetworkAndData = _with_text(hub, checkpoint, weights, settings, random_weights)
+    else:
+        inputs = _with_images(architecture, checkpoint, weights, settings, random_weights)
+    inputs.model.to(device)
+    if settings.test_samples and settings.test_samples < len(inputs.test.rows):
+        test = inputs.test.sample(settings.test_samples, settings.split_seed or 0)
+        inputs = replace(inputs, test=test)
+    inputs.warn_if_near_chance()
+    return inputs.labelled_by(inputs.model)
+
+
+def _check_options(settings: Common, *, reads_text: bool) -> None:
+    reads, unused = ("text", IMAGE_OPTIONS) if reads_text else ("images", TEXT_OPTIONS)
+    if given := [flag(name) for name in unused if getattr(settings, name)]:
+        raise InputError(f"{given[0]} has no use: {settings.net} reads {reads}.")
+    data = str(settings.data)
+    if not reads_text and (hub_id(data) or Path(data).suffix.lower() in TEXT_SUFFIXES):
+        raise InputError(
+            f"{settings.net} reads images, which come from a folder or an .npz. --data {data} is "
+            "for a model of text, --net hf:ID_OR_FOLDER."
+        )
+
+
+def _with_text(
+    hub: HubModel,
+    checkpoint: Checkpoint | None,
+    weights: str | None,
+    settings: Common,
+    random: bool,
+) -> NetworkAndData[TextBatches]:
+    with seeded(settings.seed):
+        model = hub.build() if checkpoint or random else hub.fetch()
+    if checkpoint:
+        checkpoint.load_into(model)
+    elif not random:
+        weights = f"published for {hub.name}"
+    use = text_use(hub, model, settings)
+    train, test, place = open_texts(settings, use)
+    # A model may read fewer tokens than its files say, and that must not show only at the test.
+    longest = max((train, test), key=lambda split: int(split.sequences.lengths.max()))
+    run_or_explain(model, longest.batch(longest.sequences.lengths.argmax()[None]))
+    length = use.tokenizing.length
+    spec = NetworkSpec(hub.name, len(use.classes), (int(length),) if length < math.inf else ())
+    origin = Origin(spec, use.classes or None)
+    return NetworkAndData(model, weights, train, test, origin, settings, use.task, use.unit, place)
+
+
+def _with_images(
+    architecture: Architecture,
+    checkpoint: Checkpoint | None,
+    weights: str | None,
+    settings: Common,
+    random_weights: bool,
+) -> NetworkAndData[ImageBatches]:
     data_dir = Path(settings.data_dir or "data")
     dataset = open_dataset(str(settings.data), data_dir, settings.split_seed or 0, settings.classes)
 
-    published = architecture.published
-    classes = (
-        len(dataset.classes) if len(dataset.classes) > 1 else published.classes if published else 2
-    )
+    published, hub = architecture.published, architecture.hub
+    classes = len(dataset.classes)
+    if hub or classes < 2:
+        classes = published.classes if published else 2
     spec = _spec(
         architecture, classes, dataset, choose_preprocessing(architecture, dataset, settings)
     )
@@ -135,16 +221,19 @@ def open_inputs(settings: Common, *, random_weights: bool = False) -> NetworkAnd
             model, weights = _download(architecture), f"published for {spec.name}"
 
     preprocessing = choose_preprocessing(architecture, dataset, settings, input_channels(model))
-    train, test = dataset.batches(preprocessing)
     spec = _spec(architecture, spec.classes, dataset, preprocessing)
-    images = _first_image(dataset, preprocessing)
-    task, names = _task_and_classes(model.float().eval(), images, dataset, spec, settings.task)
-    if not isinstance(task, Classification):
-        train, test = (replace(split, labels=None) for split in (train, test))
+    images = image_batch(_first_image(dataset, preprocessing), architecture.keyword)
+    named = settings.task or (hub.task if hub else None)
+    task, names = _task_and_classes(model.float().eval(), images, dataset, spec, named)
+    if hub and names and not settings.classes:
+        names, own = hub.classes, dataset.classes if len(dataset.classes) > 1 else ()
+        dataset = dataset.renumbered(ModelClasses(names).of_ordered(own, str(settings.data)), names)
+    train, test = (
+        replace(split, labels=split.labels if names else None, keyword=architecture.keyword)
+        for split in dataset.batches(preprocessing)
+    )
     origin = Origin(None if is_user_code(spec.name) else spec, names, preprocessing)
-    inputs = NetworkAndData(model.to(device), weights, train, test, origin, settings, task)
-    inputs.warn_if_near_chance()
-    return inputs.labelled_by(model)
+    return NetworkAndData(model, weights, train, test, origin, settings, task)
 
 
 def _checkpoint(
@@ -182,18 +271,18 @@ def _spec(
 
 @torch.no_grad()
 def _task_and_classes(
-    model: nn.Module, images: Tensor, dataset: Dataset, spec: NetworkSpec, named: str | None
+    model: nn.Module, images: Batch, dataset: Dataset, spec: NetworkSpec, named: str | None
 ) -> tuple[Task, tuple[str, ...]]:
     """An image's only label is its class, so no other task has labels or class names."""
     try:
-        output = model(images.clone())
+        output = feed_copy(model, images)
     except Exception as error:  # The user's forward may raise anything.
         shape = "x".join(map(str, spec.input_shape))
         raise InputError(f"{spec.name} does not fit {shape} images: {explain(error)}") from error
     # Images without labels take the original's, so class scores are enough to show a classifier.
     labels = torch.zeros(len(images), dtype=torch.long)
     sample = [
-        Batch((images,), target=None if class_logits(output, labels) is None or named else labels)
+        replace(images, target=None if class_logits(output, labels) is None or named else labels)
     ]
     task, names = (
         find_task(model, sample, named),

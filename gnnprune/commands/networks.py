@@ -9,10 +9,13 @@ import torch
 from torch import nn
 
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.data.images import image_batch
 from gnnprune.results.saved import RECIPE_FILE, load
-from gnnprune.settings import Common, InspectSettings
+from gnnprune.settings import Common, InspectSettings, ProfileSettings
 from gnnprune.zoo import NetworkSpec, find_architecture, load_weights
-from trainloop import Batch, InputError, pick_device, read_json, seeded
+from gnnprune.zoo.text_models import random_text
+from graphs import Signature
+from trainloop import Batch, InputError, pick_device, read_json, reading, seeded
 
 _CLASSES = 10
 
@@ -21,8 +24,15 @@ def saved_source(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     """The network and the preprocessing that a saved model was made with."""
     recipe = read_json(folder / RECIPE_FILE)
     if not recipe.get("network") and "net" not in given:
+        if recipe.get("transformers"):
+            raise InputError(
+                f"{folder} holds no tokenizer or image processor. Name the model that it was made "
+                "from, with --net hf:ID_OR_FOLDER."
+            )
         raise InputError(f"{folder} holds your own class. Name it with --net path/file.py:Class.")
     source = {"net": recipe["network"]["name"]} if recipe.get("network") else {}
+    if len(shape := (recipe.get("network") or {}).get("input_shape", ())) == 1:
+        source["max_length"] = shape[0]
     if images := recipe.get("preprocessing"):
         source |= {"mean": images["mean"], "std": images["std"], "image_size": images["crop"]}
     return source
@@ -34,6 +44,23 @@ def open_saved(settings: Common, folder: str) -> NetworkAndData:
     return replace(inputs, model=model, weights=folder).labelled_by(model)
 
 
+def saved_example(folder: Path) -> Batch:
+    """Zeros, in the form of the inputs that a saved model was made with."""
+    with reading(recipe := folder / RECIPE_FILE):
+        return Signature.from_json(read_json(recipe)["inputs"]).example
+
+
+def open_stock(settings: ProfileSettings, samples: int) -> tuple[nn.Module, list[Batch]]:
+    """The saved `transformers` model, and noise. Without a tokenizer, all tokens are the first."""
+    folder = Path(str(settings.model))
+    with seeded(settings.seed):
+        example = saved_example(folder).resized(samples)
+        noise = example.map(lambda x: torch.randn_like(x) if x.is_floating_point() else x)
+    masks = {name: torch.ones_like(x) for name, x in noise.kwargs.items() if name.endswith("_mask")}
+    model = load(folder).to(pick_device(settings.device))
+    return model, [replace(noise, kwargs=noise.kwargs | masks)]
+
+
 def open_without_data(settings: InspectSettings, samples: int) -> tuple[nn.Module, list[Batch]]:
     """The network with `--weights` or random ones, and noise of `--input-shape`."""
     architecture, shape = find_architecture(str(settings.net)), settings.input_shape
@@ -43,7 +70,10 @@ def open_without_data(settings: InspectSettings, samples: int) -> tuple[nn.Modul
         model = architecture.build(
             NetworkSpec(architecture.name, classes, (channels, height, width))
         )
-        sample = [Batch((torch.randn(samples, *shape),))]
+        if (hub := architecture.hub) and hub.reads_text:
+            sample = [random_text(hub, model, samples, shape)]
+        else:
+            sample = [image_batch(torch.randn(samples, *shape), architecture.keyword)]
     if settings.weights:
         load_weights(model, Path(settings.weights), allow_pickle=settings.allow_pickle)
     return model.to(pick_device(settings.device)), sample

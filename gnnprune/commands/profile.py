@@ -9,15 +9,24 @@ from torch import nn
 
 from energy import METERING_SAMPLES, Bench, find_hardware
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.commands.networks import check_one_input, open_saved, open_without_data, saved_source
+from gnnprune.commands.networks import (
+    check_one_input,
+    open_saved,
+    open_stock,
+    open_without_data,
+    saved_example,
+    saved_source,
+)
 from gnnprune.commands.terminal import say
+from gnnprune.pipeline.measure_stage import typical_signature
+from gnnprune.reports.text import describe_sizes_timed
 from gnnprune.results.profile_files import PROFILE_FILES, write_profile
 from gnnprune.results.profiling import count_costs, with_times
 from gnnprune.results.saved import RECIPE_FILE, load
 from gnnprune.runs.folders import canonical, check_absent, new_folder
 from gnnprune.settings import DEFAULT_SOURCE, ProfileSettings
 from graphs import Signature
-from trainloop import Batch, read_json, reading
+from trainloop import Batch, read_json
 
 _TRACE_FILE = "trace.json"
 _NOISE = "The inputs are noise, so the counts of zeros mean little. --data gives real ones."
@@ -27,21 +36,30 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     given = canonical(given)
     check_one_input(given)
     check_absent(out, (*PROFILE_FILES, _TRACE_FILE))
-    saved = saved_source(Path(given["model"]), given) if "model" in given else {}
+    only_saved = "model" in given and not given.keys() & {"data", "input_shape"}
+    # A stock model's folder holds its config, so then nothing is asked of `--net`.
+    stock = only_saved and bool(read_json(Path(given["model"]) / RECIPE_FILE).get("transformers"))
+    saved = saved_source(Path(given["model"]), given) if "model" in given and not stock else {}
     settings = ProfileSettings(**{**DEFAULT_SOURCE, **saved, **given})
-    if settings.model and not given.keys() & {"data", "input_shape"}:
-        with reading(recipe := Path(settings.model) / RECIPE_FILE):
-            example = Signature.from_json(read_json(recipe)["inputs"]).example
-            settings = replace(settings, input_shape=tuple(example.inputs[0].shape[1:]))
+    if only_saved:
+        example = saved_example(Path(given["model"]))
+        settings = replace(settings, input_shape=tuple(example.inputs[0].shape[1:]))
     hardware, bench = (
         find_hardware(settings.hardware),
         Bench(settings.runtime or "onnxruntime", settings.latency_batch),
     )
-    model, sample, note = _open(settings)
+    model, sample, note = (
+        (*open_stock(settings, METERING_SAMPLES), _NOISE) if stock else _open(settings)
+    )
 
     costs = count_costs(model, sample, hardware, settings.bits)
-    folder = Path(out) if out else new_folder("profile", str(settings.net))
-    profile = with_times(costs, model, Signature.of(sample), bench, folder / _TRACE_FILE)
+    folder = (
+        Path(out) if out else new_folder("profile", str(settings.model if stock else settings.net))
+    )
+    typical = typical_signature(sample)
+    profile = with_times(costs, model, typical, bench, folder / _TRACE_FILE)
+    sizes = describe_sizes_timed(typical.example, Signature.of(sample).example)
+    profile = replace(profile, timing=profile.timing + sizes)
     write_profile(folder, profile)
     say(f"{profile}\n{note}\nFiles:   {folder}")
 

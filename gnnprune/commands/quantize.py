@@ -15,6 +15,7 @@ from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
 from gnnprune.pipeline.quantize_stage import QuantizeStage, quantizer_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
+from gnnprune.reports.text import describe_quality
 from gnnprune.results.saved import ONNX_FILE
 from gnnprune.runs.folders import Run, canonical, find_earlier, hold_run
 from gnnprune.settings import DEFAULT_SOURCE, QuantizeSettings
@@ -22,12 +23,13 @@ from graphs import run as run_program
 from quant import (
     Outcome,
     expected_outcome,
-    judge,
     read_sensitivities,
     sensitivity_file,
     write_sensitivities,
 )
-from trainloop import Batch, Measurement, device_of, read_json, track, write_json
+from trainloop import Measurement, feed_copy, read_json, track, write_json
+
+_SHOWN_AS_ACCURACY = ("accuracy", "top-1 agreement")
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
@@ -78,8 +80,8 @@ def _sweep(
         stage.quantizing.sensitivities = read_sensitivities(files)
     found = stage.quantizing.sensitivities
     write_sensitivities(this.folder, found)
-    test, rows = _Test(inputs, stage), []
-    say(f"original: {test.outcome(None)[1].value:.2f}%")
+    rows = []
+    say(f"original: {describe_quality(_test(None, inputs, stage)[1])}")
     for target, number, policy in sweep_policies(
         stage.quantizing.problem, targets, settings, settings.seed
     ):
@@ -91,37 +93,35 @@ def _sweep(
             )
             result.save(folder)
             result.export_onnx(folder / ONNX_FILE)
-            report, (measured, quality) = result.quantization, test.outcome(result.model)
-            write_json(figures, {"bits": report.bits, "measured": asdict(measured)})
-            say(f"{name}: {quality.value:.2f}%, {report.set_bits or 0:.3f} set bits per weight")
+            report, (measured, quality) = result.quantization, _test(result.model, inputs, stage)
+            others = {} if quality.name in _SHOWN_AS_ACCURACY else {quality.name: quality.value}
+            write_json(
+                figures, {"bits": report.bits, "measured": asdict(measured), "others": others}
+            )
+            ones = f"{report.set_bits or 0:.3f} set bits per weight"
+            say(f"{name}: {describe_quality(quality)}, {ones}")
         stored, achieved = read_json(figures), stage.quantizing.problem.compression(policy)
         expected = expected_outcome(found, policy) if len(found.precisions) > 1 else None
         measured = Outcome(**stored["measured"])
-        rows.append(
-            PolicyRow(target, number, achieved, stored["bits"], expected, measured, str(folder))
-        )
+        row = PolicyRow(target, number, achieved, stored["bits"], expected, measured, str(folder))
+        rows.append(replace(row, others=stored.get("others", {})))
         write_policies(this.folder, rows)
     return rows
 
 
-class _Test:
-    """Scores networks on the test split, with the loss that the sensitivities use."""
-
-    @torch.no_grad()
-    def __init__(self, inputs: NetworkAndData, stage: QuantizeStage) -> None:
-        self.inputs, self.task = inputs, stage.quantizing.task
-        self.labels, self.references = [], []
-        for batch in track(inputs.test, "testing the original"):
-            self.references.append(run_program(stage.quantizing.program, batch))
-            self.labels.append(Batch((torch.empty(len(batch)),), target=batch.target))
-
-    @torch.no_grad()
-    def outcome(self, model: nn.Module | None) -> tuple[Outcome, Measurement]:
-        """None stands for the float network."""
-        outputs = self.references
-        if model is not None:
-            batches = track(self.inputs.test, "testing")
-            outputs = [batch.to(device_of(model)).feed(model) for batch in batches]
-        outcome = judge(outputs, self.references, self.labels, self.task)
-        observations = map(self.task.observe, outputs, self.references, self.labels)
-        return outcome, self.task.summarise(list(observations))
+@torch.no_grad()
+def _test(
+    model: nn.Module | None, inputs: NetworkAndData, stage: QuantizeStage
+) -> tuple[Outcome, Measurement]:
+    """On the test split, with the loss that the sensitivities use. None stands for the float
+    network. Its outputs are computed again each time, since all of them may not fit in memory."""
+    task, observations, hits, distance = stage.quantizing.task, [], [], 0.0
+    for batch in track(inputs.test, "testing"):
+        reference = run_program(stage.quantizing.program, batch)
+        output = reference if model is None else feed_copy(model, batch)
+        distance += len(batch) * float(task.distance(output, reference, batch))
+        observations.append(task.observe(output, reference, batch))
+        if (own := task.hits(output, reference, batch)) is not None:
+            hits.append(own.cpu())
+    accuracy = 100 * float(torch.cat(hits).double().mean()) if hits else None
+    return Outcome(accuracy, distance / len(inputs.test.rows)), task.summarise(observations)

@@ -15,7 +15,7 @@ _MOST_VALIDATION = 1000
 def quantized_training(
     settings: QuantizationSettings, inputs: NetworkAndData, run: Run, name: str
 ) -> Training | None:
-    """Training leaves out up to a tenth of the training images, and validates on those."""
+    """Training leaves out up to a tenth of the training samples, and validates on those."""
     if not settings.training_epochs:
         return None
     size = max(1, min(_MOST_VALIDATION, len(inputs.train.rows) // 10))
@@ -29,7 +29,7 @@ def quantized_training(
         accuracy, distance = meters.get("valid/acc"), meters["valid/data_loss"]
         figure = f"a distance of {distance:.4g}" if accuracy is None else f"{accuracy:.2f}%"
         say(
-            f"{name}, epoch {epoch + 1}: {figure} on held-out training images. "
+            f"{name}, epoch {epoch + 1}: {figure} on held-out training {inputs.unit}. "
             f"The best epoch is {meters['valid/best_epoch']:.0f}."
         )
 

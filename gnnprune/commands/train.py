@@ -6,6 +6,7 @@ from typing import Any
 
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.commands.terminal import say
+from gnnprune.data import ImageBatches
 from gnnprune.pipeline.original import train_original
 from gnnprune.pipeline.scoring import fit_scorer, starting_scorer
 from gnnprune.reports.curves import Curves
@@ -37,6 +38,8 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     settings = TrainSettings(**{**defaults, **given})
     starting_scorer(settings, settings.seed)
     inputs = open_inputs(settings, random_weights=bool(settings.train_original))
+    if inputs.weights is None and not isinstance(inputs.train, ImageBatches):
+        raise InputError("--train-original trains networks of images, and not models of text.")
     if inputs.weights is None and inputs.train.labels is None:
         raise InputError(
             f"{settings.data} has no labels to train the original on, for the task "

@@ -1,4 +1,4 @@
-"""Image data sets: the demo, torchvision's, folders and arrays."""
+"""Data sets. Images are the demo, torchvision's, folders and arrays, and `text` has the rest."""
 
 from gnnprune.data.images import ImageBatches, Preprocessing
 from gnnprune.data.sources import canonical_name, open_dataset

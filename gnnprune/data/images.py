@@ -2,25 +2,30 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from gnnprune.data.rows import RowBatches
 from trainloop import Batch, own_rows
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Resize the shorter side, crop the centre, scale to [0, 1], then normalise each channel."""
+    """Resize the shorter side, crop the centre, scale to [0, 1], then normalise each channel.
+
+    To `stretch` is to resize both sides, whatever that does to the shapes in the image.
+    """
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
     resize: int | None = None
     crop: int | None = None
     interpolation: str = "bilinear"
+    stretch: bool = False
 
 
 # For networks that bring none of their own: Fashion-MNIST's statistics, and ImageNet's.
@@ -35,11 +40,11 @@ class Pixels(Protocol):
 
 
 @dataclass(frozen=True)
-class ImageBatches:
-    """Re-iterable batches of the images `rows`. Shuffling and augmentation use torch's seed.
+class ImageBatches(RowBatches):
+    """Without `labels`, the `labeller` gives them. Augmentation uses torch's seed. The network
+    takes the images as its first argument, or by `keyword`."""
 
-    Without `labels`, the `labeller` gives them. Under `torchrun`, ranks share each training batch.
-    """
+    unit: ClassVar[str] = "images"
 
     pixels: Pixels
     labels: Tensor | None
@@ -49,6 +54,7 @@ class ImageBatches:
     batch_size: int = 64
     training: bool = False
     labeller: Callable[[Tensor], Tensor] | None = None
+    keyword: str | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return math.ceil(len(self.rows) / self.batch_size)
@@ -60,9 +66,9 @@ class ImageBatches:
             chosen = chosen[own_rows(len(chosen), at_least=2)] if self.training else chosen
             images = self.images(chosen)
             if self.labels is not None:
-                yield Batch((images,), target=self.labels[chosen])
+                yield image_batch(images, self.keyword, self.labels[chosen])
             else:
-                yield Batch((images,), target=self.labeller(images) if self.labeller else None)
+                yield image_batch(images, self.keyword, self.labeller and self.labeller(images))
 
     def images(self, rows: Tensor) -> Tensor:
         pixels = augment(self.pixels[rows], self.mirror) if self.training else self.pixels[rows]
@@ -71,22 +77,9 @@ class ImageBatches:
         # The layout of the stored pixels would otherwise change how sums are rounded.
         return ((pixels / 255 - mean) / std).contiguous()
 
-    def own_share(self) -> "ImageBatches":
-        """This rank's images. Each belongs to exactly one rank."""
-        return replace(self, rows=self.rows[own_rows(len(self.rows))])
 
-    def without(self, others: "ImageBatches") -> "ImageBatches":
-        return replace(self, rows=self.rows[~torch.isin(self.rows, others.rows)])
-
-    def for_training(self, batch_size: int) -> "ImageBatches":
-        return replace(self, batch_size=batch_size, training=True)
-
-    def sample(self, size: int, seed: int) -> "ImageBatches":
-        """At most `size` of the images, drawn at random, since files are often sorted by class."""
-        order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(seed))
-        return replace(self, rows=self.rows[order[:size]])
-
-    in_random_order = sample
+def image_batch(images: Tensor, keyword: str | None, labels: Tensor | None = None) -> Batch:
+    return Batch((), {keyword: images}, labels) if keyword else Batch((images,), target=labels)
 
 
 def augment(images: Tensor, mirror: bool) -> Tensor:

@@ -7,13 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from gnnprune.bundled import DEMO_DATA
 from gnnprune.data.arrays import as_split, read_npz
 from gnnprune.data.folders import read_folder
 from gnnprune.data.splits import Dataset
-from gnnprune.settings import did_you_mean
+from gnnprune.settings import HUB_PREFIX, did_you_mean, hub_id
 from trainloop import InputError, read_text
 
 _TORCHVISION = {
@@ -27,12 +26,23 @@ _NAMES = ("demo", *_TORCHVISION)
 
 def canonical_name(data: str) -> str:
     """A known name in lower case, or an absolute path. `./cifar10` means the folder."""
+    if (source := hub_id(data)) is not None:
+        return canonical_hub_name(source)
     return data.lower() if data.lower() in _NAMES else str(Path(data).expanduser().resolve())
+
+
+def canonical_hub_name(source: str) -> str:
+    """An id as it is written, or a folder by its absolute path."""
+    if not source:
+        raise InputError(f"{HUB_PREFIX} needs an id or a folder after it.")
+    path = Path(source).expanduser()
+    is_path = path.exists() or source.startswith(("~", ".", "/"))
+    return HUB_PREFIX + (str(path.resolve()) if is_path else source)
 
 
 def open_dataset(data: str, data_dir: Path, seed: int = 0, classes: Sequence[str] = ()) -> Dataset:
     """`seed` splits data that has no test split. `classes` are in the network's order."""
-    name, order = canonical_name(data), _class_names(classes)
+    name, order = canonical_name(data), class_names(classes)
     path = Path(name)
     if name not in _NAMES and path.is_dir():
         return read_folder(path, seed, order)
@@ -48,7 +58,7 @@ def open_dataset(data: str, data_dir: Path, seed: int = 0, classes: Sequence[str
     return _in_order(dataset, order) if order else dataset
 
 
-def _class_names(given: Sequence[str]) -> tuple[str, ...]:
+def class_names(given: Sequence[str]) -> tuple[str, ...]:
     """From several names, from one list with commas, or from a file with a name on each line."""
     if len(given) == 1:
         is_file = os.path.isfile(given[0])  # noqa: PTH113 - pathlib raises on a long list of names
@@ -67,12 +77,7 @@ def _in_order(dataset: Dataset, order: tuple[str, ...]) -> Dataset:
         if not all(map(str.isdecimal, dataset.classes)) or len(order) < len(dataset.classes):
             raise InputError(f"--classes lacks '{min(set(dataset.classes) - set(order))}'.")
         return replace(dataset, classes=order)
-    numbers = torch.tensor([order.index(name) for name in dataset.classes])
-    train, test = (
-        split if split.labels is None else replace(split, labels=numbers[split.labels])
-        for split in (dataset.train, dataset.test)
-    )
-    return replace(dataset, train=train, test=test, classes=order)
+    return dataset.renumbered([order.index(name) for name in dataset.classes], order)
 
 
 def _from_torchvision(name: str, data_dir: Path) -> Dataset:

@@ -1,5 +1,6 @@
 """Data sets as they are stored, before any preprocessing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from gnnprune.data.images import ImageBatches, Preprocessing
+from gnnprune.data.rows import split_rows
 from trainloop import InputError
 
 TEST_NAMES = ("test", "val", "valid", "validation")
-_HELD_OUT = 0.2
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -32,13 +33,8 @@ class Split:
 
 def hold_out(whole: Split, seed: int, where: str) -> tuple[Split, Split]:
     """A training split, and a test split of a fifth of each class."""
-    order = torch.randperm(whole.count, generator=torch.Generator().manual_seed(seed))
-    if whole.labels is not None:
-        order = order[whole.labels[order].argsort(stable=True)]
-    tested = torch.arange(1, whole.count + 1) % round(1 / _HELD_OUT) == 0
-    if not tested.any():
-        raise InputError(f"{where} has only {whole.count} images, too few to hold some out.")
-    train, test = (replace(whole, rows=order[part].sort().values) for part in (~tested, tested))
+    rows = split_rows(whole.count, whole.labels, seed, where, ImageBatches.unit)
+    train, test = (replace(whole, rows=part) for part in rows)
     return train, test
 
 
@@ -68,6 +64,15 @@ class Dataset:
         )
         return train, test
 
+    def renumbered(self, numbers: Sequence[int], classes: tuple[str, ...]) -> "Dataset":
+        """With these `classes`, of which `numbers` gives the one for each present class."""
+        table = torch.tensor(numbers)
+        train, test = (
+            split if split.labels is None else replace(split, labels=table[split.labels])
+            for split in (self.train, self.test)
+        )
+        return replace(self, train=train, test=test, classes=classes)
+
 
 @dataclass(frozen=True)
 class _Resized:
@@ -91,4 +96,5 @@ class _Resized:
         from torchvision.transforms.v2 import InterpolationMode, functional
 
         mode = InterpolationMode(self.preprocessing.interpolation)
-        return functional.center_crop(functional.resize(image, [resize], mode), [crop])
+        size = [resize, resize] if self.preprocessing.stretch else [resize]
+        return functional.center_crop(functional.resize(image, size, mode), [crop])

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from energy import onnx_stopwatch, time_interleaved
+from gnnprune.pipeline.measure_stage import MeasureStage
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.results.saved import ONNX_FILE
 from graphs import export_onnx
-from pruning import Analysis
 
 
-def with_cpu_times(record: Record, folder: Path, analysis: Analysis, batch_size: int) -> Record:
+def with_cpu_times(record: Record, folder: Path, measuring: MeasureStage) -> Record:
     def file_of(run: BudgetRun, stage: str) -> Path:
         # Retraining changes no shape, so one file stands for the stages before and after it.
         kind = "quantized" if stage == "quantized" else "pruned"
@@ -19,9 +19,9 @@ def with_cpu_times(record: Record, folder: Path, analysis: Analysis, batch_size:
 
     with tempfile.TemporaryDirectory() as temporary:
         original = Path(temporary) / ONNX_FILE
-        export_onnx(analysis.model, analysis.signature, original)
+        export_onnx(measuring.analysis.model, measuring.analysis.signature, original)
         files = [original, *dict.fromkeys(file_of(r, s) for r in record.runs for s in r.stages)]
-        batch = analysis.signature.example.resized(batch_size)
+        batch = measuring.typical.example.resized(measuring.latency_batch)
         stopwatches = [onnx_stopwatch(file, batch) for file in files]
         times = dict(zip(files, time_interleaved(stopwatches), strict=True))
 

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gnnprune.data.images import ImageBatches
+from gnnprune.data.rows import RowBatches
 from trainloop import (
     Batch,
     EpochObserver,
@@ -38,7 +38,7 @@ PLAIN_SGD = Recipe()
 
 def train_original(
     model: nn.Module,
-    images: ImageBatches,
+    images: RowBatches,
     epochs: int,
     *,
     seed: int,
@@ -49,7 +49,7 @@ def train_original(
     """Train a classifier in place, in one cycle. The last epoch's weights are kept."""
 
     def objective(batch: Batch, step: Step) -> dict[str, Tensor]:
-        pixels = batch.args[0]
+        pixels = batch.inputs[0]
         if recipe.sides:
             pixels = F.interpolate(pixels, recipe.sides[step.epoch], mode="bicubic", antialias=True)
         # Some networks add side outputs in train mode, after the main one.

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import nn
 
-from gnnprune.data import ImageBatches
+from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.file_times import with_cpu_times
 from gnnprune.pipeline.layer_figures import break_down, ranked_layers
@@ -18,6 +18,7 @@ from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.reports.machine import describe_machine
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
+from gnnprune.reports.text import describe_quality, describe_sizes_timed
 from gnnprune.results import Pruned, Quantized, Result
 from gnnprune.results.profiling import Profile
 from gnnprune.results.saved import ONNX_FILE
@@ -44,7 +45,7 @@ class Sweep:
     pruning: PruneStage
     measuring: MeasureStage
     calibration: Calibration
-    train: ImageBatches
+    train: RowBatches
     settings: EvaluateSettings
     workspace: Workspace
     quantized_training: Callable[[str], Training | None]
@@ -71,9 +72,7 @@ class Sweep:
             record.write(folder)
         if is_leader():
             self.tell("Timing the ONNX files.")
-            record = with_cpu_times(
-                record, folder, self.pruning.analysis, self.settings.latency_batch
-            )
+            record = with_cpu_times(record, folder, self.measuring)
             record.write(folder)
         return record
 
@@ -157,7 +156,8 @@ class Sweep:
             scorer=sources["scorer"],
             machine=describe_machine(device_of(analysis.model)),
             timing=f"median per sample at batch {self.settings.latency_batch}, and the distance "
-            "between the quartiles; CPU: ONNX Runtime on one thread; GPU: PyTorch",
+            "between the quartiles; CPU: ONNX Runtime on one thread; GPU: PyTorch"
+            + describe_sizes_timed(self.measuring.typical.example, analysis.signature.example),
             energy_model=costs.hardware,
             uncounted=costs.uncounted,
             original=stage_of(quality, costs, analysis.coupling.count),
@@ -167,8 +167,7 @@ class Sweep:
 
     def _quality(self, label: str, model: nn.Module) -> Measurement:
         quality = self.measuring.quality(model, label)
-        others = "".join(f", {name} {value:.2f}%" for name, value in quality.others.items())
-        self.tell(f"{label}: {quality.value:.2f}%{others}")
+        self.tell(f"{label}: {describe_quality(quality)}")
         return quality
 
 

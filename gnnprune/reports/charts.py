@@ -37,7 +37,7 @@ def accuracy_against_costs(record: Record) -> Figure:
         _scale_costs(axes)
         axes.grid(color="#e8e8e8")
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel(f"Test {record.measure}, %")
+    panels[0].set_ylabel(f"Test {record.measure}, {record.unit}".removesuffix(", "))
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )

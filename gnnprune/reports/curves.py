@@ -13,7 +13,6 @@ from gnnprune.reports.record import Record
 from trainloop import is_leader, write_table
 
 _CHARTS = {
-    "Network accuracy": "accuracy",
     "Network number of parameters": "params",
     "Network CPU time": "cpu_ms",
     "Network GPU time": "gpu_ms",
@@ -56,13 +55,14 @@ def write_sweep(folder: Path, record: Record) -> None:
     """Each figure against the percentage removed. `pruned` is after retraining, if any."""
     finished = [run for run in record.runs if run.stages]
     curves = Curves(folder)
+    charts = {f"Network {'accuracy' if record.unit else record.measure}": "accuracy", **_CHARTS}
     for run in sorted(finished, key=lambda run: -run.budget.kept_fraction):
         stages = {
             "original": record.original,
             "pruned": run.stages.get("retrained", run.stages["pruned"]),
             "quantized": run.stages.get("quantized"),
         }
-        for chart, figure in _CHARTS.items():
+        for chart, figure in charts.items():
             values = {line: getattr(stage, figure, None) for line, stage in stages.items()}
             if measured := {line: v for line, v in values.items() if v is not None}:
                 curves.add(chart, 100 * (1 - run.budget.kept_fraction), measured)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gnnprune.reports.text import unit_of
 from pruning import Budget
 from trainloop import read_json, reading, write_json
 
@@ -20,7 +21,7 @@ COSTS = {
 
 @dataclass(frozen=True)
 class Stage:
-    """`accuracy` holds the record's `measure`, in percent, and `others` any further ones. Costs
+    """`accuracy` holds the record's `measure`, in its `unit`, and `others` any further ones. Costs
     are per sample. None means not measured."""
 
     accuracy: float
@@ -69,6 +70,10 @@ class Record:
     runs: tuple[BudgetRun, ...] = ()
     task: str = "classification"
     measure: str = "accuracy"
+
+    @property
+    def unit(self) -> str:
+        return unit_of(self.measure)
 
     @property
     def costs(self) -> dict[str, tuple[str, float]]:

@@ -20,7 +20,9 @@ _FAIR_RETURN = 0.6
 
 
 def closing_table(record: Record) -> str:
-    columns: dict[str, Callable[[Stage], str]] = {record.measure: lambda x: f"{x.accuracy:.2f}%"}
+    columns: dict[str, Callable[[Stage], str]] = {
+        record.measure: lambda x: f"{x.accuracy:.2f}{record.unit}"
+    }
     columns |= {name: show for name, show in _COLUMNS.items() if show(record.original)}
     stages = {"original": record.original}
     for run in record.runs:

@@ -5,6 +5,34 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from graphs import Part
+from trainloop import Batch, Measurement
+
+
+def unit_of(measure: str) -> str:
+    return "" if measure == "perplexity" else "%"
+
+
+def describe_quality(quality: Measurement) -> str:
+    """A figure that is no percentage comes with its name, as the further ones do."""
+    unit = unit_of(quality.name)
+    others = (f"{name} {value:.2f}{unit_of(name)}" for name, value in quality.others.items())
+    return ", ".join([f"{'' if unit else quality.name + ' '}{quality.value:.2f}{unit}", *others])
+
+
+def describe_sizes_timed(timed: Batch, counted: Batch) -> str:
+    """After a semicolon, the samples that costs are given for. Nothing for those of one size."""
+
+    def size(batch: Batch) -> str:
+        first = batch.inputs[0]
+        shape = "x".join(map(str, first.shape[1:]))
+        return f"size {shape}" if first.is_floating_point() else f"{shape} tokens"
+
+    if size(timed) != size(counted):
+        return (
+            f"; at the median of {size(timed)}, while MACs, energy, the layers' times and budgets "
+            f"are at the largest, {size(counted)}"
+        )
+    return "" if timed.inputs[0].is_floating_point() else f"; at {size(timed)}"
 
 
 def align(rows: Sequence[Sequence[str]]) -> str:

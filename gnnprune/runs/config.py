@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from gnnprune.settings import PER_NETWORK, Common, flag
+from gnnprune.settings import PER_NETWORK, Common, flag, hub_id
 from trainloop import (
     FORMAT,
     YAML_NULLS,
@@ -24,6 +24,7 @@ from trainloop import (
 
 CONFIG_FILE = "settings.yaml"
 _LIBRARIES = ("gnnprune", "torch", "torchvision", "torch_geometric", "numpy", "onnxruntime", "pulp")
+_HUB_LIBRARIES = ("transformers", "tokenizers", "datasets")
 _ABOUT_THE_FILE = ("format", "command", "versions")
 
 
@@ -36,7 +37,8 @@ def write_config(folder: Path, command: str, settings: Mapping[str, Any]) -> Non
                     options[name],
                     *(other.get(name, options[name]) for other in others),
                 ]
-    versions = {"python": platform.python_version(), **{n: _version(n) for n in _LIBRARIES}}
+    used = _LIBRARIES + (_HUB_LIBRARIES if hub_id(settings["net"]) else ())
+    versions = {"python": platform.python_version(), **{n: _version(n) for n in used}}
     content = {"format": FORMAT, "command": command, **options, "versions": versions}
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, allow_unicode=True)
     write_text(folder / CONFIG_FILE, text)

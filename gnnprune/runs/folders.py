@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from gnnprune.data import canonical_name
 from gnnprune.runs.config import CONFIG_FILE, write_config
 from gnnprune.settings import Common, flag, names_code
-from gnnprune.zoo import find_architecture
+from gnnprune.zoo.catalog import canonical_network
 from trainloop import TEMPORARY_PREFIX, InputError, agreed, read_json, reading, write_json
 
 RUNS = Path("runs")
@@ -84,7 +84,7 @@ def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
         return str(Path(path).expanduser().resolve())
 
     rules: dict[str, Callable[[Any], Any]] = {
-        "net": lambda name: find_architecture(name).name,
+        "net": canonical_network,
         "data": canonical_name,
         **dict.fromkeys(
             ("scorer", "init", "hardware"), lambda n: absolute(n) if Path(n).is_file() else n
@@ -159,7 +159,7 @@ def hold_run(command: str, settings: Common, out: str | None, earlier: Run | Non
 
 
 def new_folder(command: str, net: str) -> Path:
-    label = re.sub(r"[^\w.-]", "_", net.rpartition(":")[2])
+    label = re.sub(r"[^\w.-]", "_", re.split("[:/]", net)[-1])
     stem = f"{command}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         folder = RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")

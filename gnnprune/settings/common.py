@@ -4,13 +4,33 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gnnprune.settings.options import FINITE, POSITIVE, SEED, Checked, Range, one_of, option
+from gnnprune.settings.options import (
+    FINITE,
+    POSITIVE,
+    SEED,
+    Checked,
+    Range,
+    SettingsError,
+    one_of,
+    option,
+)
 
 DEFAULT_NET = "WRN_40_2"
 DEFAULT_DATA = "demo"
 DEFAULT_SOURCE: Mapping[str, Any] = {"net": DEFAULT_NET, "data": DEFAULT_DATA}
 DEFAULT_CALIBRATION = 1024
+DEFAULT_WINDOW = 128
+HUB_PREFIX = "hf:"
 LARGEST_SIDE = 4096
+IMAGE_OPTIONS = ("mean", "std", "image_size")
+TEXT_OPTIONS = (
+    "text_column",
+    "label_column",
+    "no_labels",
+    "max_length",
+    "train_split",
+    "test_split",
+)
 TASK_NAMES = ("classification", "tokens", "language-model", "embedding", "outputs")
 
 
@@ -20,16 +40,16 @@ class Source(Checked):
 
     net: str | None = option(
         None,
-        "WRN_d_k, LeNet5, ResNet20/32/44/56/110, a torchvision name, timm:NAME or "
-        f"path/file.py:Class (default: {DEFAULT_NET})",
+        "WRN_d_k, LeNet5, ResNet20/32/44/56/110, a torchvision name, timm:NAME, "
+        f"hf:ID_OR_FOLDER or path/file.py:Class (default: {DEFAULT_NET})",
     )
     weights: str | None = option(
         None, "a checkpoint (default: bundled or published weights for this network and data)"
     )
     data: str | None = option(
         None,
-        "demo, cifar10, cifar100, mnist, fashion-mnist, an image folder or an .npz "
-        f"(default: {DEFAULT_DATA})",
+        "demo, cifar10, cifar100, mnist, fashion-mnist, an image folder or an .npz; for a model "
+        f"of text, a file, a folder of them or hf:DATASET[:SUBSET] (default: {DEFAULT_DATA})",
     )
     data_dir: str | None = option(None, "where named data sets are kept (default: ./data)")
     mean: tuple[float, ...] | None = option(
@@ -50,7 +70,8 @@ class Source(Checked):
     )
     classes: tuple[str, ...] = option(
         (),
-        "the class folders in the network's order, or a file that lists them (default: sorted)",
+        "the class folders or labels in the network's order, or a file that lists them (default: "
+        "the names in an hf: model's config, else sorted)",
         nargs="+",
         type=str,
         metavar="NAME",
@@ -67,6 +88,48 @@ class Source(Checked):
         one_of(*TASK_NAMES),
         kw_only=True,
     )
+    text_column: tuple[str, ...] = option(
+        (),
+        "the column of the text, or two for a pair (default: by the usual names)",
+        kw_only=True,
+        nargs="+",
+        type=str,
+        metavar="NAME",
+    )
+    label_column: str | None = option(
+        None, "the column of the labels (default: by the usual names)", kw_only=True, metavar="NAME"
+    )
+    no_labels: bool = option(
+        False, "read only the text, and measure agreement with the original", kw_only=True
+    )
+    max_length: int | None = option(
+        None,
+        "cut texts to this many tokens (default: the model's most; a language model reads windows "
+        f"of {DEFAULT_WINDOW})",
+        Range("2 or more", lambda value: value >= 2),
+        kw_only=True,
+        type=int,
+        metavar="TOKENS",
+    )
+    train_split: str | None = option(
+        None,
+        "the split or file of text to calibrate and train on (default: train, else validation)",
+        kw_only=True,
+        metavar="NAME",
+    )
+    test_split: str | None = option(
+        None,
+        "the split or file of text to test on (default: test, else validation)",
+        kw_only=True,
+        metavar="NAME",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.text_column) > 2:
+            raise SettingsError("--text-column takes one column, or two for a pair.")
+        if self.label_column and self.no_labels:
+            raise SettingsError("Give --label-column or --no-labels, and not both.")
 
 
 @dataclass(frozen=True)
@@ -82,6 +145,14 @@ class Common(Source):
     allow_pickle: bool = option(
         False, "load --weights that hold a whole model; this runs their code"
     )
+    test_samples: int | None = option(
+        None,
+        "test on at most this many samples, drawn by --split-seed (default: all)",
+        POSITIVE,
+        kw_only=True,
+        type=int,
+        metavar="N",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,6 +162,11 @@ class Common(Source):
 
 def is_user_code(net: str) -> bool:
     return ".py:" in net.lower()
+
+
+def hub_id(name: str) -> str | None:
+    """What follows `hf:` in a `--net` or a `--data`, or None for any other kind."""
+    return name[len(HUB_PREFIX) :] if name.lower().startswith(HUB_PREFIX) else None
 
 
 def names_code(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:
@@ -110,7 +186,7 @@ def names_code(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:
 class InspectSettings(Common):
     input_shape: tuple[int, ...] = option(
         (),
-        "one sample's shape, such as 3 224 224, in place of --data",
+        "one sample's shape, such as 3 224 224 or a number of tokens, in place of --data",
         POSITIVE,
         nargs="+",
         type=int,

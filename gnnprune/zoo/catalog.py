@@ -5,13 +5,16 @@ import math
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import nn
 
 from gnnprune.data.images import Preprocessing
-from gnnprune.settings import did_you_mean, is_user_code
+from gnnprune.data.sources import canonical_hub_name
+from gnnprune.settings import did_you_mean, hub_id, is_user_code
+from gnnprune.zoo.hub import HubModel
+from gnnprune.zoo.image_processors import preprocessing_of
 from gnnprune.zoo.lenet import LeNet5
 from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideResNet
@@ -30,11 +33,12 @@ _AS_PUBLISHED = {
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    """All that is needed to build a network again."""
+    """All that is needed to build a network again. The shape of text is its most tokens, if
+    there is such a limit."""
 
     name: str
     classes: int
-    input_shape: tuple[int, int, int]
+    input_shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,8 @@ class Architecture:
     """`name` is the one spelling under which runs and saved files know it.
 
     A network with no preprocessing of its own takes images as they are. If their sizes differ, or
-    exceed `largest_side`, they are brought to its `usual_side`.
+    exceed `largest_side`, they are brought to its `usual_side`. A model from the `hub` has the
+    sizes of its config, whatever `build` is asked for.
     """
 
     name: str
@@ -59,6 +64,12 @@ class Architecture:
     published: Published | None = None
     usual_side: int | None = None
     largest_side: float = math.inf
+    hub: HubModel | None = field(default=None, kw_only=True)
+
+    @property
+    def keyword(self) -> str | None:
+        """The name under which the network takes its input, if it goes by one."""
+        return self.hub.keyword if self.hub else None
 
 
 def build_network(spec: NetworkSpec) -> nn.Module:
@@ -68,11 +79,19 @@ def build_network(spec: NetworkSpec) -> nn.Module:
     return find_architecture(spec.name).build(spec)
 
 
+def canonical_network(name: str) -> str:
+    """The architecture's `name`, found without opening a hub's model."""
+    source = None if is_user_code(name) else hub_id(name)
+    return find_architecture(name).name if source is None else canonical_hub_name(source)
+
+
 def find_architecture(name: str) -> Architecture:
     """Look a name up. A user's file is only run by `build`."""
     key = name.lower()
     if is_user_code(name):
         return _from_file(name)
+    if hub_id(name) is not None:
+        return _from_hub(HubModel.find(str(hub_id(canonical_network(name)))))
     if key.startswith("timm:"):
         return _from_timm(key.removeprefix("timm:"))
     if match := re.fullmatch(r"wrn[_-](\d+)[_-](\d+)", key):
@@ -89,7 +108,7 @@ def find_architecture(name: str) -> Architecture:
     if key == "lenet5":
         return Architecture(
             "LeNet5",
-            lambda s: LeNet5(s.classes, s.input_shape[0], s.input_shape[1:]),
+            lambda s: LeNet5(s.classes, s.input_shape[0], (s.input_shape[1], s.input_shape[2])),
             usual_side=32,
         )
     if key in _CIFAR_RESNETS:
@@ -113,7 +132,11 @@ def _from_torchvision(name: str) -> Architecture:
     key, known = name.lower(), models.list_models(module=models)
     if key not in known:
         ours = ["wrn_40_2", "lenet5", *_CIFAR_RESNETS]
-        raise _unknown(name, [*ours, *known], "Your own is named as path/file.py:Class.")
+        raise _unknown(
+            name,
+            [*ours, *known],
+            "Others are named as timm:NAME, hf:ID_OR_FOLDER or path/file.py:Class.",
+        )
     weights = models.get_model_weights(key).DEFAULT
     preset = weights.transforms()
     preprocessing = Preprocessing(
@@ -157,6 +180,15 @@ def _from_timm(name: str) -> Architecture:
     return Architecture(
         f"timm:{name}", build, preprocessing, published if config.has_weights else None
     )
+
+
+def _from_hub(hub: HubModel) -> Architecture:
+    preprocessing = None
+    if not hub.reads_text:
+        channels = getattr(hub.config, "num_channels", 3)
+        preprocessing = preprocessing_of(hub.image_processor(), hub.name, channels)
+    published = Published(len(hub.classes), hub.fetch)
+    return Architecture(hub.name, lambda _: hub.build(), preprocessing, published, hub=hub)
 
 
 def _from_file(name: str) -> Architecture:

@@ -1,0 +1,1 @@
+"""Text: its files and columns, its tokens, and padded batches of them."""

@@ -1,0 +1,133 @@
+"""A table's texts and labels, checked row by row."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gnnprune.data.labels import ModelClasses
+from gnnprune.data.text.tables import Table
+from trainloop import InputError
+
+_NO_LABEL = ("", "-1")
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`texts` has one column or two. A row's `labels` are its class, or a tag for each of its
+    words, and then a single space lies between the words."""
+
+    texts: tuple[list[str], ...]
+    labels: list[list[int]] | None = None
+
+
+def has_labels(table: Table, column: str) -> bool:
+    return any(x not in _NO_LABEL for cell in table.column(column) for x in _labels_in(cell, True))
+
+
+def running_text(table: Table, columns: Sequence[str]) -> list[str]:
+    """The texts as lines, so that joining those of a plain file gives the file."""
+    cells = zip(*(_texts(table, column) for column in columns), strict=True)
+    return [text if text.endswith("\n") else f"{text}\n" for row in cells for text in row]
+
+
+def read_examples(
+    table: Table,
+    columns: Sequence[str],
+    label: str | None,
+    classes: ModelClasses,
+    *,
+    tagged: bool,
+) -> Examples:
+    texts = tuple(_texts(table, column) for column in columns)
+    rows = _rows_with_text(table, columns, texts)
+    if label is None:
+        return Examples(tuple([column[row] for row in rows] for column in texts))
+
+    cells = [_labels_in(cell, tagged) for cell in table.column(label)]
+    if names := table.class_names(label):
+        # Beside stored names, -1 is the library's mark for a row whose label is unknown.
+        rows = _leave_out(table, rows, [r for r in rows if cells[r] == ["-1"]], "have no label")
+        numbers = dict(enumerate(classes.of_ordered(names, table.where)))
+        known = {str(stored): number for stored, number in numbers.items()}
+    else:
+        known = classes.numbers({x for row in rows for x in cells[row]})
+    for row in rows:
+        if cells[row] in ([], [""]):
+            raise InputError(f"{table.place(row)} has no label in '{label}', and other rows do.")
+        if not tagged and len(cells[row]) > 1:
+            raise InputError(f"{table.place(row)} has several labels, and the model gives one.")
+        if unknown := [x for x in cells[row] if x not in known]:
+            raise classes.lacks(unknown[0], table.place(row))
+    found = Examples(
+        tuple([column[row] for row in rows] for column in texts),
+        [[known[x] for x in cells[row]] for row in rows],
+    )
+    return _with_words(found, table, columns, rows) if tagged else found
+
+
+def _texts(table: Table, column: str) -> list[str]:
+    """A list of words is joined."""
+    texts = []
+    for row, cell in enumerate(table.column(column)):
+        words = cell if isinstance(cell, list) else [] if cell is None else [cell]
+        if not all(isinstance(word, str) for word in words):
+            raise InputError(
+                f"{table.place(row)}: '{column}' holds {str(cell)[:40]}, which is not text. "
+                "--text-column names another column."
+            )
+        texts.append(" ".join(words))
+    return texts
+
+
+def _labels_in(cell: Any, tagged: bool) -> list[str]:
+    parts = cell if isinstance(cell, list) else ["" if cell is None else cell]
+    if tagged and isinstance(cell, str):
+        return cell.split()
+    return [str(part).strip() for part in parts]
+
+
+def _rows_with_text(table: Table, columns: Sequence[str], texts: Sequence[list[str]]) -> list[int]:
+    rows = range(len(texts[0]))
+    empty = [row for row in rows if not all(column[row].strip() for column in texts)]
+    if table.is_plain_text and all("\t" in text.strip() for text in texts[0] if text.strip()):
+        raise InputError(f"Every line of {table.where} has a tab. If it is a table, call it .tsv.")
+    for row in empty:
+        if any(str(cell or "").strip() for cell in table.rows[row].values()):
+            column = next(c for c, x in zip(columns, texts, strict=True) if not x[row].strip())
+            raise InputError(f"{table.place(row)}: the text in '{column}' is empty.")
+    return _leave_out(table, rows, empty, "are blank")
+
+
+def _leave_out(table: Table, rows: Sequence[int], unwanted: Sequence[int], why: str) -> list[int]:
+    if not (kept := sorted(set(rows) - set(unwanted))):
+        raise InputError(f"{table.where} holds no text.")
+    if unwanted:
+        counted = f"{len(unwanted):,} of the {len(rows):,} rows of {table.where}"
+        warnings.warn(f"{counted} {why}, and are left out.", stacklevel=2)
+    return kept
+
+
+def _with_words(
+    found: Examples, table: Table, columns: Sequence[str], rows: Sequence[int]
+) -> Examples:
+    """The examples with one word for each tag. The further parts of a word such as "New York"
+    get the tag -1, which does not count."""
+    if len(columns) > 1:
+        raise InputError("Tags belong to the words of one --text-column, and not to a pair.")
+    cells, texts, labels = table.column(columns[0]), [], []
+    for row, tags in zip(rows, found.labels or (), strict=True):
+        words = cells[row].split() if isinstance(cells[row], str) else cells[row]
+        if len(words) != len(tags):
+            raise InputError(
+                f"{table.place(row)} has {len(words)} word(s) and {len(tags)} tag(s). For a "
+                "tagger, give a tag for each word, or --no-labels."
+            )
+        parts = [
+            (part, -1 if index else tag)
+            for word, tag in zip(words, tags, strict=True)
+            for index, part in enumerate(word.split())
+        ]
+        texts.append(" ".join(part for part, _ in parts))
+        labels.append([tag for _, tag in parts])
+    return replace(found, texts=(texts,), labels=labels)

@@ -1,0 +1,103 @@
+"""From `--data` and its options to the training and the test batches of a model of text."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+
+import torch
+
+from gnnprune.data.labels import ModelClasses
+from gnnprune.data.rows import split_rows
+from gnnprune.data.text.batches import TextBatches
+from gnnprune.data.text.columns import has_column, label_column, text_columns
+from gnnprune.data.text.examples import has_labels, read_examples, running_text
+from gnnprune.data.text.roles import choose_splits
+from gnnprune.data.text.tables import Table, find_tables
+from gnnprune.data.text.tokenizing import Tokenizing
+from gnnprune.settings import Common
+from trainloop import InputError, Task
+from trainloop.tasks.class_scores import LanguageModel, Tokens
+
+# 256 MB of outputs. A loss makes several copies of them.
+_LARGEST_OUTPUT = 2**26
+
+
+@dataclass(frozen=True)
+class TextUse:
+    """What a model asks of its text. It has `classes` if labels have a use, and returns
+    `outputs_per_token` values for each token, as a language model does for its vocabulary."""
+
+    task: Task
+    tokenizing: Tokenizing
+    classes: tuple[str, ...]
+    outputs_per_token: int
+
+    @property
+    def unit(self) -> str:
+        windows = f"windows of {self.tokenizing.length} tokens"
+        return windows if isinstance(self.task, LanguageModel) else TextBatches.unit
+
+
+def open_texts(settings: Common, use: TextUse) -> tuple[TextBatches, TextBatches, str]:
+    """The training and the test split, and where in the data they lie."""
+    if settings.label_column and not use.classes:
+        raise InputError(f"--label-column has no use: the task '{use.task.name}' has no labels.")
+    tables = find_tables(str(settings.data))
+
+    def is_labelled(name: str) -> bool:
+        return bool(use.classes) and _label(tables[name](), settings, use) is not None
+
+    names = choose_splits(tables, settings, is_labelled)
+    splits = {name: tables[name]() for name in names}
+    if settings.label_column and not any(
+        has_column(table, settings.label_column) for table in splits.values()
+    ):
+        label_column(splits[names[1]], settings.label_column, ())
+    read = {name: _batches(table, settings, use) for name, table in splits.items()}
+    train, test = _within_memory([read[name] for name in names], settings, use)
+    place = f"from {names[0]} and {names[1]}"
+    if len(splits) == 1:
+        classes, seed = None if train.tagged else train.labels, settings.split_seed or 0
+        rows = split_rows(len(train.rows), classes, seed, splits[names[0]].where, use.unit)
+        train, test = (replace(train, rows=part) for part in rows)
+        place = f"held out from {names[0]}"
+    if not (table := splits[names[1]]).is_plain_text:
+        columns = (*_texts(table, settings), _label(table, settings, use))
+        place += f" (columns: {', '.join(filter(None, columns))})"
+    return train, test, place
+
+
+def _texts(table: Table, settings: Common) -> tuple[str, ...]:
+    return text_columns(table, settings.text_column, settings.label_column)
+
+
+def _label(table: Table, settings: Common, use: TextUse) -> str | None:
+    """The column of labels, if the split has any and they have a use."""
+    given = settings.label_column
+    if settings.no_labels or not use.classes or (given and not has_column(table, given)):
+        return None
+    column = label_column(table, given, _texts(table, settings))
+    return column if column and has_labels(table, column) else None
+
+
+def _batches(table: Table, settings: Common, use: TextUse) -> TextBatches:
+    columns, tagged = _texts(table, settings), isinstance(use.task, Tokens)
+    if isinstance(use.task, LanguageModel):
+        sequences, labels = use.tokenizing.windows(running_text(table, columns), table.where), None
+    else:
+        label, classes = _label(table, settings, use), ModelClasses(use.classes)
+        examples = read_examples(table, columns, label, classes, tagged=tagged)
+        sequences, labels = use.tokenizing.texts(examples, table.where, tagged=tagged)
+    return TextBatches(sequences, labels, torch.arange(len(sequences.lengths)), tagged)
+
+
+def _within_memory(splits: list[TextBatches], settings: Common, use: TextUse) -> list[TextBatches]:
+    longest = max(int(split.sequences.lengths.max()) for split in splits)
+    largest = max(2, math.floor(_LARGEST_OUTPUT / (longest * use.outputs_per_token)))
+    if largest < (asked := getattr(settings, "batch_size", 0)):
+        warnings.warn(
+            f"A training batch holds {largest} samples and not {asked}, since the model returns "
+            f"{use.outputs_per_token:,} values for each token.",
+            stacklevel=2,
+        )
+    return [replace(split, largest_batch=largest) for split in splits]

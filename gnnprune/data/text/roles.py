@@ -1,0 +1,58 @@
+"""Which split calibrates and trains, and which one is tested on."""
+
+import re
+import warnings
+from collections.abc import Callable, Collection
+
+from gnnprune.settings import Common, did_you_mean
+from trainloop import InputError
+
+_TRAIN, _TEST = {"train", "training"}, {"test", "testing"}
+_VALIDATION = {"validation", "valid", "val", "dev"}
+
+
+def choose_splits(
+    names: Collection[str], settings: Common, has_labels: Callable[[str], bool]
+) -> tuple[str, str]:
+    """The training and the test split. They are the same if a part of it must be held out."""
+    train = _given(names, settings.train_split, "--train-split", settings)
+    test = _given(names, settings.test_split, "--test-split", settings)
+
+    def called(words: set[str]) -> list[str]:
+        free = (name for name in names if name not in (train, test))
+        return [name for name in free if words & set(re.findall("[a-z]+", name.lower()))]
+
+    def only(found: list[str], option: str) -> str | None:
+        if len(found) > 1:
+            raise InputError(
+                f"{settings.data} holds {' and '.join(found)}. Choose one with {option}."
+            )
+        return next(iter(found), None)
+
+    train = train or only(called(_TRAIN), "--train-split")
+    if test is None:
+        tests, validations = called(_TEST), called(_VALIDATION)
+        # Benchmarks keep the labels of their test splits secret.
+        secret = bool(tests) and not any(map(has_labels, tests))
+        if secret and any(map(has_labels, validations)):
+            test = only(validations, "--test-split")
+            warnings.warn(f"{tests[0]} has no labels, so {test} is tested on.", stacklevel=2)
+        else:
+            test = only(tests or validations, "--test-split")
+    train = train or only(called(_VALIDATION) or called(_TEST), "--train-split")
+    if lone := train or test or (min(names) if len(names) == 1 else None):
+        return train or lone, test or lone
+    raise InputError(
+        f"{settings.data} holds {', '.join(names)}, and none is called train, validation or test. "
+        "Give --train-split and --test-split, or one file."
+    )
+
+
+def _given(names: Collection[str], given: str | None, option: str, settings: Common) -> str | None:
+    """A file goes by its name, with or without the suffix."""
+    if given is None:
+        return None
+    if len(found := [name for name in names if given in (name, name.rpartition(".")[0])]) == 1:
+        return found[0]
+    hint = did_you_mean(given, names) or f" It holds {', '.join(names)}."
+    raise InputError(f"{settings.data} has no one split '{given}' for {option}.{hint}")

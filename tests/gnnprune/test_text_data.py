@@ -1,0 +1,202 @@
+"""Text as users store it gives the right tokens and labels, or a message that names the cause."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+
+from gnnprune.commands.inputs import open_inputs
+from gnnprune.settings import Common
+from tests import hub_folders
+from tests.hub_folders import WORDS, reviews, sentences
+from trainloop import InputError, seeded
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*are cut to")
+
+
+@pytest.fixture(scope="module")
+def nets(tmp_path_factory):
+    kinds = ("classifier", "tagger", "causal", "encoder")
+    return {kind: hub_folders.save(kind, tmp_path_factory.mktemp(kind)) for kind in kinds}
+
+
+@pytest.fixture
+def opened(nets, tmp_path):
+    def open_files(files, kind="classifier", data=None, **options):
+        for name, content in files.items():
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return open_inputs(Common(nets[kind], data=data or str(tmp_path), device="cpu", **options))
+
+    return open_files
+
+
+def rows_of(split):
+    """Each sample's tokens and its label, in the file's order."""
+    batches = (split.batch(row[None]) for row in split.rows)
+    return [
+        (
+            " ".join(WORDS[x] for x in batch.kwargs["input_ids"][0, 1:-1]),
+            None if batch.target is None else batch.target[0].tolist(),
+        )
+        for batch in batches
+    ]
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+QUOTED = [('" good film', 1), ('a " bad " plot', 0), ("NA", 1), ("null", 0), ("007", 1)]
+PUBLISHED = 'text\tlabel\n"good film\t1\na "bad" plot\t0\nNA\t1\nnull\t0\n007\t1\n'
+SAVED = 'Text;Label\r\n"""good film";POS\r\n"a ""bad""\nplot";neg\r\nNA;1.0\r\nnull;0\r\n007;1\r\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("test.tsv", PUBLISHED),
+        ("test.tsv", PUBLISHED.encode("utf-16")),
+        ("test.tsv", SAVED.replace(";", "\t")),
+        ("test.tsv", SAVED.replace(";", "\t").replace("\nplot", " plot")),
+        ("test.csv", SAVED.encode("utf-8-sig")),
+        ("dev [1].jsonl", lines(*({"id": 3, "review": x, "label": y} for x, y in QUOTED))),
+    ],
+    ids=["published", "utf-16", "two-lines", "spreadsheet", "bom", "json"],
+)
+def test_a_files_texts_and_labels_are_read_as_written(opened, name, content):
+    assert rows_of(opened({"train.tsv": reviews(4), name: content}).test) == QUOTED
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("a,b,c\ngood,bad,1\n", {}, "'a', 'b', 'c', and it is not clear which holds the text"),
+        ("text,stars\ngood,1\n", {}, "not clear which holds the label"),
+        ("text,label\ngood,1\n", {"text_column": ("txet",)}, "Did you mean text"),
+        ("text,label\ngood,1\n", {"label_column": "lable"}, "Did you mean label"),
+        (
+            "text,label\ngood,1\nbad,2\n",
+            {},
+            "row 2: the model lacks the label '2'. It has NEG, POS",
+        ),
+        ("text,label\ngood,1\nbad,-1\n", {}, "lacks the label '-1'"),
+        ("text,label\ngood,1\nbad,\n", {}, "row 2 has no label"),
+        ("text,label\ngood,1\n ,0\n", {}, "row 2: the text in 'text' is empty"),
+        ("text,label\ngood, bad,1\n", {}, r"line 2 has 3 cell\(s\), and the header 2"),
+        ('text,label\n"good,1\na "bad" film,0\n', {}, "line 2: a quote opens a cell"),
+        ("text,label\n", {}, "a header and no rows"),
+        ("text,label\ngood,1\n", {}, "only 1 texts, too few"),
+        ("text,label\ngood,1\n", {"max_length": 25}, "more than the 24"),
+        ("text,label\ngood,1\n", {"mean": (0.5,)}, "--mean has no use"),
+    ],
+)
+def test_a_mistake_is_named(opened, content, options, message):
+    with pytest.raises(InputError, match=message):
+        opened({"all.csv": content}, **options)
+
+
+def test_pairs_named_classes_and_cut_texts(opened):
+    table = f"premise,hypothesis,gold\ngood,{'bad ' * 9},yes\nthe plot,a,no\n"
+    options = {"label_column": "gold", "classes": ("yes", "no"), "max_length": 6}
+    with pytest.warns(UserWarning, match="1 of the 2 texts of .* are cut to 6 tokens"):
+        inputs = opened({"train.csv": table, "val.csv": table}, **options)
+    assert rows_of(inputs.test) == [("good [SEP] bad bad", 0), ("the plot [SEP] a", 1)]
+
+
+@pytest.mark.parametrize("prefix", ["", "hf:"])
+def test_stored_class_names_are_matched_and_a_secret_test_split_is_passed_over(
+    opened, tmp_path, monkeypatch, prefix
+):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".cache")
+    kinds = {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["pos", "neg"])}
+    for name, labels in {"train": [0, 1, 1], "validation": [0, -1, 1], "test": [-1] * 3}.items():
+        rows = {"text": ["good", "film", "bad"], "label": labels}
+        split = datasets.Dataset.from_dict(rows, datasets.Features(kinds))
+        split.to_parquet(tmp_path / f"{name}-00000-of-00001.parquet")
+    with pytest.warns(UserWarning) as heard:
+        inputs = opened({}, data=f"{prefix}{tmp_path}")
+    assert rows_of(inputs.test) == [("good", 1), ("bad", 0)]
+    said = " ".join(str(warning.message) for warning in heard)
+    assert "has no labels, so validation" in said
+    assert "1 of the 3 rows" in said
+
+
+def test_splits_are_chosen_by_name_or_held_out(opened, tmp_path):
+    files = {"sst.train.tsv": reviews(20), "dev_a.tsv": reviews(3), "dev_b.tsv": reviews(4)}
+    with pytest.raises(InputError, match=r"dev_a.tsv and dev_b.tsv. Choose one with --test-split"):
+        opened(files)
+    assert len(opened({}, test_split="dev_b").test.rows) == 4
+    assert len(opened({}, test_split="dev_b", test_samples=2).test.rows) == 2
+    alone = opened({}, data=str(tmp_path / "sst.train.tsv"))
+    assert sorted([*alone.train.rows, *alone.test.rows]) == list(range(20))
+    assert "16 training and 4 test texts, held out from sst.train.tsv" in alone.describe_data()
+
+
+def test_a_words_tag_goes_to_its_first_token(opened):
+    rows = lines({"tokens": ["plots", "Paris a", "the"], "ner_tags": ["O", "B-LOC", "I-LOC"]})
+    inputs = opened({"train.jsonl": rows, "test.jsonl": rows}, "tagger")
+    assert rows_of(inputs.test) == [("plot ##s Paris a the", [-100, 0, -100, 1, -100, 2, -100])]
+    with pytest.raises(InputError, match=r"row 1 has 2 word\(s\) and 1 tag"):
+        opened({"test.jsonl": lines({"tokens": ["a", "the"], "tags": [0]})}, "tagger")
+
+
+def test_running_text_is_cut_into_windows_and_gives_the_models_own_perplexity(opened):
+    text = "\n\n".join(sentences(9))
+    inputs = opened({"valid.txt": text, "test.txt": text}, "causal", max_length=16)
+    ids = hub_folders.tokenizer()(text, add_special_tokens=False, return_tensors="pt").input_ids
+    windows = ids.split(16, 1)
+    assert len(ids[0]) % 16 > 1
+    with torch.no_grad():
+        summed = sum(inputs.model(x, labels=x).loss * (x.numel() - 1) for x in windows)
+    expected = float((summed / (ids.numel() - len(windows))).exp())
+    assert inputs.task.measure(inputs.model, inputs.test).value == pytest.approx(expected, 1e-4)
+    assert "windows of 16 tokens, from valid.txt and test.txt" in inputs.describe_data()
+
+
+def test_an_encoder_reads_lines_and_says_how_many_are_blank(opened):
+    with pytest.warns(UserWarning, match="1 of the 3 rows of .* are blank"):
+        inputs = opened({"train.txt": "good\n\nbad\n", "test.txt": "a\n"}, "encoder")
+    assert (inputs.task.name, rows_of(inputs.train)) == (
+        "embedding",
+        [("good", None), ("bad", None)],
+    )
+
+
+def test_batches_hold_every_text_once_with_little_padding(opened):
+    train = opened({"train.tsv": reviews(600), "test.tsv": reviews(2)}).train
+    tokens = int(train.sequences.lengths.sum())
+    for split in (train, train.for_training(16)):
+        with seeded(0):
+            masks = [batch.kwargs["attention_mask"] for batch in split]
+        assert (len(masks), sum(map(len, masks)), sum(x.sum() for x in masks)) == (
+            *(len(split), 600, tokens),
+        )
+        assert sum(x.numel() for x in masks) < 1.1 * tokens
+        assert [x.shape[1] for x in masks] != sorted(x.shape[1] for x in masks)
+
+
+def test_a_model_whose_files_do_not_fit_is_refused(tmp_path):
+    (data := tmp_path / "all.tsv").write_text(reviews(10))
+
+    def refusal(name, kind="classifier", gone=(), config=(), **changes):
+        net = hub_folders.save(kind, folder := tmp_path / name, **changes)
+        stored = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(stored | dict(config)))
+        for path in (path for pattern in gone for path in Path(folder).glob(pattern)):
+            path.unlink()
+        with pytest.raises(InputError) as caught:
+            open_inputs(Common(net, data=str(data), device="cpu"))
+        return str(caught.value)
+
+    head = {"architectures": ["BertForSequenceClassification"]}
+    assert "such as classifier.bias, so they would be random" in refusal("a", "encoder", (), head)
+    assert "would be random" in refusal("b", config={"intermediate_size": 8})
+    assert "has no tokenizer" in refusal("c", gone=["tokenizer*"])
+    assert "no folder with a config.json" in refusal("d", gone=["config.json"])
+    assert "knows only 12 tokens" in refusal("e", vocab_size=12)
+    own = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    assert "run no code from a model's files" in refusal("f", config=own)
+    assert "transformers does not ship" in refusal("g", config={"architectures": ["pipeline"]})
