@@ -31,6 +31,7 @@ from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
+from gnnprune.portable.planner import check_portable
 from gnnprune.results import Opened, Pruned, Quantized, Result, float_module
 from gnnprune.results.inspection import Inspection
 from gnnprune.results.networks import is_settled
@@ -89,6 +90,7 @@ def prune(
     max_energy: Fractions = None,
     align: int | None = None,
     keep_branches: bool = False,
+    portable: bool = False,
     runtime: Runtime | None = None,
     latency_batch: int = 1,
     latency_table: str | Path | None = None,
@@ -115,6 +117,7 @@ def prune(
     float network meets `max_energy` on `hardware`, unless there are `precisions`: then channels
     and bits are chosen together, and `quantize` completes the work. Cut widths are multiples of
     `align`. Under that, time or energy, residual branches may go, unless told to `keep_branches`.
+    A `portable` cut is one that a `transformers` config states, for `save_pretrained`.
 
     `scorer` is `gnn` (the bundled one), `residual`, `fisher`, `l2`, `random`, a scorer file or the
     result of `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output
@@ -131,6 +134,8 @@ def prune(
     ]
     score, model, rules = find_scorer(scorer), float_module(model), WidthRules(align, keep_branches)
     with entered(progress):
+        if portable:
+            check_portable(model, budgets)
         chooses_bits = "precisions" in kind.own_keywords
         later = tuple(precisions) if chooses_bits else default_precisions(kind.name)
         deployment = Deployment(
@@ -141,7 +146,8 @@ def prune(
         )
         drawn = Calibration.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
         analysis = analyse_model(model, drawn, keep, max_layer_ratio, loss).check_prunable()
-        stage = PruneStage(replace(analysis, refits=refit), score, rules, deployment)
+        analysis = replace(analysis, refits=refit)
+        stage = PruneStage(analysis, score, rules, deployment, portable=portable)
         before = measure_metric(analysis.model, metric, drawn.sample) if metric else None
         for budget in budgets:
             stage.check(budget)

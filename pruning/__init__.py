@@ -4,6 +4,7 @@ from pruning.recovery.normal_equations import NormalEquations
 from pruning.recovery.patches import input_rows, most_rows, random_places
 from pruning.recovery.refitting import refit
 from pruning.recovery.retraining import retrain, seconds_per_epoch
+from pruning.removal.layers import LayerRemoval, find_layer_removals
 from pruning.removal.protection import LayerRatios
 from pruning.removal.surgery import cut, replace_tensors
 from pruning.search.analysis import Analysis, analyse
@@ -15,7 +16,7 @@ from pruning.search.budget_kinds import (
     MacBudget,
     ParameterBudget,
 )
-from pruning.search.choice import Choice, choose, cut_to_limit
+from pruning.search.choice import Choice, check_scores, choose, cut_to_limit, unreachable
 from pruning.search.cutting import LayerCut, PruningReport, prune_by
 from pruning.search.instruments import Instruments
 from pruning.search.measured import energy_terms
@@ -39,6 +40,7 @@ __all__ = [
     "LatencyBudget",
     "LayerCut",
     "LayerRatios",
+    "LayerRemoval",
     "MacBudget",
     "NormalEquations",
     "ParameterBudget",
@@ -50,10 +52,12 @@ __all__ = [
     "UnreachableBudget",
     "WidthRules",
     "analyse",
+    "check_scores",
     "choose",
     "cut",
     "cut_to_limit",
     "energy_terms",
+    "find_layer_removals",
     "input_rows",
     "most_rows",
     "prune_by",
@@ -65,4 +69,5 @@ __all__ = [
     "retrain",
     "seconds_per_epoch",
     "stubs_in",
+    "unreachable",
 ]

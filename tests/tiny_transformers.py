@@ -1,7 +1,12 @@
 """Stock `transformers` models that are small enough to prune in a second, and their batches."""
 
+from functools import cache
+
 import torch
 import transformers
+
+from pruning import analyse
+from trainloop import draw_sample
 
 VOCABULARY = 50
 _SIZES = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64}
@@ -48,6 +53,13 @@ def batches(model, count=4, size=8):
         ids = torch.randint(2, VOCABULARY, (size, length), generator=generator)
         found.append({"input_ids": ids * mask, "attention_mask": mask})
     return found
+
+
+@cache
+def analysis_of(name):
+    """Tracing takes most of a test's time, so tests share it."""
+    model = tiny(name)
+    return analyse(model, draw_sample(batches(model), 32))
 
 
 @torch.no_grad()

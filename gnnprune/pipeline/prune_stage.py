@@ -1,13 +1,15 @@
 """From a network to its cuts. One analysis, and one set of scores, serve any number of budgets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from torch import nn
 
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
+from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results import Pruned
 from gnnprune.results.saved import Origin
 from graphs import Coupling
@@ -45,17 +47,22 @@ def analyse_model(
 
 @dataclass(frozen=True)
 class PruneStage:
-    """It refits its cuts unless the `analysis` says otherwise."""
+    """It refits its cuts unless the `analysis` says otherwise. A `portable` one makes only the cuts
+    that a `transformers` config can state, and gives stock models."""
 
     analysis: Analysis
     scorer: Scorer
     rules: WidthRules
     deployment: Deployment
     origin: Origin = field(default_factory=Origin)
+    portable: bool = False
     _planners: dict[str, Planner] = field(default_factory=dict, init=False)
 
     def check(self, budget: Budget) -> None:
         """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
+        if self.portable:
+            self._portable.check(budget)
+            return
         cheapest = -self.analysis.cost(budget.kind).per_set.log1p()
         budget.check(Planner(self.analysis, cheapest, self.rules), self.deployment)
 
@@ -67,13 +74,23 @@ class PruneStage:
         return self._planners[budget.priced_by]
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
-        analysis, planner = self.analysis, self.planner(budget)
-        measured = agreed(lambda: self._measure(budget, checkpoint)) if budget.is_measured else None
+        portable = self._portable if self.portable else None
+        analysis, planner = portable.analysis if portable else self.analysis, self.planner(budget)
 
         def choose(coupling: Coupling) -> Choice:
-            return measured or budget.choose(planner, coupling, self.deployment, analysis.refits)
+            if portable:
+                return portable.choose(budget, planner.scores, coupling)
+            return budget.choose(planner, coupling, self.deployment, analysis.refits)
 
-        model, cut = prune_by(analysis, choose, budget, refit=analysis.refits)
+        measured = None
+        if budget.is_measured or portable:
+            measured = agreed(lambda: _remembered(lambda: choose(analysis.coupling), checkpoint))
+        model, cut = prune_by(
+            analysis, lambda coupling: measured or choose(coupling), budget, refit=analysis.refits
+        )
+        config_changes = None
+        if portable:
+            model, cut, config_changes = portable.as_stock(model, cut)
         adopt_leaders_tensors(model)
         return Pruned(
             model,
@@ -86,16 +103,19 @@ class PruneStage:
             energy=budget.limit_for_bits(analysis, self.deployment),
             task=analysis.task,
             instruments=self.deployment,
+            config_changes=config_changes,
         )
 
-    def _measure(self, budget: Budget, checkpoint: Path | None) -> Choice:
-        """A resumed run must go on with the widths that it had, whatever a new timing would say."""
-        if checkpoint and checkpoint.exists():
-            return Choice.read(checkpoint)
-        analysis = self.analysis
-        choice = budget.choose(
-            self.planner(budget), analysis.coupling, self.deployment, analysis.refits
-        )
-        if checkpoint:
-            choice.write(checkpoint)
-        return choice
+    @cached_property
+    def _portable(self) -> PortablePlanner:
+        return PortablePlanner.of(self.analysis, self.rules)
+
+
+def _remembered(measure: Callable[[], Choice], checkpoint: Path | None) -> Choice:
+    """A resumed run must go on with the widths that it had, whatever a new measurement says."""
+    if checkpoint and checkpoint.exists():
+        return Choice.read(checkpoint)
+    choice = measure()
+    if checkpoint:
+        choice.write(checkpoint)
+    return choice

@@ -14,6 +14,9 @@ from torch import nn
 from pruning import stubs_in
 from trainloop import InputError, explain, muted, named_tensors, seeded
 
+FieldPath = tuple[str, ...]
+"""The names that lead to a field, through any sub-configs."""
+
 _KINDS = ("attn_implementation", "experts_implementation")
 # Any other name may stand for a kernel that `transformers` would download and run.
 _BUILT_IN = {None, "auto", "eager", "sdpa", "flex_attention", "batched_mm", "grouped_mm"}
@@ -21,7 +24,7 @@ _NAMES_CODE = ("auto_map", "custom_pipelines", *_KINDS)
 
 
 class RejectedConfig(InputError):
-    """`transformers` builds no model from it."""
+    """`transformers` builds no model from it, or not the one that was meant."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +83,7 @@ class Blueprint:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
-    def with_fields(self, changes: Mapping[tuple[str, ...], Any]) -> "Blueprint":
-        """Each key is the path to a field, through any sub-configs."""
+    def with_fields(self, changes: Mapping[FieldPath, Any]) -> "Blueprint":
         config = copy.deepcopy(self.config)
         for (*parents, name), value in changes.items():
             section = config

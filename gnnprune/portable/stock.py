@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gnnprune.portable.blueprint import Blueprint, shapes_of
+from gnnprune.portable.blueprint import Blueprint, RejectedConfig, shapes_of
 from pruning import stubs_in
 from trainloop import TEMPORARY_PREFIX, InputError, atomic, clone
 
@@ -23,7 +23,7 @@ def renamed(name: str, renames: Mapping[str, str]) -> str:
 
 def restated(source: nn.Module, blueprint: Blueprint, sources: Mapping[str, str]) -> nn.Module:
     """The blueprint's model, which shares the tensors of `source`. `sources` gives the name that
-    each renumbered layer has there. Raises `InputError` if a tensor is missing or does not fit."""
+    each renumbered layer has there. Raises `RejectedConfig` if a tensor does not fit."""
     model = blueprint.skeleton()
     for path, module in model.named_modules():
         plain = {name: x for name, x in vars(module).items() if isinstance(x, Tensor)}
@@ -34,7 +34,7 @@ def restated(source: nn.Module, blueprint: Blueprint, sources: Mapping[str, str]
             for step in renamed(f"{path}.{name}".lstrip("."), sources).split("."):
                 tensor = getattr(tensor, step, None)
             if not isinstance(tensor, Tensor) or tensor.shape != empty.shape:
-                raise InputError(f"the config gives {path}.{name} another shape than the cut does")
+                raise RejectedConfig(f"The config and the cut disagree at {path}.{name}.")
             setattr(module, name, tensor)
     return model
 
@@ -46,7 +46,7 @@ def states_sizes(blueprint: Blueprint, model: nn.Module) -> bool:
 def save_pretrained(model: nn.Module, folder: Path) -> None:
     if (blueprint := Blueprint.of(model)) is None:
         raise InputError(
-            f"save_pretrained is for a float model that transformers builds from its config, and "
+            "save_pretrained is for a float model that transformers builds from its config, and "
             f"this {type(model).__name__} is not one. Use save(folder) or export_onnx(path)."
         )
     if not states_sizes(blueprint, model):

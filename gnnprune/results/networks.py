@@ -55,7 +55,8 @@ class Pruned(Result):
 
     `metric` is the user's, for the original and for `model`, on the calibration sample.
     `precisions` and `energy` are what its budget expects of `quantize`, and `instruments` are what
-    it was measured with.
+    it was measured with. After a portable cut, `config_changes` gives each field of the config
+    that changed, before and after.
     """
 
     cut: PruningReport
@@ -66,6 +67,7 @@ class Pruned(Result):
     energy: EnergyLimit | None = None
     task: Task | None = None
     instruments: Instruments | None = None
+    config_changes: dict[str, tuple[int, int]] | None = None
 
     @property
     def achieved(self) -> float | None:
@@ -97,12 +99,6 @@ class Pruned(Result):
             ]
             for layer in cut.layers
         ]
-        stubs = ", ".join(cut.stubs)
-        removed = (
-            [f"Removed with {len(cut.choice.branches)} residual branch(es): {stubs}."]
-            if stubs
-            else []
-        )
         return "\n\n".join(
             [
                 f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}"
@@ -110,10 +106,24 @@ class Pruned(Result):
                 align([["", "before", "after", "kept"], *totals]),
                 align([["layer", "before", "after", "refitted"], *layers]),
                 "\n".join(
-                    [*describe_parts(self.parts, cut.why_parts), *removed, *map(str, cut.pins)]
+                    [
+                        *describe_parts(self.parts, cut.why_parts),
+                        *self._removed(),
+                        *map(str, cut.pins),
+                    ]
                 ),
             ]
         ).strip()
+
+    def _removed(self) -> list[str]:
+        stubs, count = ", ".join(self.cut.stubs), len(self.cut.choice.branches)
+        if self.config_changes is None:
+            return [f"Removed with {count} residual branch(es): {stubs}."] if stubs else []
+        changes = (
+            f"{name} from {old} to {new}" for name, (old, new) in self.config_changes.items()
+        )
+        lines = [f"Portable. The config changes {', '.join(changes) or 'nothing'}."]
+        return lines + [f"Removed, by their names in the original: {stubs}."] * bool(stubs)
 
     def _outcome(self) -> str:
         if self.energy:

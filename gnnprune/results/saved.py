@@ -98,7 +98,7 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
 
 def _instance(folder: Path, recipe: dict[str, Any], model: nn.Module | None) -> nn.Module:
     """A module of the saved class that is ours to change."""
-    stock = recipe.get("transformers")
+    stock = recipe.get("transformers") or {}
     if model is not None:
         given = Blueprint.of(model) if stock and recipe.get("portable") else None
         if given is None or given.architecture != stock["architecture"]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from graphs.channels.coupling import Coupling, Site, spread
+from graphs.ir.branches import BYPASS
 from graphs.ir.kinds import RECURRENCES, SOFTMAXES
 from graphs.ir.program import Op, Ref
 from graphs.ir.runner import Override
@@ -35,6 +36,8 @@ def gate_hook(coupling: Coupling, gates: Tensor) -> Override:
     sites = gated_sites(coupling)
 
     def apply_gates(op: Op, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        if op.kind == BYPASS:
+            return args[0]
         if op.name in coupling.scales:
             width, power = coupling.scales[op.name]
             args = (args[0] * float(width.at(gates.detach()) / width.value) ** power, *args[1:])

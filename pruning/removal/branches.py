@@ -47,6 +47,9 @@ class Removal:
     names: frozenset[str]
     interior: Tensor
 
+    def apply(self, model: nn.Module) -> None:
+        put_stubs(model, self.stubs)
+
 
 def find_removals(
     verifier: Verifier, coupling: Coupling, protected: Collection[str]
@@ -56,10 +59,7 @@ def find_removals(
     branches = [] if program.parts else find_branches(program)
     if not branches:
         return []
-    outputs = {
-        name: len(output) if isinstance(output, tuple | list) else None
-        for name, output in _calls(model, verifier.example)
-    }
+    outputs = tuple_lengths(model, verifier.example)
     inside = defaultdict(set)
     for op in program.ops:
         for name in _lineage(op.layer):
@@ -73,13 +73,23 @@ def find_removals(
         ops = [op for op in program.ops if op.name in branch.names]
         names = frozenset({op.name for op in ops} | gone)
         if stubs and not any(op.layer in protected for op in ops):
-            candidates.append(Removal(branch, stubs, names, _interior(coupling, names)))
+            candidates.append(Removal(branch, stubs, names, interior_sets(coupling, names)))
     return _verified(verifier, coupling, candidates)
 
 
 def with_stubs(model: nn.Module, removals: Iterable[Removal]) -> nn.Module:
     """In place."""
-    return put_stubs(model, {n: length for x in removals for n, length in x.stubs.items()})
+    for removal in removals:
+        removal.apply(model)
+    return model
+
+
+def tuple_lengths(model: nn.Module, example: Batch) -> Stubs:
+    """What a stub for each submodule would have to return."""
+    return {
+        name: len(output) if isinstance(output, tuple | list) else None
+        for name, output in _calls(model, example)
+    }
 
 
 def _verified(verifier: Verifier, coupling: Coupling, removals: list[Removal]) -> list[Removal]:
@@ -147,7 +157,8 @@ def _outermost(stubs: Stubs) -> Stubs:
     return {n: length for n, length in stubs.items() if not stubs.keys() & _lineage(n)[:-1]}
 
 
-def _interior(coupling: Coupling, names: Collection[str]) -> Tensor:
+def interior_sets(coupling: Coupling, names: Collection[str]) -> Tensor:
+    """The mask (S,) of the sets that lie on these values and tensors alone."""
     elsewhere = torch.cat(
         [torch.tensor([PINNED])]
         + [

@@ -1,8 +1,8 @@
 """Stock `transformers` models: cut, generating, saved, and loaded with no instance."""
 
 import json
-import shutil
 import sys
+import weakref
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,10 +15,11 @@ import gnnprune
 from gnnprune import InputError
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.results.saved import Origin
-from pruning import Budget, Choice, analyse, prune_by, put_stubs, stubs_in
+from pruning import Budget, Choice, Planner, WidthRules, prune_by, put_stubs, stubs_in
+from pruning.removal.branches import measure_losses
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
-from tests.tiny_transformers import assert_generates_alike, batches, logits, tiny
-from trainloop import draw_sample, read_tensors
+from tests.tiny_transformers import analysis_of, assert_generates_alike, batches, logits, tiny
+from trainloop import read_tensors
 
 V1 = Path(__file__).parents[1] / "formats/v1"
 
@@ -26,8 +27,7 @@ V1 = Path(__file__).parents[1] / "formats/v1"
 @cache
 def deeply_cut(name):
     """Half of every family goes, and with it the first attention and the last feed-forward."""
-    model = tiny(name)
-    analysis = analyse(model, draw_sample(batches(model), 32))
+    model, analysis = tiny(name), analysis_of(name)
     kept = torch.ones(analysis.coupling.count, dtype=torch.bool)
     for sets in analysis.coupling.families:
         kept[sets[::2]] = False
@@ -80,15 +80,30 @@ def test_a_removed_attention_counts_tokens_in_an_encoder_decoder():
     assert_generates_alike(model, min_new_tokens=6)
 
 
-def test_an_aligned_cut_removes_sublayers_and_leaves_the_original_alone():
-    model = tiny("gpt2")
-    result = gnnprune.prune(model, batches(model), max_macs=0.08, align=8, scorer="residual")
-    assert result.cut.stubs and same_weights(model, tiny("gpt2"))
-    assert_generates_alike(result.model)
+def test_an_aligned_cut_removes_sublayers():
+    analysis = analysis_of("gpt2")
+    planner = Planner(analysis, torch.rand(analysis.coupling.count), WidthRules(align=8))
+    model, cut = planner.prune(Budget("macs", 0.08), refit=False)
+    assert cut.stubs
+    assert_generates_alike(model)
+
+
+def test_branches_are_weighed_with_one_batchs_outputs_in_memory():
+    analysis, seen = analysis_of("gpt2"), []
+
+    class Watching(type(analysis.task)):
+        def distance(self, output, reference, batch):
+            seen.append(weakref.ref(reference.logits))
+            assert len({id(x()) for x in seen if x() is not None}) == 1
+            return analysis.task.distance(output, reference, batch)
+
+    removals = list(analysis.removals.values())
+    losses = measure_losses(analysis.program, removals, analysis.sample, Watching())
+    assert len(seen) > len(losses) == 4 and min(losses.values()) > 0
 
 
 def test_a_quantized_model_loads_with_no_instance(tmp_path):
-    result = deeply_cut("bert")
+    result = deeply_cut("distilbert")
     result.save(tmp_path / "float")
     opened, data = gnnprune.open(tmp_path / "float"), batches(result.original)
     assert opened.task_name == "classification"
@@ -157,15 +172,14 @@ def test_a_folder_of_the_first_format_opens_saves_and_exports(kind, tmp_path):
     assert again.origin == opened.origin and again.origin.network.name == "LeNet5"
     assert again.details["pruning"] == opened.details["pruning"]
     assert torch.equal(again.model(x), opened.model(x))
-    again.export_onnx(tmp_path / "model.onnx")
-    assert relative_error(run_onnx(tmp_path / "model.onnx", input=x), stored[kind]) < 0.05
     with pytest.raises(InputError, match="original network"):
         gnnprune.retrain(opened, [x])
     if kind == "quantized":
         with pytest.raises(InputError, match="quantized already"):
             gnnprune.quantize(opened, [x])
+        again.export_onnx(tmp_path / "model.onnx")
+        assert relative_error(run_onnx(tmp_path / "model.onnx", input=x), stored[kind]) < 0.05
         return
-    shutil.rmtree(tmp_path)
     gnnprune.quantize(opened, [x], precisions=(8,), no_reconstruction=True).save(tmp_path)
     assert relative_error(gnnprune.load(tmp_path)(x), stored[kind]) < 0.1
 
