@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gnnprune.commands.inputs import open_inputs
+from gnnprune.data.text import opening
 from gnnprune.settings import Common
 from tests import hub_folders
 from tests.hub_folders import WORDS, reviews, sentences
@@ -86,6 +87,7 @@ def test_a_files_texts_and_labels_are_read_as_written(opened, name, content):
         ("text,label\ngood,1\n ,0\n", {}, "row 2: the text in 'text' is empty"),
         ("text,label\ngood, bad,1\n", {}, r"line 2 has 3 cell\(s\), and the header 2"),
         ('text,label\n"good,1\na "bad" film,0\n', {}, "line 2: a quote opens a cell"),
+        ("Export,,\nid,text,label\n1,good,1\n", {}, "not clear which holds the text"),
         ("text,label\n", {}, "a header and no rows"),
         ("text,label\ngood,1\n", {}, "only 1 texts, too few"),
         ("text,label\ngood,1\n", {"max_length": 25}, "more than the 24"),
@@ -95,6 +97,18 @@ def test_a_files_texts_and_labels_are_read_as_written(opened, name, content):
 def test_a_mistake_is_named(opened, content, options, message):
     with pytest.raises(InputError, match=message):
         opened({"all.csv": content}, **options)
+
+
+def test_an_empty_text_beside_the_label_0_is_no_blank_row(opened):
+    with pytest.raises(InputError, match="row 2: the text in 'text' is empty"):
+        opened({"all.jsonl": lines({"text": "a", "label": 1}, {"text": None, "label": 0})})
+
+
+def test_batches_shrink_aloud_where_the_logits_would_not_fit(opened, monkeypatch):
+    monkeypatch.setattr(opening, "_LARGEST_OUTPUT", 3 * 8 * len(WORDS))
+    inputs = opened({"all.txt": "\n".join(sentences(40))}, "causal", max_length=8)
+    with pytest.warns(UserWarning, match="holds 3 samples and not 64"):
+        assert max(map(len, [*inputs.test, *inputs.train.for_training(64)])) == 3
 
 
 def test_pairs_named_classes_and_cut_texts(opened):

@@ -1,6 +1,7 @@
 """Tokenized texts, and batches of them with little padding."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,7 +56,7 @@ class TextBatches(RowBatches):
     training: bool = False
 
     def __len__(self) -> int:
-        return math.ceil(len(self.rows) / min(self.batch_size, self.largest_batch))
+        return math.ceil(len(self.rows) / self._size)
 
     def __iter__(self) -> Iterator[Batch]:
         batches = self._by_length() if len(self.rows) else []
@@ -70,6 +71,16 @@ class TextBatches(RowBatches):
         if labels is not None:
             labels = texts.padded(labels, rows, NO_TAG) if self.tagged else labels[rows]
         return Batch((), inputs, labels)
+
+    @cached_property
+    def _size(self) -> float:
+        if self.training and self.largest_batch < self.batch_size:
+            warnings.warn(
+                f"A training batch holds {self.largest_batch} samples and not {self.batch_size}, "
+                "so that the model's outputs for all their tokens fit in memory.",
+                stacklevel=2,
+            )
+        return min(self.batch_size, self.largest_batch)
 
     def _by_length(self) -> list[Tensor]:
         rows = self.rows[torch.randperm(len(self.rows))] if self.training else self.rows

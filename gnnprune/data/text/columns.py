@@ -16,7 +16,7 @@ _PAIRS = (
     ("text", "textpair"),
 )
 _LABELS = ("label", "labels", "nertags", "tags", "class", "target", "sentiment")
-_ROW_NUMBERS = re.compile(r"id|idx|index|unnamed\d+")
+_ROW_NUMBERS = re.compile(r"id|idx|index|unnamed0")
 
 
 def text_columns(table: Table, given: Sequence[str], label: str | None) -> tuple[str, ...]:

@@ -93,7 +93,7 @@ def _rows_with_text(table: Table, columns: Sequence[str], texts: Sequence[list[s
     if table.is_plain_text and all("\t" in text.strip() for text in texts[0] if text.strip()):
         raise InputError(f"Every line of {table.where} has a tab. If it is a table, call it .tsv.")
     for row in empty:
-        if any(str(cell or "").strip() for cell in table.rows[row].values()):
+        if any(cell is not None and str(cell).strip() for cell in table.rows[row].values()):
             column = next(c for c, x in zip(columns, texts, strict=True) if not x[row].strip())
             raise InputError(f"{table.place(row)}: the text in '{column}' is empty.")
     return _leave_out(table, rows, empty, "are blank")

@@ -1,7 +1,5 @@
 """From `--data` and its options to the training and the test batches of a model of text."""
 
-import math
-import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -54,7 +52,7 @@ def open_texts(settings: Common, use: TextUse) -> tuple[TextBatches, TextBatches
     ):
         label_column(splits[names[1]], settings.label_column, ())
     read = {name: _batches(table, settings, use) for name, table in splits.items()}
-    train, test = _within_memory([read[name] for name in names], settings, use)
+    train, test = _within_memory([read[name] for name in names], use)
     place = f"from {names[0]} and {names[1]}"
     if len(splits) == 1:
         classes, seed = None if train.tagged else train.labels, settings.split_seed or 0
@@ -91,13 +89,7 @@ def _batches(table: Table, settings: Common, use: TextUse) -> TextBatches:
     return TextBatches(sequences, labels, torch.arange(len(sequences.lengths)), tagged)
 
 
-def _within_memory(splits: list[TextBatches], settings: Common, use: TextUse) -> list[TextBatches]:
+def _within_memory(splits: list[TextBatches], use: TextUse) -> list[TextBatches]:
     longest = max(int(split.sequences.lengths.max()) for split in splits)
-    largest = max(2, math.floor(_LARGEST_OUTPUT / (longest * use.outputs_per_token)))
-    if largest < (asked := getattr(settings, "batch_size", 0)):
-        warnings.warn(
-            f"A training batch holds {largest} samples and not {asked}, since the model returns "
-            f"{use.outputs_per_token:,} values for each token.",
-            stacklevel=2,
-        )
+    largest = max(2, _LARGEST_OUTPUT // (longest * use.outputs_per_token))
     return [replace(split, largest_batch=largest) for split in splits]
