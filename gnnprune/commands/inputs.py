@@ -114,13 +114,11 @@ class NetworkAndData(Generic[Samples]):
         labelled = train.labels is not None and test.labels is not None
         if labelled or not isinstance(task, Classification):
             return self
-        teacher = working_copy(model)
+        teacher, keyword = working_copy(model), train.keyword
 
         @torch.no_grad()
         def label(images: Tensor) -> Tensor:
-            return (
-                task.logits(feed_copy(teacher, image_batch(images, train.keyword))).argmax(1).cpu()
-            )
+            return task.logits(feed_copy(teacher, image_batch(images, keyword))).argmax(1).cpu()
 
         train, test = (replace(split, labeller=label) for split in (train, test))
         return replace(self, train=train, test=test)

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import huggingface_hub
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import gnnprune
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.pipeline import sweep
+from gnnprune.pipeline import file_times
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.results import Result
 from gnnprune.settings import Common
@@ -38,7 +39,18 @@ def offline(tmp_path, monkeypatch):
     Path("reviews/dev.tsv").write_text(reviews(30, seed=1))
 
 
-def test_a_classifier_goes_from_its_folder_to_a_report(capsys):
+@pytest.fixture
+def timed(monkeypatch):
+    """The batches that files would be timed on. Exports would take half of these tests' time."""
+    batches, times = [], SimpleNamespace(median=1.0, spread=0.0)
+    monkeypatch.setattr(Result, "export_onnx", lambda *_: None)
+    monkeypatch.setattr(file_times, "export_onnx", lambda *_: None)
+    monkeypatch.setattr(file_times, "onnx_stopwatch", lambda _, batch: batches.append(batch))
+    monkeypatch.setattr(file_times, "time_interleaved", lambda files: [times] * len(files))
+    return batches
+
+
+def test_a_classifier_goes_from_its_folder_to_a_report(capsys, timed):
     net = hub_folders.save("classifier", "Model")
     source = f"--net {net} --data reviews --text-column sentence --max-length 20"
     assert command(f"train {source} {QUICK} --epochs 1 --steps 1") == 0
@@ -53,7 +65,7 @@ def test_a_classifier_goes_from_its_folder_to_a_report(capsys):
     ):
         right = model(**encoded).logits.argmax(1) == labels
         assert stage["accuracy"] == pytest.approx(100 * right.float().mean())
-    assert "at the median of" in record["timing"]
+    assert f"at the median of {timed[0].inputs[0].shape[1]} tokens" in record["timing"]
     assert "--text-column sentence --max-length 20" in Path("cut/report.html").read_text()
     assert command("evaluate --resume cut") == 0
     assert command("evaluate --config cut --resume cut") == 0
@@ -63,10 +75,7 @@ def test_a_classifier_goes_from_its_folder_to_a_report(capsys):
     assert command("profile --model cut/macs-0.7/pruned --runtime torch") == 0
 
 
-def test_a_perplexity_is_shown_as_a_number(capsys, monkeypatch):
-    # Exports would take most of the time, and have no bearing on what is shown.
-    monkeypatch.setattr(Result, "export_onnx", lambda *_: None)
-    monkeypatch.setattr(sweep, "with_cpu_times", lambda record, *_: record)
+def test_a_perplexity_is_shown_as_a_number(capsys, timed):
     net = hub_folders.save("causal", "model")
     Path("all.txt").write_text("\n".join(sentences(60)))
     source = f"--net {net} --data all.txt --max-length 12 {QUICK}"
