@@ -5,7 +5,8 @@ from graphs.channels.following import couple
 from graphs.channels.gating import gate_hook
 from graphs.channels.rules import register_rule
 from graphs.channels.tracker import NoRule, Tracker
-from graphs.export.onnx_files import OPSET, export_onnx
+from graphs.export.conversion import OPSET
+from graphs.export.onnx_files import export_onnx
 from graphs.importance.features import (
     BASIC_FEATURES,
     FEATURES,
@@ -29,6 +30,7 @@ from graphs.ir.kinds import (
     ACTIVATIONS,
     CONVOLUTIONS,
     COPIES,
+    MATRIX_PRODUCTS,
     NORMS,
     POOLS,
     REARRANGEMENTS,
@@ -40,11 +42,13 @@ from graphs.ir.kinds import (
 )
 from graphs.ir.layers import WeightLayout, batch_norm_scale, weight_layout
 from graphs.ir.memory import PausedRuns, cacheable, micro_batches, pausable
+from graphs.ir.module import ProgramModule
 from graphs.ir.padding import find_padding, real_positions, real_rows, with_padding
 from graphs.ir.program import Op, Part, Program, Ref, substitute
 from graphs.ir.runner import Execution, Hook, Override, run
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
+from graphs.ir.tracing.free_axes import capture_freely
 from graphs.ir.tracing.parts import as_captured, capture_whole_or_parts, parts_inputs, task_of_parts
 from graphs.pyg.graph import build_graph
 from graphs.pyg.library import Data, SAGEConv
@@ -58,6 +62,7 @@ __all__ = [
     "CONVOLUTIONS",
     "COPIES",
     "FEATURES",
+    "MATRIX_PRODUCTS",
     "NORMS",
     "OPSET",
     "PINNED",
@@ -81,6 +86,7 @@ __all__ = [
     "PausedRuns",
     "Pin",
     "Program",
+    "ProgramModule",
     "Ref",
     "SAGEConv",
     "Signature",
@@ -93,6 +99,7 @@ __all__ = [
     "build_graph",
     "cacheable",
     "capture",
+    "capture_freely",
     "capture_whole_or_parts",
     "contraction_of",
     "couple",

@@ -18,6 +18,7 @@ from pruning.search.budget_kinds import (
 )
 from pruning.search.choice import Choice, check_scores, choose, cut_to_limit, unreachable
 from pruning.search.cutting import LayerCut, PruningReport, prune_by
+from pruning.search.damage import with_measured_damage
 from pruning.search.instruments import Instruments
 from pruning.search.measured import energy_terms
 from pruning.search.planning import Planner, WidthRules, prune_to
@@ -70,4 +71,5 @@ __all__ = [
     "seconds_per_epoch",
     "stubs_in",
     "unreachable",
+    "with_measured_damage",
 ]

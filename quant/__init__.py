@@ -13,6 +13,7 @@ from quant.network.overrides import read_overrides
 from quant.network.placement import Plan
 from quant.network.quantizer import LayerQuantizer, QBits, Quantizer
 from quant.planning import BitPlanner, BitReport
+from quant.rounding.schemes import Grids
 from quant.rounding.training import Training
 
 # `gnnprune/former_names.py` lists these.
@@ -24,6 +25,7 @@ __all__ = [
     "BitPlanner",
     "BitReport",
     "EnergyLimit",
+    "Grids",
     "LayerQuantizer",
     "Objective",
     "Option",

@@ -7,19 +7,19 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from energy import FLOAT_BITS, Counts, count_operations, metering_batch, set_bits
-from graphs import Program, Signature, capture, micro_batches, with_padding
+from graphs import Program, Signature, capture_freely, micro_batches, with_padding
 from quant.bits.allocation import Problem
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
 from quant.bits.sensitivity import LayerTrials, Outcome, Sensitivities, measure_sensitivities
 from quant.network.folding import fold
-from quant.network.grids import round_bias
+from quant.network.grids import ACTIVATION_BITS, round_bias
 from quant.network.layers import Layer, find_layers
 from quant.network.module import QuantizedNetwork
-from quant.network.placement import Plan, make_plan, place_quantizers
+from quant.network.placement import RUN_TIME
 from quant.network.quantizer import QBits, Quantizer
-from quant.rounding.calibration import Range, calibrate
 from quant.rounding.reconstruction import reconstruct
+from quant.rounding.schemes import Grids, Scheme, choose_scheme
 from quant.rounding.training import Training, train_quantized
 from trainloop import (
     Batch,
@@ -32,6 +32,8 @@ from trainloop import (
     seeded,
     working_copy,
 )
+
+_PER_ROW = Grids()
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,11 @@ class BitPlanner:
         energy: EnergyLimit | None = None,
         seed: int = 0,
         task: str | Task | None = None,
+        grids: Grids = _PER_ROW,
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
         self.task = find_task(model, sample, task)
-        captured = capture(working_copy(model), Signature.of(sample))
+        captured = capture_freely(working_copy(model), Signature.of(sample))
         self.program = fold(with_padding(captured, self.task))
         if self.program.fixed_batch:
             raise InputError(
@@ -100,10 +103,19 @@ class BitPlanner:
                 "into a Python number, as a loop over the samples does."
             )
         self.sample = micro_batches(self.program, sample)
-        self.layers = find_layers(self.program, model, quantizer)
+        # Run-time scales and blocks are for 8-bit inputs, and the energy models know neither.
+        self._may_vary = not (
+            energy or objective.layer_activations or _has_narrow_inputs(quantizer)
+        )
+        if grids.activations == RUN_TIME and not self._may_vary:
+            raise InputError(
+                "Run-time scales are for 8-bit activations, and not for a budget of energy."
+            )
+        block = grids.block_size if self._may_vary and not grids.symmetric else None
+        self.layers, self.grids = find_layers(self.program, model, quantizer, block), grids
         if not self.layers:
             raise InputError(
-                f"{type(model).__name__} has no convolution or linear layer to quantize."
+                f"{type(model).__name__} has no convolution, linear layer or embedding to quantize."
             )
         if not reconstruction:
             self.layers = _only_rounded(self.layers)
@@ -116,6 +128,18 @@ class BitPlanner:
         self._latest: tuple[Mapping[str, int], nn.Module, BitReport] | None = None
 
     @cached_property
+    def scheme(self) -> Scheme:
+        additions = self.quantizer.default.activations is not None
+        throughout = Scheme(
+            self.program, self.layers, self.sample, additions, self.grids.symmetric, self.seed
+        )
+        if not self._may_vary:
+            return throughout
+        widest = self._bits({name: max(own) for name, own in self.choices.items()})
+        with seeded(self.seed):
+            return choose_scheme(throughout, self.grids, widest, self.task)
+
+    @cached_property
     def sizes(self) -> Problem:
         """The problem without its costs, which shows what can be met before they are measured."""
         return self._problem(self._unmeasured())
@@ -126,9 +150,7 @@ class BitPlanner:
             return self._unmeasured()
         few = first_samples(self.sample, self.sensitivity_samples)
         with seeded(self.seed):
-            return measure_sensitivities(
-                self.program, self.layers, self.choices, self._ranges, few, self.task
-            )
+            return measure_sensitivities(self.scheme, self.choices, few, self.task)
 
     @cached_property
     def problem(self) -> Problem:
@@ -143,7 +165,7 @@ class BitPlanner:
         bits = self._bits(policy)
         if not any(widths.any for widths in bits.values()):
             return clone(self.model), self._report(bits, policy, {})
-        network, history = self._assemble(bits, self.layers, self.sample, training)
+        network, history = self._assemble(bits, self.scheme.layers, self.sample, training)
         report = replace(self._report(bits, policy, network.program.tensors), history=history)
         if self.energy:
             spent = sum(map(self.energy.hardware.energy_pj, self._count(network).layers))
@@ -165,10 +187,9 @@ class BitPlanner:
         sample: Sequence[Batch],
         training: Training | None = None,
     ) -> tuple[QuantizedNetwork, Sequence[Mapping[str, float]]]:
-        plan, grids = self._calibrated(bits)
-        staged = place_quantizers(self.program, replace(plan, weight_bits={})).with_tensors(grids)
+        plan, staged = self.scheme.staged(bits)
         with seeded(self.seed):
-            staged = reconstruct(self.program, staged, layers, plan.weight_bits, sample)
+            staged = reconstruct(self.scheme.program, staged, layers, plan.weight_bits, sample)
         history: Sequence[Mapping[str, float]] = ()
         if training and plan.weight_bits:
             staged, history = train_quantized(
@@ -208,33 +229,6 @@ class BitPlanner:
             return self.energy.resize(problem, self._base_counts, self.layers, self.choices)
         return problem
 
-    @cached_property
-    def _ranges(self) -> dict[str, Range]:
-        """For every value that any policy may round."""
-        widest = dict.fromkeys((layer.name for layer in self.layers), QBits())
-        names = make_plan(self.program, self.layers, widest, additions=True).activations
-        with seeded(self.seed):
-            return calibrate(self.program, names, self.sample)
-
-    def _calibrated(self, bits: Mapping[str, QBits]) -> tuple[Plan, dict[str, Tensor]]:
-        """The plan, less any value that holds a mask, and the grids of its activations."""
-        additions = self.quantizer.default.activations is not None
-        plan = make_plan(self.program, self.layers, bits, additions=additions)
-        grids = {
-            name: self._ranges[name].grid() for name in plan.activations if name in self._ranges
-        }
-        plan = replace(plan, activations=tuple(grids), input_bits=dict(plan.input_bits))
-        narrow = {}
-        for name, width in plan.input_bits.items():
-            source = self.program.op(name).args[0].name
-            narrow[name] = width if source in plan.activations else None
-            if width and narrow[name]:
-                grids[f"{name}:input"] = self._ranges[source].grid(width)
-        tensors: dict[str, Tensor] = {}
-        for name, (scale, zero_point) in grids.items():
-            tensors |= {f"{name}:scale": scale, f"{name}:zero_point": zero_point}
-        return replace(plan, input_bits=narrow), tensors
-
     def _rounded_biases(self, staged: Program, bits: Mapping[str, QBits]) -> dict[str, Tensor]:
         biases, tensors = {}, staged.tensors
         for layer in self.layers:
@@ -258,6 +252,13 @@ class BitPlanner:
             layers.append(LayerBits(layer.name, layer.elements, bits[layer.name], ones))
         unit = "weight bits" if self.objective.budget == "weights" else "bit operations"
         return BitReport(unit, self.sizes.compression(policy), tuple(layers))
+
+
+def _has_narrow_inputs(quantizer: Quantizer) -> bool:
+    overridden = (x.get("bits_activations") for x in quantizer.overrides.values())
+    return any(
+        bits and bits < ACTIVATION_BITS for bits in (quantizer.default.activations, *overridden)
+    )
 
 
 def _only_rounded(layers: Sequence[Layer]) -> list[Layer]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 
 import gnnprune
 from gnn import GNNPrunningNet, GNNScorer
@@ -27,6 +28,18 @@ def run(options: str) -> None:
         raise SystemExit(status)
 
 
+def write_stock_model() -> None:
+    config = transformers.GPT2Config(
+        vocab_size=20, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    with seeded(0):
+        model, ids = transformers.GPT2LMHeadModel(config), torch.randint(20, (16, 8))
+    small = gnnprune.prune(model.eval(), [{"input_ids": ids}], max_macs=0.7)
+    small.save(TARGET / "stock")
+    outputs = {"input_ids": ids[:2], "logits": small.model(ids[:2]).logits}
+    write_tensors(TARGET / "stock" / "outputs.safetensors", "sample", outputs)
+
+
 def write_samples(work: Path) -> None:
     with np.load(DEMO_DATA) as demo:
         np.savez("small.npz", **{key: demo[key][::50] for key in demo if key != "classes"})
@@ -35,13 +48,15 @@ def write_samples(work: Path) -> None:
         images = torch.randn(2, 1, 16, 16)
     scorer = "--epochs 1 --steps 1 --features basic --init scorer.safetensors"
     run(f"train --train-original 2 {scorer} --out train")
-    run("evaluate --run train --prune 0.7 --out evaluate")
+    bits = "--activation-scales run-time --block-size 16"
+    run(f"evaluate --run train --prune 0.7 {bits} --out evaluate")
     outputs = {n: gnnprune.load(f"evaluate/prune-0.7/{n}")(images) for n in ("pruned", "quantized")}
 
-    skipped = shutil.ignore_patterns("tensorboard", "*.onnx", ".lock", "original.safetensors")
+    skipped = shutil.ignore_patterns("tensorboard", "*.onnx", "*.html", ".lock", "original.*")
     for name in ("train", "evaluate"):
         shutil.copytree(name, TARGET / name, ignore=skipped)
     write_tensors(TARGET / "outputs.safetensors", "sample", {"images": images, **outputs})
+    write_stock_model()
     for path in [*TARGET.rglob("*.json"), *TARGET.rglob("*.yaml")]:
         path.write_text(path.read_text().replace(f"{work}/", ""))
 

@@ -67,6 +67,7 @@ from trainloop.tasks.metrics import (
 )
 from trainloop.tasks.task import Measurement, Task
 from trainloop.tasks.trial import Trial, run_or_explain
+from trainloop.tasks.trimming import trim_padding
 from trainloop.tasks.vectors import Outputs
 from trainloop.threads import exclusive, muted
 
@@ -147,6 +148,7 @@ __all__ = [
     "task_of_output",
     "tensors_in",
     "track",
+    "trim_padding",
     "unpack_for",
     "user_loss",
     "with_largest_samples",

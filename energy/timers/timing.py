@@ -44,7 +44,7 @@ class Bench:
             return torch_stopwatch(working_copy(model).to(self.device), batch)
         with tempfile.TemporaryDirectory() as folder:
             try:
-                export_onnx(model, signature, path := Path(folder) / "timed.onnx")
+                export_onnx(model, signature, path := Path(folder) / "timed.onnx", check=False)
             except InputError as error:
                 raise InputError(f"{error} The runtime 'torch' needs no export.") from error
             return onnx_stopwatch(path, batch)

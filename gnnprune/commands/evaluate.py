@@ -16,6 +16,7 @@ from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.scoring import find_scorer
 from gnnprune.pipeline.sweep import Sweep
+from gnnprune.portable.planner import check_portable
 from gnnprune.reports.curves import write_sweep
 from gnnprune.reports.page import REPORT_FILE, write_report
 from gnnprune.reports.record import Record
@@ -49,6 +50,9 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if table and settings.latency_batch not in (1, table.batch):
         raise InputError(f"{settings.latency_table} was measured at batch {table.batch}.")
     inputs = open_inputs(settings).check_trained()
+    budgets = [Budget(*budget) for budget in settings.budgets]
+    if settings.portable:
+        check_portable(inputs.model, budgets)
     calibration = inputs.calibration()
     analysis = analyse_model(inputs.model, calibration, settings.keep, settings.max_layer_ratio)
     analysis.check_prunable()
@@ -61,13 +65,12 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         # Mistakes in these show only beside the layers, and must not wait for the pruning.
         trial = QuantizeStage.start(analysis.model, analysis.sample, settings, task=analysis.task)
         trial.quantizing.sizes.room(settings.target or 1.0)
-    budgets = [Budget(*budget) for budget in settings.budgets]
     bench = Bench.for_model(analysis.model, settings.runtime, settings.latency_batch)
     rules, deployment = (
         WidthRules(settings.align, settings.keep_branches),
         Deployment(bench, table, hardware, settings),
     )
-    pruning = PruneStage(analysis, scorer, rules, deployment, inputs.origin)
+    pruning = PruneStage(analysis, scorer, rules, deployment, inputs.origin, settings.portable)
     refusals = _refusals(pruning, budgets)
 
     with hold_run("evaluate", settings, out, earlier) as this:

@@ -1,4 +1,4 @@
-"""`transformers` and `datasets`, which are imported only when a command needs them."""
+"""`transformers` and `datasets`, which are imported only when they are needed."""
 
 import sys
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _LIBRARIES = ("transformers", "datasets")
 
 
 def hf_library(name: str) -> Any:
-    if missing := [library for library in _LIBRARIES if find_spec(library) is None]:
+    if name in (missing := [library for library in _LIBRARIES if find_spec(library) is None]):
         raise InputError(
             f"Hugging Face models need gnnprune's extra hf: pip install {' '.join(missing)}"
         )

@@ -6,7 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from trainloop import Batch, Task, Unpack, check_task, draw_sample, find_task, unpack_for
+from trainloop import (
+    Batch,
+    Task,
+    Unpack,
+    check_task,
+    draw_sample,
+    find_task,
+    trim_padding,
+    unpack_for,
+)
 
 # Enough to see which axes vary between batches.
 INSPECTED_SAMPLES = 128
@@ -35,4 +44,5 @@ class Calibration:
         check_task(task)
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
         sample = draw_sample(data, size, seed=seed, unpack=unpack)
-        return cls(sample, find_task(model, sample, task, unpack), seed)
+        found = find_task(model, sample, task, unpack)
+        return cls(trim_padding(model, sample, found), found, seed)

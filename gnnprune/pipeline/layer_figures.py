@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from gnnprune.portable.stock import renamed
 from gnnprune.reports.breakdown import Breakdown, GraphNode, LayerRow
 from gnnprune.results.profiling import LayerProfile, Profile
 from graphs import PINNED, build_graph
@@ -25,17 +26,17 @@ def break_down(
     bits = {x.name: round(x.counts.weight_bits) for x in last.layers if x.macs and x.counts.weights}
 
     def totals(name: str, figure: str, after: Profile) -> tuple[float, float]:
-        def own(layers: Sequence[LayerProfile]) -> float:
+        def own(layers: Sequence[LayerProfile], name: str) -> float:
             rows = (x for x in layers if (x.name if x.name in names else _OTHERS) == name)
             return sum(getattr(row, figure) for row in rows)
 
-        return own(original.layers), own(after.layers)
+        return own(original.layers, name), own(after.layers, renamed(name, cut.moved))
 
     layers = [
         LayerRow(
             n or "forward",
             widths.get(n),
-            bits.get(n),
+            bits.get(renamed(n, cut.moved)),
             totals(n, "energy_pj", last),
             totals(n, "cpu_ms", pruned),
         )

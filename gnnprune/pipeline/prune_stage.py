@@ -9,6 +9,7 @@ from torch import nn
 
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
+from gnnprune.pipeline.scoring import keep_scores
 from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results import Pruned
 from gnnprune.results.saved import Origin
@@ -69,7 +70,9 @@ class PruneStage:
     def planner(self, budget: Budget) -> Planner:
         """Budgets that price the sets alike share their scores."""
         if budget.priced_by not in self._planners:
-            scores = agreed(lambda: self.scorer(self.analysis, self.analysis.price(budget.kind)))
+            scores = agreed(
+                lambda: keep_scores(self.scorer, self.analysis, self.analysis.price(budget.kind))
+            )
             self._planners[budget.priced_by] = Planner(self.analysis, scores, self.rules)
         return self._planners[budget.priced_by]
 

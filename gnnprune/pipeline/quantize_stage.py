@@ -9,7 +9,16 @@ from torch import nn
 from gnnprune.results import Pruned, Quantized, float_module
 from gnnprune.results.saved import Origin, describe_sizes
 from gnnprune.settings import AllocationSettings, QuantizationSettings
-from quant import BitPlanner, EnergyLimit, Objective, Quantizer, Training, allocate, read_overrides
+from quant import (
+    BitPlanner,
+    EnergyLimit,
+    Grids,
+    Objective,
+    Quantizer,
+    Training,
+    allocate,
+    read_overrides,
+)
 from trainloop import Batch, InputError, Task, adopt_leaders_tensors, agreed
 
 _ENERGY_ATTEMPTS = 6
@@ -55,6 +64,7 @@ class QuantizeStage:
             energy=energy,
             seed=seed,
             task=task,
+            grids=Grids(settings.activation_scales, settings.symmetric, settings.block_size),
         )
         pruned = source if isinstance(source, Pruned) else None
         return cls(quantizing, settings, pruned.origin if pruned else origin or Origin(), pruned)

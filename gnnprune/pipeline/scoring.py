@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch import Tensor
+
 import gnn
 from gnnprune import bundled
 from gnnprune.settings import ScorerSettings, did_you_mean
-from pruning import BASELINE_SCORERS, Analysis, Scorer
+from pruning import BASELINE_SCORERS, Analysis, Scorer, with_measured_damage
 from trainloop import EpochObserver, InputError, Schedule, seeded
 
 
@@ -25,6 +27,15 @@ def find_scorer(scorer: str | Path | Scorer) -> Scorer:
             f"The scorer '{scorer}' is not a file, nor one of {', '.join(names)}.{hint}"
         )
     return gnn.GNNScorer.load(scorer)
+
+
+def keep_scores(scorer: Scorer, analysis: Analysis, price: Tensor) -> Tensor:
+    """Scores that estimate the loss after refit are then set by the loss that is measured."""
+    scores = scorer(analysis, price)
+    has_prior = isinstance(scorer, gnn.GNNScorer) and scorer.features == "full"
+    if has_prior or scorer is BASELINE_SCORERS["residual"]:
+        return with_measured_damage(analysis, scores, price)
+    return scores
 
 
 def starting_scorer(settings: ScorerSettings, seed: int) -> gnn.GNNScorer:

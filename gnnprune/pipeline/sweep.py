@@ -101,6 +101,8 @@ class Sweep:
             )
             measure("retrained", pruned)
         _write(pruned, folder / "pruned")
+        if settings.portable and is_leader():
+            pruned.save_pretrained(folder / "pretrained")
         in_float = self.measuring.with_layer_times(costs[-1])
 
         tiny, refusal = self._quantize(pruned, name) if settings.precisions else (None, None)

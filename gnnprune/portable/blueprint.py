@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gnnprune.data.libraries import hf_library
 from pruning import stubs_in
 from trainloop import InputError, explain, muted, named_tensors, seeded
 
@@ -100,7 +101,9 @@ class Blueprint:
         with self._explained(), seeded(0):
             model = kind(self._config(), **{name: bool(x) for name, x in self.switches.items()})
         if self.generation is not None:
-            model.generation_config = _transformers().GenerationConfig.from_dict(self.generation)
+            model.generation_config = hf_library("transformers").GenerationConfig.from_dict(
+                self.generation
+            )
         return model.eval()
 
     def skeleton(self) -> nn.Module:
@@ -143,26 +146,16 @@ def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(tensor.shape) for name, tensor in named_tensors(model).items()}
 
 
-def _transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError(
-            "This needs the library transformers: pip install 'gnnprune[hf]'"
-        ) from error
-    return transformers
-
-
 def _ships_in_transformers(kind: object) -> bool:
     """A subclass, or a model with remote code, is defined in some other module."""
     if not isinstance(kind, type) or not kind.__module__.startswith("transformers.models."):
         return False
-    library = _transformers()
+    library = hf_library("transformers")
     return issubclass(kind, library.PreTrainedModel) and getattr(library, kind.__name__, 0) is kind
 
 
 def _architecture(name: str) -> Any:
-    library = _transformers()
+    library = hf_library("transformers")
     if not _ships_in_transformers(kind := getattr(library, name, None)):
         raise InputError(f"'{name}' is not an architecture of transformers {library.__version__}.")
     return kind

@@ -107,11 +107,13 @@ class PortablePlanner:
         changed = {x.path: x.value for x in self._fields if changes.get(x.path, x.value) != x.value}
         stock = restated(model, self.blueprint.with_fields(changes), sources)
         self._check_equal(stock, model)
-        # Retraining looks a tap up by one name, in the original and in the result.
         places = {old: new for new, old in sources.items()} | dict.fromkeys(cut.stubs, "")
-        taps = tuple(tap for tap in cut.taps if renamed(tap.module, places) == tap.module)
+        staying = (
+            x for x in cut.taps if not any(f"{x.module}.".startswith(f"{s}.") for s in cut.stubs)
+        )
+        taps = tuple(replace(tap, renamed=renamed(tap.module, places)) for tap in staying)
         summary = {".".join(path): (before, changes[path]) for path, before in changed.items()}
-        return stock, replace(cut, taps=taps), summary
+        return stock, replace(cut, taps=taps, moved=places), summary
 
     @property
     def _fields(self) -> list[WidthField | DepthField]:

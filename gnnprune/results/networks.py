@@ -37,13 +37,14 @@ class Result:
             raise InputError(f"{folder} holds a saved result, whose weights this would overwrite.")
         save_pretrained(self.model, Path(folder))
 
-    def export_onnx(self, path: str | Path) -> None:
-        """Write one ONNX file with a free batch size."""
+    def export_onnx(self, path: str | Path, *, check: bool = True) -> None:
+        """Write an ONNX file, once ONNX Runtime gives `model`'s outputs from it. Without `check`,
+        it is not run, and only the axes that the data varied are sure to be free."""
         known = asdict(self.origin)
         metadata = {
             key: json.dumps(known[key]) for key in ("classes", "preprocessing") if known[key]
         }
-        export_onnx(self.model, self.signature, Path(path), metadata)
+        export_onnx(self.model, self.signature, Path(path), metadata, check=check)
 
     def _details(self) -> dict[str, Any]:
         return describe_sizes(self.model)

@@ -58,6 +58,11 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
         metavar="N",
     )
     keep_branches: bool = option(False, "never remove a whole residual branch")
+    portable: bool = option(
+        False,
+        "make only cuts that a Hugging Face config can state, and write them for from_pretrained",
+        kw_only=True,
+    )
     precisions: tuple[int, ...] = option(
         None,
         "weight bits, the base precision first; none skips quantization "

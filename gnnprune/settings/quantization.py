@@ -116,9 +116,26 @@ class QuantizationSettings(AllocationSettings):
         0.0, "the weight of a training penalty on each weight's set bits; try 1", NOT_NEGATIVE
     )
     batch_size: int = option(64, "for training", Range("2 or more", lambda value: value >= 2))
+    activation_scales: Literal["auto", "static", "run-time"] = option(
+        "auto",
+        "static, run-time (for the inputs of matrices), or auto: whichever measures better",
+        one_of("auto", "static", "run-time"),
+        kw_only=True,
+    )
+    symmetric: bool = option(
+        False, "static int8 with zero point 0, as TensorRT requires", kw_only=True
+    )
+    block_size: int = option(
+        64,
+        "how many weights of a matrix of 4 bits or fewer share a scale",
+        Range("16, 32, 64, 128 or 256", lambda value: value in (16, 32, 64, 128, 256)),
+        kw_only=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.symmetric and self.activation_scales == "run-time":
+            raise SettingsError("--symmetric has static scales, and not run-time ones.")
         if self.bit_sparsity and self.qat_epochs == 0:
             raise SettingsError(
                 "--bit-sparsity is a training penalty, so --qat-epochs cannot be 0."

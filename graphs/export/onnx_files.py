@@ -1,80 +1,83 @@
-"""Writing a module as one ONNX file."""
+"""Writing a module as an ONNX file, which is checked before it takes its name."""
 
+import json
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-import onnx
-import torch
+from onnxscript import ir
 from torch import nn
 
+from graphs.export.checking import find_mismatch, first_to_differ
+from graphs.export.conversion import convert, save
+from graphs.ir.module import ProgramModule
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
-from trainloop import Batch, InputError, atomic, explain, feed_copy, tensors_in, working_copy
-
-OPSET = 21
+from graphs.ir.tracing.free_axes import widen
+from trainloop import InputError, atomic, working_copy
 
 
 def export_onnx(
-    model: nn.Module, signature: Signature, path: Path, metadata: Mapping[str, str] | None = None
+    model: nn.Module,
+    signature: Signature,
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    check: bool = True,
 ) -> None:
-    """Export in fp32 and eval mode, with the signature's free axes left free."""
-    example = signature.example.to(torch.device("cpu"))
-    network = working_copy(model).cpu()
-    flat = FlatNetwork(network, signature, example)
-    free = tuple(
-        {axis: f"size{index}_{axis}" if axis else "batch" for axis in axes}
-        for index, axes in enumerate(signature.free_axes)
-    )
-    with torch.no_grad():
-        outputs = tensors_in(feed_copy(network, example))
-    try:
-        with quiet_tracing():
-            exported = torch.onnx.export(
-                flat,
-                tuple(example.inputs),
-                dynamic_shapes=(free,),
-                input_names=_input_names(example),
-                output_names=_numbered("output", len(outputs)),
-                opset_version=OPSET,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        name = type(model).__name__
-        raise InputError(f"{name} cannot be exported to ONNX: {explain(error)}") from error
-    assert exported is not None
-    proto = exported.model_proto
-    for node in proto.graph.node:
-        # Stack traces: they are bulky, and name the folders of the exporting machine.
-        del node.metadata_props[:]
-    _separate_zero_points(proto.graph)
-    onnx.helper.set_model_props(proto, dict(metadata or {}))
-    with atomic(path) as temporary:
-        temporary.write_bytes(proto.SerializeToString())
+    """Export in fp32 and eval mode, with every axis free that the model lets vary. The metadata
+    `fixed_axes` lists the others.
 
-
-def _separate_zero_points(graph: onnx.GraphProto) -> None:
-    """Give each quantized weight its own zero point again, after the exporter merged equal ones.
-
-    ONNX Runtime fails to load shared ones when `session.x64quantprecision` is on.
+    Without `check`, the file is not run, so only the signature's own axes are known to be free.
     """
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    taken = set()
-    for node in graph.node:
-        if node.op_type == "DequantizeLinear" and set(node.input) <= stored.keys():
-            if node.input[2] in taken:
-                own = graph.initializer.add()
-                own.CopyFrom(stored[node.input[2]])
-                own.name = node.input[2] = f"{node.output[0]}_zero_point"
-            taken.add(node.input[2])
+    network, name = working_copy(model).cpu(), type(model).__name__
+    # A program may hold sizes as constants, so that it runs at others proves nothing.
+    wide = (
+        widen(network, signature) if check and not isinstance(model, ProgramModule) else signature
+    )
+
+    def write(signature: Signature, *, is_last: bool) -> dict[str, dict[int, int]]:
+        exported = convert(network, signature, name)
+        fixed = _fixed_axes(exported)
+        exported.metadata_props.update({**(metadata or {}), "fixed_axes": json.dumps(fixed)})
+        # A forward that loops over its samples has no other batch size to check.
+        held = replace(signature, free_axes=_left_free(signature, fixed))
+        with atomic(path) as temporary:
+            save(exported, temporary)
+            if check and (mismatch := find_mismatch(temporary, network, held)):
+                batch, problem = mismatch
+                place = first_to_differ(network, signature, batch) if is_last else ""
+                raise InputError(f"The ONNX file of {name} is not written: {problem}.{place}")
+        return fixed
+
+    can_narrow = wide.free_axes != wide.as_seen.free_axes
+    try:
+        fixed = write(wide, is_last=not can_narrow)
+    except InputError:
+        if not can_narrow:
+            raise
+        fixed = write(wide.as_seen, is_last=True)
+    lost = [
+        f"axis {axis} of '{input_name}' at {sizes[axis]}"
+        for (input_name, sizes), axes in zip(fixed.items(), wide.free_axes, strict=True)
+        for axis in axes
+        if axis in sizes
+    ]
+    if lost:
+        message = f"{path.name} fixes {', '.join(lost)}: the export does not hold at other sizes."
+        warnings.warn(message, stacklevel=2)
 
 
-def _input_names(example: Batch) -> list[str]:
-    """A tensor that is passed by keyword keeps that name."""
-    names = _numbered("input", len(tensors_in(example.args)))
-    for keyword, value in example.kwargs.items():
-        names += _numbered(keyword, len(tensors_in(value)))
-    return names
+def _fixed_axes(model: ir.Model) -> dict[str, dict[int, int]]:
+    """By input, the size of each axis that is not free."""
+    return {
+        str(value.name): {axis: n for axis, n in enumerate(value.shape or ()) if isinstance(n, int)}
+        for value in model.graph.inputs
+    }
 
 
-def _numbered(stem: str, count: int) -> list[str]:
-    return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
+def _left_free(
+    signature: Signature, fixed: Mapping[str, Mapping[int, int]]
+) -> tuple[tuple[int, ...], ...]:
+    pairs = zip(signature.free_axes, fixed.values(), strict=True)
+    return tuple(tuple(axis for axis in axes if axis not in sizes) for axes, sizes in pairs)

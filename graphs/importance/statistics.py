@@ -12,7 +12,7 @@ from graphs.channels.coupling import Coupling, Site, collect
 from graphs.channels.gating import gated_sites, operand_of, run_gated
 from graphs.importance.moments import Moments
 from graphs.importance.shrinkage import FOLDS, shrink
-from graphs.ir.padding import real_rows
+from graphs.ir.padding import holds_flattened_samples, real_rows
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import run
 from trainloop import (
@@ -94,6 +94,12 @@ class _Probe:
     ) -> None:
         self.program, self.moments, self.loss, self.task = program, moments, loss, task
         self.count, self.sites = coupling.count, gated_sites(coupling)
+        # Refit cannot change an output layer whose weight is the embedding table.
+        self.restored = {
+            op
+            for op in moments
+            if all(x.kind != "embedding" for x in program.users[op.args[1].name])
+        }
 
     def fisher(self, batches: Iterable[Batch], *, with_residuals: bool) -> Tensor:
         """(2, FOLDS, S): plain and residual, in parts from disjoint samples that sum to the mean.
@@ -120,15 +126,16 @@ class _Probe:
                 return op.target(*args, **kwargs)
             placed = []
             for site in self.sites[op.name]:
-                gate = self._gate(site, operand_of(site, op, args), len(batch))
-                placed.append((site, gate))
-                gates.append((site, gate, (0,) if op in self.moments else (0, 1)))
-            if op in self.moments and with_residuals:
+                x = operand_of(site, op, args)
+                gate = self._gate(site, x, len(batch))
+                placed.append((site, _for_each_row(gate, site, x)))
+                gates.append((site, gate, (0,) if op in self.restored else (0, 1)))
+            if op in self.restored and with_residuals:
                 shift = torch.zeros_like(gate, requires_grad=True)
                 gates.append((site, shift, (1,)))
                 residual = self.moments[op].unpredictable(args[0].detach())
-                args = (torch.addcmul(args[0], residual, shift), *args[1:])
-            elif op in self.moments:
+                args = (torch.addcmul(args[0], residual, _for_each_row(shift, site, x)), *args[1:])
+            elif op in self.moments and not with_residuals:
                 real = real_rows(
                     self.program, batch, site.operand, site.axis, args[0].movedim(site.axis, -1)
                 )
@@ -164,4 +171,12 @@ class _Probe:
         per_sample = site.operand in self.program.activations and len(x) == samples
         own_axes = (0, site.axis) if per_sample else (site.axis,)
         shape = [size if index in own_axes else 1 for index, size in enumerate(x.shape)]
+        if site.axis and holds_flattened_samples(self.program, site.operand):
+            shape[0] = samples
         return x.new_ones(shape, requires_grad=True)
+
+
+def _for_each_row(gate: Tensor, site: Site, x: Tensor) -> Tensor:
+    """From a gate for each sample, where `x` has several rows for each."""
+    spans_rows = site.axis and len(gate) not in (1, len(x))
+    return gate.repeat_interleave(len(x) // len(gate), 0) if spans_rows else gate

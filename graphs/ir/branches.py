@@ -33,8 +33,12 @@ def is_residual(op: Op, program: Program) -> bool:
 
 
 def following_sum(op: Op, program: Program) -> Op | None:
-    """The residual addition that alone reads this result."""
-    add = program.only_user(op.name)
+    """The residual addition that alone reads this result. Its rows may be regrouped on the way,
+    as when a layer works on (N T, C), so the sum's value may need the result's shape."""
+    add, shape = program.only_user(op.name), program.examples[op.name].shape
+    if add and add.kind == "reshape" and len(shape) == 2:
+        keeps_rows = program.examples[add.name].shape[-1:] == shape[-1:]
+        add = program.only_user(add.name) if keeps_rows else None
     return add if add and is_residual(add, program) else None
 
 

@@ -2,6 +2,8 @@
 
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 TRANSPOSED_CONVOLUTIONS = {"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+# With a stored matrix, as (out, in) or as (in, out).
+MATRIX_PRODUCTS = {"linear", "linear_t"}
 ACTIVATIONS = {
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "celu", "selu", "gelu", "silu", "mish"),
     *("sigmoid", "log_sigmoid", "tanh", "softplus", "hardtanh", "hardsigmoid", "hardswish"),

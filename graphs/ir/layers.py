@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from graphs.ir.kinds import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS
+from graphs.ir.kinds import CONVOLUTIONS, MATRIX_PRODUCTS, TRANSPOSED_CONVOLUTIONS
 from graphs.ir.program import Op, Program
 
 
@@ -26,10 +26,7 @@ class WeightLayout:
 def weight_layout(op: Op, program: Program) -> WeightLayout | None:
     """The layout of a convolution or linear layer with fixed weights, or None for other ops."""
     convolves = op.kind in CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS
-    if (
-        not (convolves or op.kind in ("linear", "linear_t"))
-        or op.args[1].name in program.activations
-    ):
+    if not (convolves or op.kind in MATRIX_PRODUCTS) or op.args[1].name in program.activations:
         return None
     rank = program.example(op.args[1]).ndim
     if convolves:

@@ -15,6 +15,8 @@ from trainloop import Batch, first_samples, split, tensors_in
 
 _BACKWARD_BYTES = 1.5 * 2**30
 _CACHE_BYTES = 2**29
+# A loss makes about this many, which matters where each token has a score for every word.
+_OUTPUT_COPIES = 8
 
 
 def micro_batches(program: Program, sample: Sequence[Batch]) -> list[Batch]:
@@ -22,7 +24,8 @@ def micro_batches(program: Program, sample: Sequence[Batch]) -> list[Batch]:
     if program.fixed_batch:
         size = len(program.signature.example)
         return [batch.resized(size) for batch in split(sample, size)]
-    size = int(_BACKWARD_BYTES / _bytes_per_sample(program, program.activations))
+    names = [*program.activations, *_OUTPUT_COPIES * list(program.output_names)]
+    size = int(_BACKWARD_BYTES / _bytes_per_sample(program, names))
     return split(sample, max(2, size))
 
 

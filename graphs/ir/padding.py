@@ -43,6 +43,15 @@ def real_positions(program: Program, batch: Batch, name: str, channel_axis: int)
     return real.flatten() if flattened else real
 
 
+def holds_flattened_samples(program: Program, name: str) -> bool:
+    """Whether the value is (N T, C), from a reshape of (N, T, C)."""
+    if (maker := program.producer(name)) is None or maker.kind not in RESHAPES:
+        return False
+    before, after = program.example(maker.args[0]).shape, program.examples[name].shape
+    samples = len(program.signature.example)
+    return len(before) > len(after) == 2 and (before[0], before[-1]) == (samples, after[1])
+
+
 def real_rows(
     program: Program, batch: Batch, name: str, channel_axis: int, rows: Tensor
 ) -> Tensor | None:

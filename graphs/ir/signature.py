@@ -1,7 +1,7 @@
 """The shape of a network's inputs, with no data in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,10 +15,14 @@ EXAMPLE_BATCH_SIZE = 2
 
 @dataclass(frozen=True)
 class Signature:
-    """An example batch, and for each of its tensors the axes whose size is free."""
+    """An example batch, and for each of its tensors the axes whose size is free.
+
+    Once the model has been tried at other sizes, `seen_axes` are those that the data itself varied.
+    """
 
     example: Batch
     free_axes: tuple[tuple[int, ...], ...]
+    seen_axes: tuple[tuple[int, ...], ...] | None = None
 
     @classmethod
     def of(cls, sample: Sequence[Batch]) -> "Signature":
@@ -31,6 +35,11 @@ class Signature:
             free_axes.append((0, *varying) if largest.is_per_sample(tensor) else tuple(varying))
         example = Batch(largest.args, largest.kwargs).resized(EXAMPLE_BATCH_SIZE)
         return cls(example, tuple(free_axes))
+
+    @property
+    def as_seen(self) -> "Signature":
+        """With only the axes that the data needs free."""
+        return replace(self, free_axes=self.seen_axes or self.free_axes)
 
     def arrange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """A call's arguments, with the keywords in the example's order."""
@@ -47,12 +56,14 @@ class Signature:
             "args": _describe(self.example.args),
             "kwargs": _describe(self.example.kwargs),
             "free_axes": self.free_axes,
+            "seen_axes": self.seen_axes,
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Signature":
         example = Batch(_rebuild(content["args"]), _rebuild(content["kwargs"]))
-        return cls(example, tuple(tuple(axes) for axes in content["free_axes"]))
+        seen = tuple(map(tuple, content.get("seen_axes") or ())) or None
+        return cls(example, tuple(map(tuple, content["free_axes"])), seen)
 
 
 def _describe(value: Any) -> Any:

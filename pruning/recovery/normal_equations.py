@@ -7,6 +7,7 @@ from torch import Tensor
 
 # Rows are multiplied in fp32 in runs of about this many, and the products added in fp64.
 _ROWS_AT_ONCE = 4096
+_NARROWEST_HALVED = 512
 
 Rows = tuple[Tensor, Tensor]
 """Inputs x (..., n, d) and targets y (..., n, k). Leading axes hold separate problems."""
@@ -100,7 +101,7 @@ class NormalEquations:
         # About their mean, fp32 products keep a small variance that lies beside a large mean.
         x.sub_(mean := x.mean(-2, keepdim=True))
         total = x.shape[-2] * mean.double()
-        self._accumulate(x=total, xx=(total.mT @ mean.double()).add_(x.mT @ x))
+        self._accumulate(x=total, xx=(total.mT @ mean.double()).add_(_gram(x)))
         self._add_targets(x, mean, y)
 
     def _add_targets(self, offsets: Tensor, mean: Tensor, y: Tensor) -> None:
@@ -111,3 +112,13 @@ class NormalEquations:
     def _accumulate(self, **terms: Tensor) -> None:
         for name, term in terms.items():
             self._sums[name] = self._sums[name].add_(term) if name in self._sums else term
+
+
+def _gram(x: Tensor) -> Tensor:
+    """X^T X. It is symmetric, so by halves it takes little more than half the work."""
+    if x.shape[-1] < _NARROWEST_HALVED:
+        return x.mT @ x
+    left, right = x.chunk(2, -1)
+    corner = left.mT @ right
+    rows = [_gram(left), corner], [corner.mT, _gram(right)]
+    return torch.cat([torch.cat(row, -1) for row in rows], -2)

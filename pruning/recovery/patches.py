@@ -26,7 +26,7 @@ def input_rows(
     `places` indexes every axis of the output but its channels. `channels` masks the input's.
     """
     if not kernel:
-        return x[places][:, channels, None]
+        return masked_columns(x[places], channels)[..., None]
     rank = len(kernel)
     stride, dilation = (op.per_axis(name, rank) for name in ("stride", "dilation"))
     spans = [step * (size - 1) + 1 for step, size in zip(dilation, kernel, strict=True)]
@@ -44,14 +44,18 @@ def input_rows(
         sides = [(span - 1 - side, span - 1 - side + more) for span, (side, _), more in extra]
         x, stride = _spread(x, stride), (1,) * rank
     # With the channels last, each tap of a window is one run of memory.
-    x = x.movedim(-rank - 1, -1)
-    x = x if channels.all() else x.index_select(-1, channels.nonzero().flatten().to(x.device))
+    x = masked_columns(x.movedim(-rank - 1, -1), channels)
     windows = F.pad(x, [0, 0, *(amount for side in reversed(sides) for amount in side)])
     for axis in range(rank):
         windows = windows.unfold(x.ndim - rank - 1 + axis, spans[axis], stride[axis])
         windows = windows[..., :: dilation[axis]]
     rows = windows[places].flatten(2)
     return rows.flip(2) if transposed else rows
+
+
+def masked_columns(x: Tensor, mask: Tensor) -> Tensor:
+    """`x[..., mask]`, several times faster."""
+    return x if mask.all() else x.index_select(-1, mask.nonzero().flatten().to(x.device))
 
 
 def random_places(shape: Sequence[int], count: int, allowed: Tensor | None) -> tuple[Tensor, ...]:

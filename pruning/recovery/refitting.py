@@ -23,12 +23,13 @@ from graphs import (
     real_rows,
     spread,
 )
-from pruning.recovery.patches import input_rows, most_rows, random_places
+from pruning.recovery.patches import input_rows, masked_columns, most_rows, random_places
 from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.weights import LayerWeight
 from trainloop import Batch, track
 
 _HELD_OUT_EVERY = 8
+_HUGE_ROW = 4
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,14 @@ def _past_removed_branches(name: str, program: Program) -> str:
     return last
 
 
+def _shrink_huge_rows(wanted: Tensor) -> Tensor:
+    """Factors (n, 1) for a matrix's rows. A language model's first token may be a thousand times
+    larger than the others. The next norm evens that out, but it would rule a least-squares fit."""
+    sizes = wanted.norm(dim=1, keepdim=True)
+    largest = _HUGE_ROW * sizes.median()
+    return torch.where((sizes > largest) & (largest > 0), largest / sizes, 1)
+
+
 def _zeroes_negatives(op: Op) -> bool:
     return op.kind in ("relu", "relu6") or (op.kind == "hardtanh" and op.args[1] == 0)
 
@@ -132,7 +141,8 @@ class _Problem:
         self.outputs = all_filters if filters is None else spread(kept, filters, True)
         self.inputs = spread(kept, site.sets, True)
         columns = int(self.inputs.sum()) * math.prod(self.kernel)
-        self.rows = most_rows(columns)
+        # The targets of a vocabulary's worth of outputs must fit in memory too.
+        self.rows = most_rows(max(columns, int(self.outputs.sum()) // 2))
         self.samples_seen = 0
         self.variance = 0.0
         self.differs = False
@@ -154,25 +164,35 @@ class _Problem:
         op, axis, name = self.site.op, self.site.axis, self.aim.op.name
         stop = fitted.position[name] + 1
         at_aim = original.advance(self.original, fitted.position[self.wanted] + 1)
-        wanted = at_aim.values[self.wanted].movedim(axis, -1)
-        if wanted.ndim == 1:
+        if (wanted := self._channels_last(at_aim.values[self.wanted])).ndim == 1:
             return at_aim
-        actual = pruned.advance(fitted, stop, gates).values[name].movedim(axis, -1)
+        actual = self._channels_last(pruned.advance(fitted, stop, gates).values[name])
         real = real_rows(fitted, batch, op.args[0].name, axis, wanted)
         places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
         rows = input_rows(op, pruned.resolve(fitted, op.args[0]), self.kernel, places, self.inputs)
-        healthy = original.resolve(self.original, op.args[0])
-        healthy = healthy[:4] if real is None or self.kernel else healthy[places]
-        self.variance += float(healthy.var(correction=0)) / batches
         held_out = (self.samples_seen + places[0]) % _HELD_OUT_EVERY == 1
         self.samples_seen += len(wanted)
-        wanted, actual = (values[places][:, self.outputs] for values in (wanted, actual))
+        wanted, actual = (masked_columns(x[places], self.outputs) for x in (wanted, actual))
+        healthy = original.resolve(self.original, op.args[0])
+        if self.kernel:
+            healthy = healthy[:4]
+        else:
+            scales = _shrink_huge_rows(wanted)
+            healthy, rows = healthy[places] * scales, rows * scales[..., None]
+            wanted, actual = wanted * scales, actual * scales
+        self.variance += float(healthy.var(correction=0)) / batches
         self.differs |= not torch.equal(wanted, actual)
         targets, width = self._targets(wanted, actual), wanted.shape[1] // len(self.groups)
         for index, x in enumerate(rows.flatten(1).chunk(len(self.groups), 1)):
             own = targets.take(columns=slice(index * width, (index + 1) * width))
             self.groups[index].add(x, own, held_out)
         return at_aim
+
+    def _channels_last(self, value: Tensor) -> Tensor:
+        """A value at the aim, with the positions of the layer's own output."""
+        if value.ndim > self.original.examples[self.site.op.name].ndim:
+            return value.flatten(0, -2)
+        return value.movedim(self.site.axis, -1)
 
     def _targets(self, wanted: Tensor, actual: Tensor) -> Targets:
         """The changes in the layer's own output that would cancel the error at the aim."""

@@ -19,10 +19,12 @@ _MOST_TAPS = 9
 
 @dataclass(frozen=True, eq=False)
 class Tap:
-    """A module, and by axis of its output, the original's indices that a cut has kept."""
+    """A module, and by axis of its output, the original's indices that a cut has kept.
+    `renamed` is its name in the cut, if that differs."""
 
     module: str
     kept: dict[int, Tensor]
+    renamed: str | None = None
 
 
 def find_taps(
@@ -85,7 +87,7 @@ def tapped(
     with ExitStack() as hooks:
         for network, action in ((teacher, remember), (student, compare)):
             for tap in taps:
-                module = network.get_submodule(tap.module)
+                module = network.get_submodule((network is student and tap.renamed) or tap.module)
                 hooks.enter_context(module.register_forward_hook(hook(action, tap)))
         yield errors
 

@@ -32,7 +32,8 @@ class PruningReport:
     """What was asked and achieved. Each pair is (before, after).
 
     `why_parts` is the reason, if only parts of the network could be captured. `stubs` are the
-    layers of the residual branches that went, and `taps` are for retraining.
+    layers of the residual branches that went, and `taps` are for retraining. `moved` gives the new
+    name of each layer of a stack that was numbered again, or "" for one that went.
     """
 
     budget: Budget
@@ -45,6 +46,7 @@ class PruningReport:
     why_parts: str = ""
     stubs: tuple[str, ...] = ()
     taps: tuple[Tap, ...] = field(default=(), compare=False, repr=False)
+    moved: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
 
 def prune_by(

@@ -16,6 +16,7 @@ from pruning.search.analysis import Analysis
 from pruning.search.budget import Budget, Term, UnreachableBudget
 from pruning.search.choice import Choice, check_scores, choose, unreachable
 from pruning.search.cutting import PruningReport, prune_by
+from pruning.search.damage import worth_per_price
 from pruning.search.measured import latency_terms
 from pruning.search.shaping import shape_to_limit
 from trainloop import InputError, track
@@ -26,7 +27,6 @@ _CLOSE_ENOUGH = 0.96
 _TIMING_MARGIN = 0.98
 # A table's prediction cannot be corrected by timing the result.
 _TABLE_MARGIN = 0.93
-_WIDEST_LOGARITHM = 30
 
 
 @dataclass(frozen=True)
@@ -136,10 +136,8 @@ class Planner:
         self, budget: Budget, coupling: Coupling, terms: Sequence[Term], limit: float
     ) -> tuple[Choice, float]:
         check_scores(self.scores, coupling)
-        # Scores are logarithms of worth over price.
-        centred = (self.scores - self.scores.median()).cpu().double()
-        per_price = centred.clamp(-_WIDEST_LOGARITHM, _WIDEST_LOGARITHM).exp()
-        worth, align = budget.worth(per_price, self.analysis), self.shape.align or budget.step
+        worth = budget.worth(worth_per_price(self.scores), self.analysis)
+        align = self.shape.align or budget.step
         return shape_to_limit(coupling, worth, self._branch_worth(worth), terms, limit, align)
 
     def _branch_worth(self, worth: Tensor) -> dict[Removal, float]:

@@ -1,12 +1,16 @@
 """Uniform quantization of tensors."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.nn import functional as F
 
 ACTIVATION_BITS = 8
 ACCUMULATOR_BITS = 32
 SMALLEST_SCALE = 1e-8
+SMALLEST_BLOCK = 16
 _CLIPPING_CANDIDATES = 16
 
 
@@ -22,26 +26,58 @@ def best_scales(rows: Tensor, bits: int, importance: Tensor | float = 1.0) -> Te
         [unclipped * part for part in torch.linspace(1, 0.2, _CLIPPING_CANDIDATES)]
     )
     errors = [
-        (((rows / s).round().clamp(low, high) * s - rows).square() * importance).sum(
-            -1, keepdim=True
-        )
+        (rows / s)
+        .round_()
+        .clamp_(low, high)
+        .mul_(s)
+        .sub_(rows)
+        .square_()
+        .mul_(importance)
+        .sum(-1, True)
         for s in scales
     ]
     return scales.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
 
+def in_blocks(rows: Tensor, block: int) -> Tensor:
+    """(..., d) as (..., ceil(d / block), block), with zeros at the end."""
+    return F.pad(rows, (0, -rows.shape[-1] % block)).unflatten(-1, (-1, block))
+
+
+def block_size(columns: int, blocks: int) -> int:
+    """The power of two that splits a row into this many blocks."""
+    return max(SMALLEST_BLOCK, 1 << (math.ceil(columns / blocks) - 1).bit_length())
+
+
+def per_column(scales: Tensor, columns: int) -> Tensor:
+    """From the scales (..., blocks) of rows to the step of each weight. One scale broadcasts."""
+    if scales.shape[-1] == 1:
+        return scales
+    return scales.repeat_interleave(block_size(columns, scales.shape[-1]), -1)[..., :columns]
+
+
+def block_scales(rows: Tensor, bits: int, block: int, importance: Tensor | None = None) -> Tensor:
+    """`best_scales` (..., blocks) for each block of rows (..., d)."""
+    weights = 1.0 if importance is None else in_blocks(importance, block)
+    return best_scales(in_blocks(rows, block), bits, weights)[..., 0]
+
+
 def quantize_weight(
-    weight: Tensor, bits: int, axis: int, per_channel: bool = True
+    weight: Tensor, bits: int, axis: int, per_channel: bool = True, block: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Signed codes (int8, the weight's shape) and one scale per index of `axis`.
+    """Signed codes (int8, the weight's shape), and for the k indices of `axis` their scales: (k,),
+    or (k, blocks) with a `block` size.
 
     weight ~ codes * scale, with each weight at its nearest code.
     """
     rows = weight.movedim(axis, 0).flatten(1)
-    scale = best_scales(rows if per_channel else rows.reshape(1, -1), bits).expand(len(rows), 1)
-    codes = (rows / scale).round().clamp(*code_range(bits))
+    if block:
+        scale = block_scales(rows, bits, block)
+    else:
+        scale = best_scales(rows if per_channel else rows.reshape(1, -1), bits).expand(len(rows), 1)
+    codes = (rows / per_column(scale, rows.shape[1])).round().clamp(*code_range(bits))
     codes = codes.reshape(weight.movedim(axis, 0).shape).movedim(0, axis)
-    return codes.to(torch.int8).contiguous(), scale.flatten().clone()
+    return codes.to(torch.int8).contiguous(), scale if block else scale.flatten().clone()
 
 
 def _is_being_exported(tensor: Tensor) -> bool:
@@ -50,6 +86,8 @@ def _is_being_exported(tensor: Tensor) -> bool:
 
 
 def dequantize(codes: Tensor, scale: Tensor, axis: int) -> Tensor:
+    if scale.ndim == 2:
+        return codes * per_column(scale, codes.shape[1 - axis]).movedim(0, axis)
     if _is_being_exported(scale):
         operands = (codes, scale, torch.zeros(scale.shape, dtype=torch.int8))
         return torch.onnx.ops.symbolic(
@@ -69,9 +107,15 @@ def round_bias(bias: Tensor, bits: int, accumulator_step: Tensor | None) -> Tens
     return (bias / accumulator_step).round() * accumulator_step
 
 
-def activation_grid(low: Tensor, high: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """The scale and the zero point (uint8) of a grid that covers [low, high] and holds 0."""
+def activation_grid(
+    low: Tensor, high: Tensor, bits: int, symmetric: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The scale and the zero point of a grid that covers [low, high] and holds 0. The zero point
+    has the codes' type: uint8, or if `symmetric` int8, and then it is 0."""
     low, high = low.clamp_max(0), high.clamp_min(0)
+    if symmetric:
+        scale = (high.maximum(-low) / code_range(bits)[1]).clamp_min(SMALLEST_SCALE)
+        return scale, torch.zeros_like(scale, dtype=torch.int8)
     scale = ((high - low) / (2**bits - 1)).clamp_min(SMALLEST_SCALE)
     return scale, (-low / scale).round().to(torch.uint8)
 
@@ -81,16 +125,31 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor, bits: int = ACTIVATIO
 
     The gradient passes straight through, within the grid's range.
     """
-    offset, top = zero_point.to(x.dtype), 2**bits - 1
+    offset = zero_point.to(x.dtype)
+    bottom, top = code_range(bits) if zero_point.dtype == torch.int8 else (0, 2**bits - 1)
     if _is_being_exported(x):
-        symbolic = torch.onnx.ops.symbolic
-        x = x if bits == ACTIVATION_BITS else x.clamp_max((top - offset) * scale)
-        codes = symbolic("QuantizeLinear", (x, scale, zero_point), dtype=torch.uint8, shape=x.shape)
+        symbolic, dtype = torch.onnx.ops.symbolic, zero_point.dtype
+        if bits < ACTIVATION_BITS:
+            x = (x.clamp_min(bottom * scale) if bottom else x).clamp_max((top - offset) * scale)
+        codes = symbolic("QuantizeLinear", (x, scale, zero_point), dtype=dtype, shape=x.shape)
         return symbolic(
             "DequantizeLinear", (codes, scale, zero_point), dtype=x.dtype, shape=x.shape
         )
-    low, high = -float(offset), top - float(offset)
+    low, high = bottom - float(offset), top - float(offset)
     if not x.requires_grad:
         return (x / scale).round_().clamp_(low, high).mul_(scale)
-    clipped = torch.nn.functional.hardtanh(x, low * float(scale), high * float(scale))
+    clipped = F.hardtanh(x, low * float(scale), high * float(scale))
     return clipped + ((clipped.detach() / scale).round_().mul_(scale) - clipped.detach())
+
+
+def quantize_at_run_time(x: Tensor) -> Tensor:
+    """On the 8-bit grid that covers this very tensor, as DynamicQuantizeLinear does."""
+    return quantize(x, *activation_grid(x.detach().amin(), x.detach().amax(), ACTIVATION_BITS))
+
+
+def quantize_blocks(x: Tensor, block: int) -> Tensor:
+    """Each block of each row (..., d) on its own symmetric 8-bit grid, as MatMulNBits does."""
+    blocks = in_blocks(x.detach(), block)
+    scale = (blocks.abs().amax(-1, True) / code_range(ACTIVATION_BITS)[1]).clamp_min(1e-30)
+    rounded = ((blocks / scale).round() * scale).flatten(-2)[..., : x.shape[-1]]
+    return rounded + (x - x.detach())

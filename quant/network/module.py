@@ -1,56 +1,37 @@
 """The quantized network, as a module."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 
 from energy import Widths
-from graphs import ACTIVATIONS, COPIES, NORMS, RESHAPES, Program, run
+from graphs import ACTIVATIONS, COPIES, NORMS, RESHAPES, Program, ProgramModule
 from quant.network.grids import ACTIVATION_BITS
+from quant.network.lowering import lower
 from quant.network.meters import codes_of
 from quant.network.packing import pack, unpack
-from quant.network.placement import Plan, place_quantizers
-from trainloop import InputError, named_tensors
+from quant.network.placement import Plan, place_quantizers, with_smoothing
+from trainloop import InputError
 
 
-class QuantizedNetwork(nn.Module):
+class QuantizedNetwork(ProgramModule):
     """Simulates integer inference in fp32. It is called like the module that it was made from.
 
     Residual additions are quantized too, and they belong to no layer, so this runs the captured
-    operators and not the user's class. It is for inference: the modes make no difference.
+    operators and not the user's class.
     """
 
     def __init__(
         self, folded: Program, plan: Plan, tensors: Mapping[str, Tensor], float_params: int
     ) -> None:
         """`tensors` add to the float program's, or replace them, as `place_quantizers` says."""
-        super().__init__()
-        placed = place_quantizers(folded, plan).with_tensors(tensors)
+        placed = place_quantizers(with_smoothing(folded, plan.smoothed), plan).with_tensors(tensors)
+        super().__init__(placed.with_tensors({n: t.clone() for n, t in placed.tensors.items()}))
         self.plan = plan
         self.float_params = float_params
-        self._operators = replace(placed, tensors={})
-        for name, tensor in placed.tensors.items():
-            attribute, own = name.replace(".", "/"), tensor.detach().clone()
-            if own.is_floating_point():
-                self.register_parameter(attribute, nn.Parameter(own, requires_grad=False))
-            else:
-                self.register_buffer(attribute, own)
-        self.eval()
 
-    @property
-    def program(self) -> Program:
-        tensors = {name.replace("/", "."): t for name, t in named_tensors(self).items()}
-        return self._operators.with_tensors(tensors)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        batch = self._operators.signature.arrange(args, kwargs)
-        output = run(self.program, batch.cast(torch.float32))
-        dtype = next((x.dtype for x in batch.inputs if x.is_floating_point()), torch.float32)
-        return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, output)
+    def for_runtime(self) -> Program:
+        return lower(self.program, self.plan)
 
     @property
     def widths(self) -> Widths:
@@ -67,6 +48,7 @@ class QuantizedNetwork(nn.Module):
                 if program.only_user(name) is not op:
                     break
                 bits[name] = ACTIVATION_BITS
+        bits |= {program.op(name).args[0].name: ACTIVATION_BITS for name in self.plan.own_inputs}
         narrow = self.plan.input_bits.items()
         bits |= {f"{name}:input:quantized": width for name, width in narrow if width}
         return Widths(bits, codes_of(self.program))
@@ -81,7 +63,9 @@ class QuantizedNetwork(nn.Module):
     def from_packed(
         cls, folded: Program, plan: Plan, packed: Mapping[str, Tensor], float_params: int
     ) -> "QuantizedNetwork":
-        unknown = {*plan.weight_bits, *plan.activations, *plan.input_bits} - folded.examples.keys()
+        named = {*plan.weight_bits, *plan.input_bits, *plan.own_inputs, *plan.smoothed}
+        named |= {name.removesuffix(":smoothed") for name in plan.activations}
+        unknown = named - folded.examples.keys()
         if unknown := unknown or folded.tensors.keys() - plan.weight_bits.keys() - packed.keys():
             raise InputError(f"The model differs from the saved one at {min(unknown)}.")
         tensors = dict(packed)

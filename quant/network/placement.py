@@ -1,13 +1,23 @@
 """Where the quantizers sit. The simulation and the ONNX file share this one placement."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from graphs import Op, Program, Ref, is_residual, substitute, weight_layout
-from quant.network.grids import ACTIVATION_BITS, dequantize, quantize
-from quant.network.layers import Layer
+import torch
+
+from graphs import MATRIX_PRODUCTS, Op, Program, Ref, is_residual, substitute
+from quant.network.grids import (
+    ACTIVATION_BITS,
+    dequantize,
+    quantize,
+    quantize_at_run_time,
+    quantize_blocks,
+)
+from quant.network.layers import Layer, layout_of
 from quant.network.quantizer import QBits
+
+RUN_TIME, STATIC = "run-time", "static"
 
 
 @dataclass(frozen=True)
@@ -15,31 +25,55 @@ class Plan:
     """The bits of each quantized weight, and the values that are rounded to 8 bits, by name.
 
     An operator in `input_bits` rounds its input again to fewer bits, or reads it in float if None.
+    One in `own_inputs` rounds its input for itself, while other readers get the float: with a
+    `STATIC` or a `RUN_TIME` scale, or in blocks of that size. The `smoothed` values are scaled
+    per channel before any matrix reads them.
     """
 
     weight_bits: Mapping[str, int]
     activations: tuple[str, ...]
     input_bits: Mapping[str, int | None] = field(default_factory=dict)
+    own_inputs: Mapping[str, str | int] = field(default_factory=dict)
+    smoothed: tuple[str, ...] = ()
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Plan":
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in content.items()})
+        given: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in content.items()
+        }
+        return cls(**given)
 
 
 def make_plan(
-    program: Program, layers: Sequence[Layer], bits: Mapping[str, QBits], *, additions: bool
+    program: Program,
+    layers: Sequence[Layer],
+    bits: Mapping[str, QBits],
+    *,
+    additions: bool,
+    matrix_inputs: str | None = None,
 ) -> Plan:
     """Round the inputs and outputs of layers that have activation bits, and of `additions`.
 
     A runtime fuses an operator into an integer kernel only if its output is quantized too. An
-    output is taken after its ReLU, and the network's own outputs stay in float.
+    output is taken after its ReLU, and the network's own outputs stay in float. With
+    `matrix_inputs`, the kind of their scales, matrices round only their own inputs, and additions
+    nothing.
     """
-    input_bits = {op.name: bits[layer.name].activations for layer in layers for op in layer.calls}
+    input_bits: dict[str, int | None] = {}
+    own_inputs: dict[str, str | int] = {}
+    for layer in layers:
+        own = bits[layer.name]
+        scales = layer.block_at(own.weights) or (matrix_inputs if layer.is_matrix else None)
+        for op in layer.calls:
+            if scales and own.activations == ACTIVATION_BITS and op.reads[0] in program.activations:
+                own_inputs[op.name] = scales
+            else:
+                input_bits[op.name] = own.activations
     names = []
     for op in program.ops:
         if input_bits.get(op.name):
             names.append(op.args[0].name)
-        elif additions and is_residual(op, program):
+        elif additions and not matrix_inputs and is_residual(op, program):
             names += op.reads
         else:
             continue
@@ -54,7 +88,24 @@ def make_plan(
         {layer.weight: width for layer in layers if (width := bits[layer.name].weights)},
         activations,
         {name: width for name, width in input_bits.items() if width != ACTIVATION_BITS},
+        own_inputs,
     )
+
+
+def with_smoothing(program: Program, names: Collection[str]) -> Program:
+    """The matrices that read a value `v` of these read `v:smoothed`: `v` times `v:factors`."""
+    ops: dict[str, Op] = {}
+    examples = dict(program.examples)
+    for op in program.ops:
+        if op.kind in MATRIX_PRODUCTS and (source := op.args[0].name) in names:
+            name, factors = f"{source}:smoothed", f"{source}:factors"
+            examples[name] = examples[source]
+            examples[factors] = examples[source].new_empty(examples[source].shape[-1])
+            args = (Ref(source), Ref(factors))
+            ops.setdefault(name, Op(name, "mul", torch.ops.aten.mul.Tensor, args, layer=op.layer))
+            op = op.with_argument(0, Ref(name))
+        ops[op.name] = op
+    return replace(program, ops=tuple(ops.values()), examples=examples)
 
 
 def place_quantizers(program: Program, plan: Plan) -> Program:
@@ -62,7 +113,7 @@ def place_quantizers(program: Program, plan: Plan) -> Program:
 
     A weight `w` is read from `w:codes` and `w:scale`. An activation `a` is rounded with `a:scale`
     and `a:zero_point`, and its users read `a:quantized`. The narrower input of an operator `o` is
-    the activation `o:input`.
+    the activation `o:input`, and an operator's own input `a` is the activation `a:<its scales>`.
     """
     rounded, pending = set(plan.activations), set(plan.weight_bits)
     examples = dict(program.examples)
@@ -72,6 +123,14 @@ def place_quantizers(program: Program, plan: Plan) -> Program:
         args = (source, Ref(f"{name}:scale"), Ref(f"{name}:zero_point"), bits)
         return Op(f"{name}:quantized", "quantize", quantize, args)
 
+    def own_rounding(source: Ref, scales: str | int) -> Op:
+        op = rounding(f"{source.name}:{scales}", source)
+        if scales == RUN_TIME:
+            return replace(op, target=quantize_at_run_time, args=(source,))
+        return (
+            op if scales == STATIC else replace(op, target=quantize_blocks, args=(source, scales))
+        )
+
     def redirect(ref: Ref) -> Ref:
         return Ref(f"{ref.name}:quantized") if ref.name in rounded else ref
 
@@ -79,13 +138,21 @@ def place_quantizers(program: Program, plan: Plan) -> Program:
     for op in program.ops:
         for name in [name for name in dict.fromkeys(op.reads) if name in pending]:
             pending.remove(name)
-            args = (Ref(f"{name}:codes"), Ref(f"{name}:scale"), filter_axis(program, name))
+            args = (
+                Ref(f"{name}:codes"),
+                Ref(f"{name}:scale"),
+                layout_of(program, name).filter_axis,
+            )
             ops.append(Op(name, "dequantize", dequantize, args))
         args, kwargs = substitute((op.args, dict(op.kwargs)), redirect)
         placed = replace(op, args=args, kwargs=kwargs)
         if bits := plan.input_bits.get(op.name):
             ops.append(rounding(f"{op.name}:input", args[0], bits))
             placed = placed.with_argument(0, Ref(ops[-1].name))
+        elif scales := plan.own_inputs.get(op.name):
+            own = own_rounding(op.args[0], scales)
+            ops += [own] if all(other.name != own.name for other in ops) else []
+            placed = placed.with_argument(0, Ref(own.name))
         elif op.name in plan.input_bits:
             placed = placed.with_argument(0, op.args[0])
         ops.append(placed)
@@ -93,10 +160,3 @@ def place_quantizers(program: Program, plan: Plan) -> Program:
             ops.append(rounding(op.name, Ref(op.name)))
     tensors = {name: t for name, t in program.tensors.items() if name not in plan.weight_bits}
     return replace(program, ops=tuple(ops), tensors=tensors, examples=examples)
-
-
-def filter_axis(program: Program, weight: str) -> int:
-    layouts = (
-        weight_layout(op, program) for op in program.users[weight] if op.args[1:2] == (Ref(weight),)
-    )
-    return next(layout.filter_axis for layout in layouts if layout)

@@ -59,8 +59,13 @@ class LayerQuantizer:
         return quantize_weight(weight, self.code_bits(bits), axis, self.per_channel)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it leaves the choice of scales and codes to us."""
+        return self.per_channel and not self._rounds_its_own_way
+
+    @property
     def reconstructs(self) -> bool:
-        return self.reconstruct and self.per_channel and not self._rounds_its_own_way
+        return self.reconstruct and self.is_plain
 
     @property
     def _rounds_its_own_way(self) -> bool:

@@ -1,14 +1,13 @@
 """The ranges of activations."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from graphs import Execution, Op, Program
+from graphs import Execution, Program, real_rows
 from quant.network.grids import ACTIVATION_BITS, activation_grid, quantize
 from trainloop import Batch, track
 
@@ -26,38 +25,42 @@ class Range:
     high: Tensor
     values: Tensor
 
-    def grid(self, bits: int = ACTIVATION_BITS) -> tuple[Tensor, Tensor]:
+    def grid(self, bits: int = ACTIVATION_BITS, symmetric: bool = False) -> tuple[Tensor, Tensor]:
         """The scale and zero point. Below 8 bits, the range is clipped for the least error."""
         parts = torch.linspace(1, 0.1, 19 if bits < ACTIVATION_BITS else 1).tolist()
-        grids = [activation_grid(part * self.low, part * self.high, bits) for part in parts]
+        grids = [
+            activation_grid(part * self.low, part * self.high, bits, symmetric) for part in parts
+        ]
         return min(
             grids,
             key=lambda g: float((quantize(self.values, g[0], g[1], bits) - self.values).norm()),
         )
 
 
+def counted_values(
+    program: Program, names: Collection[str], batches: Iterable[Batch]
+) -> Iterator[tuple[str, Tensor]]:
+    """Each named value for each batch. One with padding comes as its real tokens (M, C)."""
+    stops = sorted((program.position.get(name, -1) + 1, name) for name in names)
+    for batch in batches if stops else ():
+        execution = Execution.start(program, batch)
+        for stop, name in stops:
+            value = (execution := execution.advance(program, stop)).values[name]
+            real = real_rows(program, batch, name, -1, value) if value.ndim > 1 else None
+            if (value := value if real is None else value[real]).numel():
+                yield name, value
+
+
 @torch.no_grad()
 def calibrate(
     program: Program, names: Collection[str], sample: Sequence[Batch]
 ) -> dict[str, Range]:
-    """The range of each named value. One that holds a mask is left out."""
+    """The range of each named value, without padding. One that holds a mask is left out."""
     extremes, values = defaultdict(list), defaultdict(list)
-    wanted = set(names)
-
-    def observe(name: str, value: Any) -> None:
-        if name in wanted:
-            extremes[name].append(torch.stack([value.amin(), value.amax()]))
-            places = torch.randint(value.numel(), (_VALUES_PER_BATCH,), device=value.device)
-            values[name].append(value.take(places))
-
-    def after(op: Op, _: tuple[Any, ...], output: Any) -> None:
-        observe(op.name, output)
-
-    for batch in track(sample, "calibrating"):
-        start = Execution.start(program, batch)
-        for name, value in start.values.items():
-            observe(name, value)
-        start.advance(program, hook=after)
+    for name, value in counted_values(program, names, track(sample, "calibrating")):
+        extremes[name].append(torch.stack([value.amin(), value.amax()]))
+        places = torch.randint(value.numel(), (_VALUES_PER_BATCH,), device=value.device)
+        values[name].append(value.take(places))
     ranges = {}
     for name, seen in extremes.items():
         low, high = torch.stack(seen).T

@@ -8,7 +8,7 @@ and scale s. Columns are rounded in turn, and each one's error is passed on to t
 import torch
 from torch import Tensor
 
-from quant.network.grids import SMALLEST_SCALE, best_scales, code_range
+from quant.network.grids import SMALLEST_SCALE, best_scales, block_scales, code_range, per_column
 
 _BLOCK = 96
 # Passing errors on widens the weights' spread, so the best scale is not that of plain rounding.
@@ -26,7 +26,7 @@ def fit_codes(
     scales = torch.cat([scales * factor for factor in factors], 1)
     weights, gram = weights[..., order].repeat(1, len(factors), 1), gram[:, order][..., order]
 
-    codes = _round_in_turn(weights / scales, gram, bits)
+    codes = _round_in_turn(weights, scales, gram, bits)
     for _ in range(2 if len(factors) > 1 else 0):
         codes = _descend(codes, weights / scales, gram, bits)
         projected = codes @ gram
@@ -43,23 +43,36 @@ def fit_codes(
     return codes[..., order.argsort()], scales
 
 
-def _round_in_turn(ideal: Tensor, gram: Tensor, bits: int) -> Tensor:
-    """`ideal` (g, k, d) is in units of the scale."""
+def fit_block_codes(weights: Tensor, gram: Tensor, bits: int, block: int) -> tuple[Tensor, Tensor]:
+    """Like `fit_codes`, with scales (g, k, blocks). They are chosen first, and then stay."""
+    importance = gram.diagonal(dim1=1, dim2=2)
+    order = importance.mean(0).argsort(descending=True)
+    scales = block_scales(weights, bits, block, importance[:, None])
+    steps = per_column(scales, len(order)).expand_as(weights)[..., order]
+    codes = _round_in_turn(weights[..., order], steps, gram[:, order][..., order], bits)
+    return codes[..., order.argsort()], scales
+
+
+def _round_in_turn(weights: Tensor, steps: Tensor, gram: Tensor, bits: int) -> Tensor:
+    """The codes of weights (g, k, d), whose `steps` broadcast against them."""
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram.double()))
     upper = torch.linalg.cholesky(inverse, upper=True)
     shares = (upper / upper.diagonal(dim1=1, dim2=2)[..., None]).float()
-    columns, limits = ideal.mT.contiguous(), code_range(bits)
+    columns = weights.mT.clone(memory_format=torch.contiguous_format)
+    steps, limits = steps.mT.contiguous().expand_as(columns), code_range(bits)
     for start in range(0, columns.shape[1], _BLOCK):
         stop = start + _BLOCK
         block = columns[:, start:stop]
         errors = torch.empty_like(block)
         for i in range(block.shape[1]):
-            error = torch.sub(block[:, i], block[:, i].round().clamp_(*limits))
+            step = steps[:, start + i]
+            error = block[:, i] - (block[:, i] / step).round_().clamp_(*limits).mul_(step)
             errors[:, i] = error
             # The share of a column in itself is 1, so this rounds it too.
-            block.baddbmm_(shares[:, start + i, start:stop, None], error[:, None], alpha=-1)
+            share = shares[:, start + i, start + i : stop, None]
+            block[:, i:].baddbmm_(share, error[:, None], alpha=-1)
         columns[:, stop:] -= shares[:, start:stop, stop:].mT @ errors
-    return columns.round().mT
+    return (columns / steps).round_().clamp_(*limits).mT
 
 
 def _descend(codes: Tensor, ideal: Tensor, gram: Tensor, bits: int) -> Tensor:

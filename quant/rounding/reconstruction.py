@@ -13,9 +13,9 @@ from torch import Tensor
 
 from graphs import Execution, Op, PausedRuns, Program, following_sum, pausable, real_rows
 from pruning import NormalEquations, input_rows, most_rows, random_places
-from quant.network.grids import dequantize
+from quant.network.grids import dequantize, quantize_weight
 from quant.network.layers import Layer
-from quant.rounding.least_squares import fit_codes
+from quant.rounding.least_squares import fit_block_codes, fit_codes
 from trainloop import Batch, track
 
 # A Gram matrix for more inputs than this would take gigabytes.
@@ -44,10 +44,23 @@ class Regression:
 
 
 def can_regress(layer: Layer, program: Program) -> bool:
-    """Whether the weight acts in one place, as one matrix per group of a size that fits."""
+    """Whether the weight multiplies in one place, as one matrix per group of a size that fits."""
     filters = program.tensors[layer.weight].shape[layer.layout.filter_axis]
     plain = not (layer.layout.transposed and layer.layout.groups > 1)
-    return plain and len(program.users[layer.weight]) == 1 and layer.elements // filters <= _WIDEST
+    users = [op for op in program.users[layer.weight] if op.kind != "embedding"]
+    return plain and len(users) == len(layer.calls) == 1 and layer.elements // filters <= _WIDEST
+
+
+def is_looked_up(layer: Layer, program: Program) -> bool:
+    return any(op.kind == "embedding" for op in program.users[layer.weight])
+
+
+def observe_alone(
+    layer: Layer, program: Program, sample: Sequence[Batch], runs: Iterable[Execution]
+) -> Regression:
+    """With no earlier error to cancel. The `runs` are paused anywhere before the layer."""
+    stop = program.position[layer.calls[0].name]
+    return observe(layer, program, sample, ((run.advance(program, stop), None) for run in runs))
 
 
 def observe(
@@ -63,7 +76,7 @@ def observe(
         layer.layout.groups,
     )
     weight = program.tensors[layer.weight].movedim(layer.layout.filter_axis, 0)
-    rows = math.ceil(most_rows(weight[0].numel() * groups) / len(sample))
+    rows = math.ceil(most_rows(max(weight[0].numel() * groups, len(weight) // 8)) / len(sample))
     equations = NormalEquations(centred=layer.bias(program) is not None)
     for batch, (execution, error) in zip(sample, paused, strict=True):
         x = execution.resolve(program, op.args[0])
@@ -72,8 +85,11 @@ def observe(
                 a.to("meta") if isinstance(a, Tensor) else a
                 for a in execution.resolve(program, op.args)
             ]
-            error = x.new_zeros(()).expand(op.target(*meta).shape)
-        error = error.movedim(axis, -1)
+            # One column of zeros stands for all of them.
+            shape = op.target(*meta).movedim(axis, -1).shape[:-1]
+            error = x.new_zeros(()).expand(*shape, groups)
+        else:
+            error = error.movedim(axis, -1)
         real = real_rows(program, batch, layer.calls[0].args[0].name, axis, error)
         places = random_places(error.shape[:-1], rows, real)
         every = torch.ones(x.shape[axis], dtype=torch.bool)
@@ -89,11 +105,16 @@ def fitted_tensors(
 ) -> dict[str, Tensor]:
     """The weight's codes and scale, and its float value; and the bias, corrected for the mean."""
     stored, axis = program.tensors[layer.weight], layer.layout.filter_axis
+    width, block = layer.quantizer.code_bits(bits), layer.block_at(bits)
     if regression and layer.quantizer.reconstructs:
-        width = layer.quantizer.code_bits(bits)
-        codes, scale = fit_codes(regression.weights, regression.gram, width, thorough=thorough)
+        if block:
+            codes, scale = fit_block_codes(regression.weights, regression.gram, width, block)
+        else:
+            codes, scale = fit_codes(regression.weights, regression.gram, width, thorough=thorough)
         codes = codes.reshape(stored.movedim(axis, 0).shape).movedim(0, axis)
-        codes, scale = codes.to(torch.int8).contiguous(), scale.flatten()
+        codes, scale = codes.to(torch.int8).contiguous(), scale[0] if block else scale.flatten()
+    elif block:
+        codes, scale = quantize_weight(stored, width, axis, block=block)
     else:
         codes, scale = layer.quantizer.round_weight(stored, bits, axis)
     rounded = dequantize(codes, scale, axis)
@@ -127,12 +148,20 @@ def reconstruct(
         for index in range(len(sample)):
             floats[index] = exact = floats[index].advance(folded, folded.position[op.name])
             paused[index] = rounded = paused[index].advance(staged, staged.position[op.name])
-            yield rounded, _value(exact, folded, aim) - _value(rounded, staged, aim)
+            error = _value(exact, folded, aim) - _value(rounded, staged, aim)
+            yield (
+                rounded,
+                error.flatten(0, -2) if error.ndim > folded.examples[op.name].ndim else error,
+            )
 
     with PausedRuns(folded, sample) as floats, PausedRuns(staged, sample) as paused:
         for layer in track([x for x in layers if x.weight in weight_bits], "reconstructing"):
             regression = None
-            if can_regress(layer, folded):
+            if can_regress(layer, folded) and is_looked_up(layer, folded):
+                # A tied table goes first, so that the layers between its uses cancel its error.
+                runs = (Execution.start(folded, batch) for batch in sample)
+                regression = observe_alone(layer, folded, sample, runs)
+            elif can_regress(layer, folded):
                 regression = observe(layer, staged, sample, with_errors(layer.calls[0], staged))
             tensors = fitted_tensors(
                 layer, staged, regression, weight_bits[layer.weight], thorough=True

@@ -31,12 +31,16 @@ def test_models_give_the_outputs_that_they_gave(samples, kind, tolerance):
     torch.testing.assert_close(model(stored["images"]), stored[kind], atol=tolerance, rtol=0)
 
 
-# What the release of each format gives for `analysed(convnet())`, with its sample scorer.
-RELEASED_SCORES = {
-    "v1": """0.41959 0.41246 0.42505 0.42457 0.41994 0.42149 0.42456 0.42261 0.41664 0.43011 0.42495
-    0.42645 0.41264 0.42013 0.42560 0.41924 0.42133 0.43292 0.41504 0.42717 0.40721 0.40917 0.43024
-    0.42492""",
-}
+def test_a_stock_model_needs_no_instance():
+    folder = Path(__file__).with_name("v2") / "stock"
+    stored, _ = read_tensors(folder / "outputs.safetensors", "sample")
+    torch.testing.assert_close(gnnprune.load(folder)(stored["input_ids"]).logits, stored["logits"])
+
+
+# What db743d8 gives for `analysed(convnet())`, with the scorer that every format's samples hold.
+RELEASED_SCORES = """0.41959 0.41246 0.42505 0.42457 0.41994 0.42149 0.42456 0.42261 0.41664 0.43011
+    0.42495 0.42645 0.41264 0.42013 0.42560 0.41924 0.42133 0.43292 0.41504 0.42717 0.40721 0.40917
+    0.43024 0.42492"""
 # The same for the bundled scorer of db743d8, which reads the full features.
 BUNDLED_SCORES = """0.36808 0.19447 0.18433 -0.02113 0.08688 -0.03532 0.51602 -0.00112 -0.49800
     0.03374 0.11867 -0.30874 -0.88629 0.13844 -0.22924 -0.58389 0.37241 -0.62476 -0.89938 0.45585
@@ -49,7 +53,7 @@ def assert_scores(scorer, analysis, expected, tolerance):
 
 
 def test_the_scorer_and_its_checkpoint_give_the_scores_that_they_gave(samples):
-    analysis, expected = analysed(convnet()), RELEASED_SCORES[samples.name]
+    analysis, expected = analysed(convnet()), RELEASED_SCORES
     scorer = GNNScorer.load(samples / "train/scorer.safetensors")
     assert_scores(scorer, analysis, expected, 2e-5)
     for parameter in scorer.network.parameters():

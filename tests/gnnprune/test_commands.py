@@ -28,7 +28,7 @@ def curves_in(folder):
 def test_results_hold_every_stage_and_name_their_sources(home):
     results = json.loads((home / "swept/results.json").read_text())
     original, (_, refused, half) = results["original"], results["runs"]
-    assert (results["format"], results["network"]) == (1, "LeNet5")
+    assert (results["format"], results["network"]) == (2, "LeNet5")
     assert results["scorer"] == str(home / "runs/trained/scorer.safetensors")
     assert refused["stages"] == {}
     assert "cannot be met" in refused["error"]

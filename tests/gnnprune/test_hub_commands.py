@@ -75,6 +75,18 @@ def test_a_classifier_goes_from_its_folder_to_a_report(capsys, timed):
     assert command("profile --model cut/macs-0.7/pruned --runtime torch") == 0
 
 
+def test_a_portable_cut_is_written_for_from_pretrained(timed):
+    net = hub_folders.save("classifier", "Model")
+    options = "--max-macs 0.8 --precisions none --retrain-epochs 0 --portable --out cut"
+    assert command(f"evaluate --net {net} --data reviews {QUICK} {options}") == 0
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(
+        "cut/macs-0.8/pretrained"
+    )
+    encoded = hub_folders.tokenizer()(sentences(4), padding=True, return_tensors="pt")
+    expected = gnnprune.load("cut/macs-0.8/pruned")(**encoded).logits
+    torch.testing.assert_close(stock(**encoded).logits, expected)
+
+
 def test_a_perplexity_is_shown_as_a_number(capsys, timed):
     net = hub_folders.save("causal", "model")
     Path("all.txt").write_text("\n".join(sentences(60)))

@@ -114,7 +114,7 @@ def test_two_runs_never_share_a_folder(home, tmp_path, capsys):
         ("model.safetensors", lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:], "checksum"),
         ("recipe.json", lambda b: b[:50], "damaged"),
         ("recipe.json", lambda b: b.replace(b'"shapes"', b'"shape"'), "lacks 'shapes'"),
-        ("recipe.json", lambda b: b.replace(b'"format": 1', b'"format": 2'), "Upgrade"),
+        ("recipe.json", lambda b: b.replace(b'"format": ', b'"format": 9'), "Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_model_gets_a_clear_message(name, damage, cause, home, tmp_path):

@@ -17,29 +17,34 @@ from torch import Tensor
 from trainloop.errors import InputError
 from trainloop.ranks import is_leader
 
-FORMAT = 1
+FORMAT = 2
 TEMPORARY_PREFIX = ".partial-"
 _HEADER_KEY = "gnnprune"
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` only if the block finishes, and on rank 0."""
+    """Yield a temporary path that replaces `path` only if the block finishes, and on rank 0.
+
+    It has the same name, so other files that the block writes beside it can refer to each other.
+    They arrive first.
+    """
     if not is_leader():
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder) / path.name
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{TEMPORARY_PREFIX}{os.getpid()}.{path.name}")
     try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=path.parent) as folder:
+            yield (temporary := Path(folder) / path.name)
+            written = [*(set(Path(folder).iterdir()) - {temporary}), temporary]
+            for own in written:
+                with own.open("rb+") as file:
+                    os.fsync(file.fileno())
+            for own in written:
+                own.replace(path.with_name(own.name))
     except OSError as error:
         raise OSError(error.errno, f"{path} could not be written: {error.strerror}") from error
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,0 +1,102 @@
+"""What the benchmarks on text share: ONNX Runtime's own quantizers, and running any file."""
+
+import logging
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+import onnxscript.optimizer
+import torch
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.quantization.onnx_model import ONNXModel
+from torch import Tensor, nn
+
+from graphs import Signature, export_onnx
+from trainloop import Batch
+
+Inputs = Mapping[str, Tensor]
+# Importing the quantizers turns on every library's log.
+logging.disable(logging.WARNING)
+
+
+def export_original(model: nn.Module, example: Inputs, path: Path) -> None:
+    """With products of the one kind that the runtime's quantizers take."""
+    export_onnx(model, Signature.of([Batch((), dict(example))]), path)
+    editor = ONNXModel(onnx.load(path))
+    editor.replace_gemm_with_matmul()
+    editor.clean_initializers()
+    del editor.model.graph.value_info[:]
+    onnx.save(editor.model, path)
+
+
+def dynamic_peers(original: Path) -> dict[str, Path]:
+    """The one line, and the same with the settings that the runtime advises without VNNI."""
+    plain, tuned = (original.with_name(f"{name}.onnx") for name in ("dynamic", "dynamic-tuned"))
+    quantize_dynamic(original, plain)
+    quantize_dynamic(original, tuned, per_channel=True, reduce_range=True)
+    return {"`quantize_dynamic`": plain, "... `per_channel`, `reduce_range`": tuned}
+
+
+def four_bit_peers(original: Path, block: int) -> dict[str, Path]:
+    """With integer kernels, as ours. It leaves a tied table in float, unless the output layer is
+    first given a copy of its own."""
+    untied = onnxscript.optimizer.optimize(
+        onnx.load(original), input_size_limit=2**31, output_size_limit=2**31
+    )
+    variants = {
+        "`MatMulNBitsQuantizer`": (onnx.load(original), ("MatMul",)),
+        "... with the output layer and the table": (untied, ("MatMul", "Gather")),
+    }
+    files = {}
+    for name, (model, kinds) in variants.items():
+        peer = MatMulNBitsQuantizer(
+            model, block_size=block, accuracy_level=4, op_types_to_quantize=kinds
+        )
+        peer.process()
+        files[name] = original.with_name(f"nbits-{len(kinds)}.onnx")
+        onnx.save(peer.model.model, files[name])
+    return files
+
+
+def outputs(path: Path, samples: Sequence[Inputs]) -> Iterator[Tensor]:
+    """The file's first output for each."""
+    session = _session(path)
+    return (torch.from_numpy(session.run(None, _feed(sample))[0]) for sample in samples)
+
+
+def milliseconds(files: Sequence[Path], samples: Sequence[Inputs], rounds: int = 5) -> list[float]:
+    """Each file's mean time for a sample on one thread: the median of rounds taken in turns."""
+    sessions, feeds = [_session(path) for path in files], [_feed(sample) for sample in samples]
+    times: list[list[float]] = [[] for _ in files]
+    for _ in range(rounds):
+        for session, seen in zip(sessions, times, strict=True):
+            session.run(None, feeds[0])
+            start = time.perf_counter()
+            for feed in feeds:
+                session.run(None, feed)
+            seen.append(1000 * (time.perf_counter() - start) / len(feeds))
+    return [statistics.median(seen) for seen in times]
+
+
+def print_table(
+    title: str, files: Mapping[str, Path], qualities: Sequence[str], timed: Sequence[Inputs]
+) -> None:
+    print(f"| | {title} | ms | MB |\n|---|---|---|---|")
+    times = milliseconds(list(files.values()), timed)
+    for (name, path), quality, ms in zip(files.items(), qualities, times, strict=True):
+        print(f"| {name} | {quality} | {ms:.2f} | {path.stat().st_size / 1e6:.1f} |", flush=True)
+
+
+def _session(path: Path) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options)
+
+
+def _feed(sample: Inputs) -> dict[str, Any]:
+    return {name: tensor.numpy() for name, tensor in sample.items()}

@@ -1,0 +1,133 @@
+"""Running an exported file beside its module."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnxruntime
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_structure
+
+from graphs.export.conversion import convert, input_names, save
+from graphs.ir.module import ProgramModule
+from graphs.ir.program import Ref
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import capture
+from graphs.ir.tracing.free_axes import difference, lifelike, other_batches, output_if_it_runs
+from trainloop import Batch, Outputs, Task, Trial, clone, explain, feed_copy, seeded, tensors_in
+
+_TOLERANCE = 1e-3
+# One rounding that falls the other way moves a small network's output by this much.
+_ROUNDED_TOLERANCE = 0.05
+_NUDGE = 1e-5
+_NOISE_MARGIN = 4
+
+
+def find_mismatch(path: Path, network: nn.Module, signature: Signature) -> tuple[Batch, str] | None:
+    """A batch on which ONNX Runtime and the module disagree, and how."""
+    example = lifelike(signature.example)
+    try:
+        session = _open(path)
+    except Exception as error:  # The runtime's errors share no base class.
+        return example, f"ONNX Runtime cannot open it: {explain(error)}"
+    task = _positions(network, example)
+    for batch in (example, *other_batches(signature)):
+        if (output := output_if_it_runs(network, batch)) is None:
+            continue
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in batch.inputs)
+        try:
+            actual = _run(session, batch)
+        except Exception as error:  # As above.
+            return batch, f"on inputs of shape {shapes} it fails: {explain(error)}"
+        for index, off in _errors(actual, tensors_in(output), network, batch, task):
+            name = session.get_outputs()[index].name
+            size = "has another shape, or NaN" if off == torch.inf else f"is off by {off:.1%}"
+            return batch, f"on inputs of shape {shapes}, '{name}' {size}"
+    return None
+
+
+def first_to_differ(network: nn.Module, signature: Signature, batch: Batch) -> str:
+    """A sentence that names the operator, from an export of every value. Empty if none shows."""
+    try:
+        whole = network if isinstance(network, ProgramModule) else None
+        program = whole.program if whole else capture(network, signature)
+        lowered = whole.for_runtime() if whole else program
+        ops = [
+            op
+            for op in program.ops
+            if op.name in program.activations
+            and op.name in lowered.position
+            and isinstance(program.examples[op.name], Tensor)
+        ]
+        outputs = tuple(Ref(op.name) for op in ops)
+        structure = tree_structure((0,) * len(ops))
+        module, exported = (
+            ProgramModule(replace(x, outputs=outputs, output_structure=structure))
+            for x in (program, lowered)
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            save(convert(exported, signature, ""), path := Path(folder) / "values.onnx")
+            actual = _run(_open(path), batch)
+    except Exception:  # The caller reports the mismatch itself, with or without its place.
+        return ""
+    expected = tensors_in(output_if_it_runs(module, batch))
+    for index, _ in _errors(actual, expected, module, batch, _positions(network, batch)):
+        return f" The first operator to differ is {ops[index]}."
+    return ""
+
+
+def _positions(network: nn.Module, example: Batch) -> Task:
+    """Runtimes differ on what a token gets that may attend to nothing."""
+    return Outputs(padding=Trial(clone(network, share_tensors=True), [example]).find_padding())
+
+
+def _errors(
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    network: nn.Module,
+    batch: Batch,
+    task: Task,
+) -> Iterator[tuple[int, float]]:
+    """The outputs that differ by more than the module's own noise explains, padding aside."""
+
+    def differences(outputs: Sequence[Tensor]) -> list[float]:
+        return [
+            difference(task.counted(new, batch), task.counted(old, batch))
+            for new, old in zip(outputs, expected, strict=True)
+        ]
+
+    rounds = isinstance(network, ProgramModule) and any(
+        op.kind == "quantize" for op in network.program.ops
+    )
+    noise: list[float] = []
+    for index, error in enumerate(differences(actual)):
+        if error > (_ROUNDED_TOLERANCE if rounds else _TOLERANCE):
+            noise = noise or differences(_nudged_outputs(network, batch))
+            if error > _NOISE_MARGIN * noise[index] or error == torch.inf:
+                yield index, error
+
+
+@torch.no_grad()
+def _nudged_outputs(network: nn.Module, batch: Batch) -> list[Tensor]:
+    """With other random draws, and weights that differ as sums in another order would."""
+    nudged = clone(network)
+    with seeded(1):
+        for parameter in nudged.parameters():
+            parameter.mul_(1 + _NUDGE * torch.randn_like(parameter))
+        return tensors_in(feed_copy(nudged, batch))
+
+
+def _open(path: Path) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    # Without it, weights that fill all 8 bits saturate on some CPUs, which is no fault of the file.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def _run(session: onnxruntime.InferenceSession, batch: Batch) -> list[Tensor]:
+    given = dict(zip(input_names(batch), batch.inputs, strict=True))
+    feed = {x.name: given[x.name].cpu().numpy() for x in session.get_inputs()}
+    return [torch.as_tensor(values) for values in session.run(None, feed)]

@@ -1,0 +1,96 @@
+"""From a module to an ONNX model in memory, and from that to files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from onnxscript import ir
+from torch import nn
+
+from graphs.ir.module import ProgramModule
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
+from trainloop import Batch, InputError, explain, feed_copy, tensors_in
+
+OPSET = 21
+# A protocol buffer holds less than 2 GiB, and the graph needs some of that.
+LARGEST_INLINE_BYTES = 2_000_000_000
+
+
+def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
+    """`network` is in fp32 and eval mode, on the CPU. `name` is for messages."""
+    example = signature.example.to(torch.device("cpu"))
+    with torch.no_grad():
+        output = feed_copy(network, example)
+    if isinstance(network, ProgramModule):
+        network = ProgramModule(network.for_runtime())
+    free = tuple(
+        {axis: f"size{index}_{axis}" if axis else "batch" for axis in axes}
+        for index, axes in enumerate(signature.free_axes)
+    )
+    inputs = input_names(example)
+    try:
+        with quiet_tracing():
+            exported = torch.onnx.export(
+                FlatNetwork(network, signature, example),
+                tuple(example.inputs),
+                dynamic_shapes=(free,),
+                input_names=inputs,
+                output_names=[f"{n}_out" if n in inputs else n for n in _output_names(output)],
+                opset_version=OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(f"{name} cannot be exported to ONNX: {explain(error)}") from error
+    assert exported is not None
+    for node in exported.model.graph.all_nodes():
+        # Stack traces: they are bulky, and name the folders of the exporting machine.
+        node.metadata_props.clear()
+    _separate_zero_points(exported.model.graph)
+    return exported.model
+
+
+def save(model: ir.Model, path: Path) -> None:
+    """Weights that are too large for one file go into `<name>.data` beside it."""
+    stored = (value.const_value for value in model.graph.initializers.values())
+    is_large = sum(tensor.nbytes for tensor in stored if tensor is not None) > LARGEST_INLINE_BYTES
+    ir.save(model, path, "protobuf", f"{path.name}.data" if is_large else None)
+
+
+def input_names(example: Batch) -> list[str]:
+    """A tensor that is passed by keyword keeps that name."""
+    return _numbered("input", example.args) + _by_key(example.kwargs)
+
+
+def _output_names(output: Any) -> list[str]:
+    """So does one that is returned under a key or in a field."""
+    if isinstance(output, tuple) and hasattr(output, "_asdict"):
+        output = output._asdict()
+    return _by_key(output) if isinstance(output, Mapping) else _numbered("output", output)
+
+
+def _by_key(values: Mapping[Any, Any]) -> list[str]:
+    return [name for key, value in values.items() for name in _numbered(str(key), value)]
+
+
+def _numbered(stem: str, value: Any) -> list[str]:
+    count = len(tensors_in(value))
+    return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
+
+
+def _separate_zero_points(graph: ir.Graph) -> None:
+    """Give each quantized weight its own zero point again, after the exporter merged equal ones.
+
+    ONNX Runtime fails to load shared ones when `session.x64quantprecision` is on.
+    """
+    taken = set()
+    for node in graph:
+        stored = [value for value in node.inputs if value is not None and value.is_initializer()]
+        if node.op_type == "DequantizeLinear" and len(stored) == 3:
+            if stored[2] in taken and stored[2].const_value is not None:
+                name = f"{node.outputs[0].name}_zero_point"
+                own = ir.val(name, const_value=ir.tensor(stored[2].const_value.numpy(), name=name))
+                graph.register_initializer(own)
+                node.replace_input_with(2, own)
+            taken.add(stored[2])

@@ -1,0 +1,43 @@
+"""A program as a module."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from graphs.ir.program import Program
+from graphs.ir.runner import run
+from trainloop import named_tensors
+
+
+class ProgramModule(nn.Module):
+    """Runs the operators in fp32, and is called like the module that they came from. It shares the
+    program's tensors. It is for inference: the modes make no difference."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self._operators = replace(program, tensors={})
+        for name, tensor in program.tensors.items():
+            attribute, own = name.replace(".", "/"), tensor.detach()
+            if own.is_floating_point():
+                self.register_parameter(attribute, nn.Parameter(own, requires_grad=False))
+            else:
+                self.register_buffer(attribute, own)
+        self.eval()
+
+    @property
+    def program(self) -> Program:
+        tensors = {name.replace("/", "."): t for name, t in named_tensors(self).items()}
+        return self._operators.with_tensors(tensors)
+
+    def for_runtime(self) -> Program:
+        """The program to export. A value that keeps its name keeps its meaning."""
+        return self.program
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        batch = self._operators.signature.arrange(args, kwargs)
+        output = run(self.program, batch.cast(torch.float32))
+        dtype = next((x.dtype for x in batch.inputs if x.is_floating_point()), torch.float32)
+        return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, output)

@@ -1,0 +1,183 @@
+"""The quantized program in the operators that ONNX Runtime has integer kernels for.
+
+Static scales need none of this: the runtime fuses their QuantizeLinear and DequantizeLinear.
+"""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.onnx.ops import symbolic, symbolic_multi_out
+
+from graphs import MATRIX_PRODUCTS, Op, Program, Ref
+from quant.network.grids import block_size, in_blocks
+from quant.network.layers import NIBBLE_BITS
+from quant.network.placement import RUN_TIME, STATIC, Plan
+
+# MatMulNBits then rounds its input to int8, block by block.
+_INTEGER_ACCURACY = 4
+# Minus infinity would give NaN for a token that may attend to nothing.
+_MASKED = -1e30
+
+
+def lower(program: Program, plan: Plan) -> Program:
+    """It can be exported, and not run. A weight with blocks of scales is stored as `w:packed`."""
+    ops: dict[str, Op] = {}
+    tensors = dict(program.tensors)
+
+    def stored(weight: Op) -> tuple[Ref, Ref, int | None]:
+        """The codes, the scales, and if there are blocks the bits that a code takes."""
+        codes, scale, axis = weight.args
+        if tensors[scale.name].ndim == 1:
+            return codes, scale, None
+        width = NIBBLE_BITS if plan.weight_bits[weight.name] <= NIBBLE_BITS else 8
+        if (name := f"{weight.name}:packed") not in tensors:
+            rows = tensors[codes.name].movedim(axis, 0)
+            tensors[name] = _pack(rows, tensors[scale.name].shape[1], width)
+        return Ref(name), scale, width
+
+    def look_up(op: Op, table: Op) -> Op:
+        if table.args[2]:  # Its scales belong to the columns.
+            return op
+        columns = program.examples[table.name].shape[1]
+        return replace(op, target=_look_up, args=(op.args[1], *stored(table), columns), kwargs={})
+
+    def product(op: Op, weight: Op) -> Op:
+        (codes, scale, width), scales = stored(weight), plan.own_inputs.get(op.name)
+        source, bias = program.op(op.args[0].name).args[0] if scales else op.args[0], op.args[2]
+        if weight.args[2] != int(op.kind == "linear_t"):  # As above, for a weight used both ways.
+            return op
+        if width:
+            args = (source, codes, scale, bias, width, _INTEGER_ACCURACY if scales else 0)
+            return replace(op, target=_block_product, args=args)
+        if scales != RUN_TIME:
+            return op
+        name = f"{source.name}:run-time:codes"
+        ops.setdefault(name, Op(name, "quantize", _run_time_codes, (source,)))
+        return replace(op, target=_integer_product, args=(Ref(name), codes, scale, bias, op.kind))
+
+    def attention(op: Op) -> Op:
+        query, key, value, mask = op.args[:4]
+        if mask and program.example(mask).dtype == torch.bool:
+            name = f"{mask.name}:bias"
+            mask = Ref(ops.setdefault(name, Op(name, "where", _mask_as_bias, (mask,))).name)
+        args = (query, key, value, mask, op.argument("is_causal"), op.argument("scale"))
+        return replace(op, target=_fused_attention, args=args, kwargs={})
+
+    # A file with static scales alone keeps to standard operators, which other runtimes open.
+    needs_the_runtime = bool(set(plan.own_inputs.values()) - {STATIC})
+    for op in program.ops:
+        if op.kind == "embedding" and op.args[0].name in plan.weight_bits:
+            op = look_up(op, program.op(op.args[0].name))
+        elif op.kind in MATRIX_PRODUCTS and op.args[1].name in plan.weight_bits:
+            op = product(op, program.op(op.args[1].name))
+        elif needs_the_runtime and _is_plain_attention(op, program):
+            op = attention(op)
+        ops[op.name] = op
+    return replace(program, tensors=tensors).with_ops(ops.values())
+
+
+def _pack(rows: Tensor, blocks: int, width: int) -> Tensor:
+    """Codes (k, d) as unsigned bytes (k, blocks, bytes). The low nibble comes first."""
+    codes = in_blocks(rows, block_size(rows.shape[1], blocks))
+    unsigned = codes.to(torch.int16).add_(2 ** (width - 1)).to(torch.uint8)
+    return unsigned if width == 8 else unsigned[..., ::2] | unsigned[..., 1::2] << NIBBLE_BITS
+
+
+def _look_up(ids: Tensor, codes: Tensor, scale: Tensor, width: int | None, columns: int) -> Tensor:
+    """Only the rows that are asked for become floats."""
+
+    def rows_of(table: Tensor) -> Tensor:
+        shape = (*ids.shape, *table.shape[1:])
+        return symbolic("Gather", (table, ids), dtype=table.dtype, shape=shape)
+
+    rows = rows_of(codes).float()
+    if width == NIBBLE_BITS:
+        high = (rows / 2**width).floor()
+        rows = torch.stack([rows - high * 2**width, high], -1).flatten(-2)
+    if width is None:
+        return rows * rows_of(scale).unsqueeze(-1)
+    return ((rows - 2 ** (width - 1)) * rows_of(scale).unsqueeze(-1)).flatten(-2)[..., :columns]
+
+
+def _run_time_codes(x: Tensor) -> Any:
+    dtypes = (torch.uint8, x.dtype, torch.uint8)
+    return symbolic_multi_out(
+        "DynamicQuantizeLinear", (x,), dtypes=dtypes, shapes=(x.shape, (), ())
+    )
+
+
+def _integer_product(
+    rounded: Any, codes: Tensor, scale: Tensor, bias: Tensor | None, kind: str
+) -> Tensor:
+    """The runtime fuses this very pattern into one kernel."""
+    x, step, zero_point = rounded
+    operands = (x, codes if kind == "linear_t" else codes.T, zero_point)
+    sums = symbolic("MatMulInteger", operands, dtype=torch.int32, shape=(*x.shape[:-1], len(scale)))
+    product = sums.float() * (step * scale)
+    return product if bias is None else product + bias
+
+
+def _block_product(
+    x: Tensor, packed: Tensor, scale: Tensor, bias: Tensor | None, width: int, accuracy: int
+) -> Tensor:
+    attributes: dict[str, Any] = {
+        "K": operator.index(x.shape[-1]),
+        "N": len(packed),
+        "bits": width,
+        "block_size": packed.shape[2] * 8 // width,
+        "accuracy_level": accuracy,
+    }
+    product = symbolic(
+        "com.microsoft::MatMulNBits",
+        (x, packed, scale),
+        attributes,
+        dtype=x.dtype,
+        shape=(*x.shape[:-1], len(packed)),
+        version=1,
+    )
+    return product if bias is None else product + bias
+
+
+def _is_plain_attention(op: Op, program: Program) -> bool:
+    """Over (N, heads, T, d), with as many heads of keys as of queries."""
+    if op.kind != "scaled_dot_product_attention" or op.argument("dropout_p"):
+        return False
+    query, key, value = (x.shape for x in program.example(op.args[:3]))
+    # The two disagree on where the diagonal lies, unless the mask is square.
+    aligned = not op.argument("is_causal") or query[-2] == key[-2]
+    return len(query) == 4 and query[:2] == key[:2] and key == value and aligned
+
+
+def _mask_as_bias(mask: Tensor) -> Tensor:
+    return torch.where(mask, 0.0, _MASKED)
+
+
+def _fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """The runtime cancels these transposes against those that made the heads."""
+    heads = operator.index(query.shape[1])
+    operands: list[Any] = [x.transpose(1, 2).flatten(2) for x in (query, key, value)]
+    if bias is not None:
+        bias = bias[(None,) * (4 - bias.ndim)].expand(-1, -1, query.shape[2], key.shape[2])
+        operands += [None, None, bias]
+    attributes: dict[str, Any] = {"num_heads": heads, "unidirectional": int(causal)} | (
+        {"scale": scale} if scale else {}
+    )
+    output = symbolic(
+        "com.microsoft::MultiHeadAttention",
+        operands,
+        attributes,
+        dtype=query.dtype,
+        shape=operands[0].shape,
+        version=1,
+    )
+    return output.unflatten(2, (heads, -1)).transpose(1, 2)

@@ -1,0 +1,139 @@
+"""How a network's activations are rounded, and the choice among the ways by measuring them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from graphs import Program, run
+from quant.network.grids import ACTIVATION_BITS
+from quant.network.layers import Layer
+from quant.network.placement import RUN_TIME, STATIC, Plan, make_plan, place_quantizers
+from quant.network.quantizer import QBits
+from quant.rounding.calibration import Range, calibrate
+from quant.rounding.outliers import tame_outliers
+from trainloop import Batch, Task, both_ends, seeded
+
+_SAMPLES = 96
+_MOST_BATCHES = 8
+# Static scales throughout are the simplest to deploy, so another scheme must be clearly better.
+_CLEARLY_BETTER = 0.7
+
+
+@dataclass(frozen=True)
+class Grids:
+    """`activations` says when matrices get their inputs' scales, and `auto` measures that.
+    `symmetric` grids are int8 with zero point 0, and static. `block_size` weights of a narrow
+    matrix share a scale, or with None a whole row."""
+
+    activations: Literal["auto", "static", "run-time"] = "auto"
+    symmetric: bool = False
+    block_size: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """A float `program` and its `layers`, ready to be rounded. `matrix_inputs` and `additions` are
+    as in `make_plan`. Static ranges come from the `sample`."""
+
+    program: Program
+    layers: Sequence[Layer]
+    sample: Sequence[Batch]
+    additions: bool
+    symmetric: bool
+    seed: int
+    matrix_inputs: str | None = None
+    smoothed: tuple[str, ...] = ()
+
+    @cached_property
+    def ranges(self) -> dict[str, Range]:
+        """For every value that any policy may round with a static scale."""
+        widest = self._plan(dict.fromkeys((layer.name for layer in self.layers), QBits()), True)
+        names = [*widest.activations, *self._static_inputs(widest).values()]
+        with seeded(self.seed):
+            return calibrate(self.program, dict.fromkeys(names), self.sample)
+
+    def staged(self, bits: Mapping[str, QBits]) -> tuple[Plan, Program]:
+        """The plan, less any value that holds a mask, and the program with its activations rounded
+        and its weights still in float."""
+        plan, ranges = self._plan(bits, self.additions), self.ranges
+        sources = {name: name for name in plan.activations if name in ranges}
+        plan = replace(plan, activations=tuple(sources), smoothed=self.smoothed)
+        own_inputs, input_bits = dict(plan.own_inputs), dict(plan.input_bits)
+        for name, source in self._static_inputs(plan).items():
+            if source in ranges:
+                sources[f"{source}:{STATIC}"] = source
+            else:
+                del own_inputs[name]
+        grids = {
+            name: ranges[x].grid(ACTIVATION_BITS, self.symmetric) for name, x in sources.items()
+        }
+        for name, width in plan.input_bits.items():
+            if (source := self.program.op(name).args[0].name) not in plan.activations:
+                input_bits[name] = None
+            elif width:
+                grids[f"{name}:input"] = ranges[source].grid(width, self.symmetric)
+        tensors: dict[str, Tensor] = {}
+        for name, (scale, zero_point) in grids.items():
+            tensors |= {f"{name}:scale": scale, f"{name}:zero_point": zero_point}
+        plan = replace(plan, own_inputs=own_inputs, input_bits=input_bits)
+        staged = place_quantizers(self.program, replace(plan, weight_bits={}))
+        return plan, staged.with_tensors(tensors)
+
+    def for_matrices(self, scales: str, sample: Sequence[Batch], *, smooth: bool) -> "Scheme":
+        """Matrices round only their own inputs."""
+        if not smooth:
+            return replace(self, matrix_inputs=scales)
+        rounded = [x for x in self.layers if x.is_matrix and x.quantizer.bits.activations]
+        program, smoothed, noisy = tame_outliers(self.program, rounded, sample)
+        layers = [
+            replace(
+                layer,
+                calls=tuple(program.op(op.name) for op in layer.calls),
+                has_outliers=scales == RUN_TIME and layer.name in noisy,
+            )
+            for layer in self.layers
+        ]
+        return replace(
+            self, program=program, layers=layers, matrix_inputs=scales, smoothed=smoothed
+        )
+
+    def _plan(self, bits: Mapping[str, QBits], additions: bool) -> Plan:
+        return make_plan(
+            self.program, self.layers, bits, additions=additions, matrix_inputs=self.matrix_inputs
+        )
+
+    def _static_inputs(self, plan: Plan) -> dict[str, str]:
+        names = (name for name, scales in plan.own_inputs.items() if scales == STATIC)
+        return {name: self.program.op(name).args[0].name for name in names}
+
+
+@torch.no_grad()
+def choose_scheme(
+    throughout: Scheme, grids: Grids, bits: Mapping[str, QBits], task: Task
+) -> Scheme:
+    """From static scales `throughout` to the scheme that suits the network at its widest `bits`.
+
+    Only matrices have fast kernels for the others, so a network of convolutions keeps it.
+    """
+    layers = throughout.layers
+    matrices = [x for x in layers if x.is_matrix and bits[x.name].activations]
+    is_asked = grids.activations == RUN_TIME
+    if not is_asked and 2 * sum(x.macs for x in matrices) <= sum(x.macs for x in layers):
+        return throughout
+    fitted, judged = (part[:_MOST_BATCHES] for part in both_ends(throughout.sample, _SAMPLES))
+    scales = STATIC if grids.symmetric or grids.activations == STATIC else RUN_TIME
+    # Blocks have scales of their own, which leave smoothing nothing to mend.
+    smooth = not all(x.block_at(bits[x.name].weights) for x in matrices)
+    other = throughout.for_matrices(scales, fitted, smooth=smooth)
+    if is_asked or not smooth:
+        return other
+    programs = [replace(scheme, sample=fitted).staged(bits)[1] for scheme in (throughout, other)]
+    losses = torch.zeros(2)
+    for batch in judged:
+        reference = run(throughout.program, batch)
+        losses += torch.tensor([task.distance(run(x, batch), reference, batch) for x in programs])
+    return other if losses[1] < _CLEARLY_BETTER * losses[0] else throughout

@@ -1,0 +1,82 @@
+"""A file keeps its names, frees its axes, and takes its name only if it equals the module."""
+
+import json
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import gnnprune
+from graphs import Signature, export_onnx
+from graphs.export import conversion
+from tests.helpers import relative_error, run_onnx
+from trainloop import Batch, InputError
+
+
+class Around(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.first, self.last, self.function = nn.Linear(4, 64), nn.Linear(64, 64), function
+
+    def forward(self, tokens):
+        return {"scores": self.last(self.function(self.first(tokens)))}
+
+
+def export(model, path):
+    export_onnx(model, Signature.of([Batch((), {"tokens": torch.randn(2, 6, 4)})]), path)
+
+
+def fixed_axes(path):
+    return json.loads({x.key: x.value for x in onnx.load(path).metadata_props}["fixed_axes"])
+
+
+def test_names_stay_and_an_axis_that_the_data_never_varied_is_free(tmp_path):
+    model, path, x = Around(torch.tanh), tmp_path / "model.onnx", torch.randn(5, 11, 4)
+    export(model, path)
+    assert [output.name for output in onnxruntime.InferenceSession(path).get_outputs()] == [
+        "scores"
+    ]
+    torch.testing.assert_close(run_onnx(path, tokens=x), model(x)["scores"])
+    assert fixed_axes(path) == {"tokens": {"2": 4}}
+
+
+def test_an_axis_whose_size_chooses_a_path_is_fixed_aloud(tmp_path):
+    model, path = Around(lambda x: -x if x.shape[1] % 2 else x), tmp_path / "model.onnx"
+    with pytest.warns(UserWarning, match="fixes axis 1 of 'tokens' at 6"):
+        export(model, path)
+    assert fixed_axes(path) == {"tokens": {"1": 6, "2": 4}}
+
+
+def test_a_quantized_network_that_resizes_to_its_input_follows_it():
+    class Resizing(nn.Conv2d):
+        def forward(self, x):
+            return nn.functional.interpolate(super().forward(x), x.shape[2:])
+
+    model, x = Resizing(3, 4, 2, stride=2), torch.randn(1, 3, 12, 20)
+    tiny = gnnprune.quantize(model, [torch.randn(16, 3, 8, 8)], precisions=(8,))
+    assert relative_error(tiny.model(x), model(x)) < 0.1
+
+
+def test_a_file_that_differs_names_the_operator_and_replaces_nothing(tmp_path, monkeypatch):
+    def with_a_fault(network, signature, name):
+        exported = conversion.convert(network, signature, name)
+        next(node for node in exported.graph if node.op_type == "Sin").op_type = "Cos"
+        return exported
+
+    for module in ("onnx_files", "checking"):
+        monkeypatch.setattr(f"graphs.export.{module}.convert", with_a_fault)
+    (path := tmp_path / "model.onnx").write_text("the file from before")
+    with pytest.raises(InputError, match=r"'scores' is off by.*first operator to differ is sin in"):
+        export(Around(lambda x: x.tanh().sin()), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["the file from before"]
+
+
+def test_large_weights_go_into_a_data_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(conversion, "LARGEST_INLINE_BYTES", 1000)
+    model, x = Around(torch.tanh), torch.randn(2, 6, 4)
+    export(model, tmp_path / "model.onnx")
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert (tmp_path / "model.onnx").stat().st_size < model.last.weight.nbytes
+    torch.testing.assert_close(run_onnx(tmp_path / "model.onnx", tokens=x), model(x)["scores"])

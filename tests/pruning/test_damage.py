@@ -1,0 +1,83 @@
+"""Scores between families, and what scoring and refit make of transformers' layers."""
+
+import torch
+from torch import nn
+
+from gnnprune.pipeline.calibration import Calibration
+from graphs import following_sum, measure_channels
+from pruning import BASELINE_SCORERS, with_measured_damage
+from tests.helpers import analysed, convnet
+from tests.tiny_transformers import batches, tiny
+from trainloop import seeded
+
+
+def test_a_family_that_the_scores_underrate_gets_its_worth_back():
+    model = tiny("distilbert", layers=1)
+    analysis = analysed(model, batches(model, size=32))
+    price, families = analysis.price("macs"), analysis.coupling.families
+    scores = BASELINE_SCORERS["residual"](analysis, price)
+    wrong = scores.index_add(0, families[2], torch.full((len(families[2]),), -3.0))
+    right, mended = (with_measured_damage(analysis, x, price) for x in (scores, wrong))
+
+    def lead(scores):
+        return float(scores[families[2]].median() - scores[families[0]].median())
+
+    assert abs(lead(mended) - lead(right)) < 1 < abs(lead(wrong) - lead(right))
+    assert all(mended[sets][wrong[sets].argsort()].diff().min() >= -1e-5 for sets in families)
+
+
+def test_a_network_of_convolutions_keeps_its_scores():
+    analysis = analysed(convnet())
+    scores = torch.randn(analysis.coupling.count)
+    assert with_measured_damage(analysis, scores, analysis.price("macs")) is scores
+
+
+class Block(nn.Module):
+    """If `flat`, its layers work on (N T, C), as GPT-2's do."""
+
+    def __init__(self, flat):
+        super().__init__()
+        with seeded(0):
+            self.up, self.down, self.flat = nn.Linear(6, 12), nn.Linear(12, 6), flat
+
+    def forward(self, x):
+        hidden = self.up(x).tanh()
+        rows = hidden.flatten(0, 1) if self.flat else hidden
+        return x + self.down(rows).view(x.shape)
+
+
+def test_flattened_tokens_are_scored_sample_by_sample_and_refitted_towards_their_sum():
+    data = list(torch.randn(2, 16, 5, 6))
+    found = []
+    for analysis in (analysed(Block(flat), data) for flat in (False, True)):
+        with seeded(0):
+            found.append(
+                measure_channels(analysis.program, analysis.coupling, analysis.sample).fisher
+            )
+    torch.testing.assert_close(*found, rtol=1e-3, atol=0)
+    assert following_sum(analysis.program.op("down:linear:0"), analysis.program).kind == "add"
+
+
+def test_a_tied_output_layer_is_not_counted_on_to_restore_the_hidden_width():
+    shares = []
+    for tied in (True, False):
+        model = tiny("gpt2", layers=1, tie_word_embeddings=tied)
+        analysis = analysed(model, batches(model))
+        found, hidden = analysis.statistics, analysis.coupling.families[0]
+        shares.append(found.residual_fisher[hidden].sum() / found.fisher[hidden].sum())
+    assert shares[0] > 1.1 * shares[1]
+
+
+def test_padding_is_trimmed_only_where_it_changes_nothing():
+    class Pooling(nn.Embedding):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids).mean(1)
+
+    model = tiny("bert", layers=1)
+    data = [{n: nn.functional.pad(x, (0, 20)) for n, x in b.items()} for b in batches(model)]
+    data = [{**batch, "labels": batch["input_ids"][:, 0] % 3} for batch in data]
+    trimmed, whole = (Calibration.draw(m, data, 32).sample for m in (model, Pooling(50, 3)))
+    assert max(batch.inputs[0].shape[1] for batch in trimmed) == 12
+    assert min(batch.inputs[0].shape[1] for batch in whole) == 29
+    assert len({sum(int(b.inputs[1].sum()) for b in sample) for sample in (trimmed, whole)}) == 1
+    assert all(torch.equal(batch.target, batch.inputs[0][:, 0] % 3) for batch in trimmed)
