@@ -106,7 +106,7 @@ def main() -> None:
     files[f"Ours: {given.max_macs:.0%} of the MACs, then 8 bits"] = ours
     found = [list(outputs(path, samples)) for path in files.values()]
     qualities = [quality(given.kind, own, found[0], labels) for own in found]
-    print_table(_TITLES[given.kind], files, qualities, samples[::_TIMED_EVERY])
+    print_table(_TITLES[given.kind], files, qualities, {"ms": samples[::_TIMED_EVERY]})
 
 
 if __name__ == "__main__":

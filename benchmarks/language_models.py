@@ -63,7 +63,11 @@ def bits(model: nn.Module, train: list[Inputs], test: list[Inputs], given: Any) 
     peers = four_bit_peers(original, QuantizationSettings.block_size)
     files = {"Original": original, **peers, "Ours, 4 bits": ours}
     qualities = [f"{perplexity(outputs(path, test), test):.2f}" for path in files.values()]
-    print_table("Perplexity", files, qualities, test[:3])
+    timed = {
+        f"ms for {length}": [{"input_ids": x["input_ids"][:, :length]} for x in test[:2]]
+        for length in (1, 16, _WINDOW)
+    }
+    print_table("Perplexity", files, qualities, timed)
 
 
 def main() -> None:

@@ -43,22 +43,23 @@ def dynamic_peers(original: Path) -> dict[str, Path]:
 
 
 def four_bit_peers(original: Path, block: int) -> dict[str, Path]:
-    """With integer kernels, as ours. It leaves a tied table in float, unless the output layer is
-    first given a copy of its own."""
+    """By default it multiplies in float, and leaves a tied table in float too. To round that, the
+    output layer first needs a copy of its own."""
     untied = onnxscript.optimizer.optimize(
         onnx.load(original), input_size_limit=2**31, output_size_limit=2**31
     )
     variants = {
-        "`MatMulNBitsQuantizer`": (onnx.load(original), ("MatMul",)),
-        "... with the output layer and the table": (untied, ("MatMul", "Gather")),
+        "`MatMulNBitsQuantizer`": (onnx.load(original), None, ("MatMul",)),
+        "... with int8 inputs": (onnx.load(original), 4, ("MatMul",)),
+        "... and the output layer and table": (untied, 4, ("MatMul", "Gather")),
     }
-    files = {}
-    for name, (model, kinds) in variants.items():
+    files: dict[str, Path] = {}
+    for name, (model, level, kinds) in variants.items():
         peer = MatMulNBitsQuantizer(
-            model, block_size=block, accuracy_level=4, op_types_to_quantize=kinds
+            model, block_size=block, accuracy_level=level, op_types_to_quantize=kinds
         )
         peer.process()
-        files[name] = original.with_name(f"nbits-{len(kinds)}.onnx")
+        files[name] = original.with_name(f"nbits-{len(files)}.onnx")
         onnx.save(peer.model.model, files[name])
     return files
 
@@ -84,12 +85,17 @@ def milliseconds(files: Sequence[Path], samples: Sequence[Inputs], rounds: int =
 
 
 def print_table(
-    title: str, files: Mapping[str, Path], qualities: Sequence[str], timed: Sequence[Inputs]
+    title: str,
+    files: Mapping[str, Path],
+    qualities: Sequence[str],
+    timed: Mapping[str, Sequence[Inputs]],
 ) -> None:
-    print(f"| | {title} | ms | MB |\n|---|---|---|---|")
-    times = milliseconds(list(files.values()), timed)
-    for (name, path), quality, ms in zip(files.items(), qualities, times, strict=True):
-        print(f"| {name} | {quality} | {ms:.2f} | {path.stat().st_size / 1e6:.1f} |", flush=True)
+    """Each of `timed` is a column's title, and its samples."""
+    print(f"| | {title} | {' | '.join(timed)} | MB |\n{'|---' * (3 + len(timed))}|")
+    times = zip(*(milliseconds(list(files.values()), x) for x in timed.values()), strict=True)
+    for (name, path), quality, own in zip(files.items(), qualities, times, strict=True):
+        cells = [name, quality, *(f"{ms:.1f}" for ms in own), f"{path.stat().st_size / 1e6:.1f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def _session(path: Path) -> onnxruntime.InferenceSession:

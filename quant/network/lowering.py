@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.onnx.ops import symbolic, symbolic_multi_out
 
-from graphs import MATRIX_PRODUCTS, Op, Program, Ref
+from graphs import MATRIX_PRODUCTS, Op, Program, Ref, is_residual
 from quant.network.grids import block_size, in_blocks
 from quant.network.layers import NIBBLE_BITS
 from quant.network.placement import RUN_TIME, STATIC, Plan
@@ -75,6 +75,8 @@ def lower(program: Program, plan: Plan) -> Program:
             op = product(op, program.op(op.args[1].name))
         elif needs_the_runtime and _is_plain_attention(op, program):
             op = attention(op)
+        elif needs_the_runtime and _feeds_a_norm(op, program):
+            op = replace(op, target=_sum, args=op.args[:2], kwargs={})
         ops[op.name] = op
     return replace(program, tensors=tensors).with_ops(ops.values())
 
@@ -181,3 +183,19 @@ def _fused_attention(
         version=1,
     )
     return output.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
+def _feeds_a_norm(op: Op, program: Program) -> bool:
+    normed = any(user.kind == "layer_norm" for user in program.users[op.name])
+    return normed and is_residual(op, program)
+
+
+def _sum(left: Tensor, right: Tensor) -> Tensor:
+    """The runtime would fuse an Add into SkipLayerNormalization, whose CPU kernel takes four times
+    as long as the two apart."""
+    return symbolic(
+        "Sum",
+        (left, right),
+        dtype=left.dtype,
+        shape=torch.broadcast_shapes(left.shape, right.shape),
+    )

@@ -49,7 +49,7 @@ def test_eight_bits_run_in_integer_kernels_with_fused_attention_at_any_length(tm
     result.export_onnx(path)
     ran = kernels(path)
     assert ran["DynamicQuantizeMatMul"] + ran["MatMulIntegerToFloat"] == 8
-    assert (ran["MultiHeadAttention"], ran["SkipLayerNormalization"], ran["MatMul"]) == (1, 2, 0)
+    assert (ran["MultiHeadAttention"], ran["LayerNormalization"], ran["MatMul"]) == (1, 3, 0)
     assert stored_bytes(path).keys() == {"int8"}
     longer = {
         "input_ids": torch.randint(2, 50, (1, 31)),
