@@ -83,6 +83,11 @@ def refit(
     return fitted, changed
 
 
+def is_held_out(places: Tensor) -> Tensor:
+    """Whether the samples at these places in the sample judge the fits, and are not fitted."""
+    return places % _HELD_OUT_EVERY == 1
+
+
 def _find_aim(site: Site, program: Program) -> _Aim:
     op, bias = site.op, site.op.args[2]
     ones = next(iter(program.tensors.values())).new_ones(
@@ -170,8 +175,10 @@ class _Problem:
         real = real_rows(fitted, batch, op.args[0].name, axis, wanted)
         places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
         rows = input_rows(op, pruned.resolve(fitted, op.args[0]), self.kernel, places, self.inputs)
-        held_out = (self.samples_seen + places[0]) % _HELD_OUT_EVERY == 1
-        self.samples_seen += len(wanted)
+        # The first axis may hold several rows for each sample.
+        per_sample = max(1, len(wanted) // len(batch))
+        held_out = is_held_out(self.samples_seen + places[0] // per_sample)
+        self.samples_seen += len(batch)
         wanted, actual = (masked_columns(x[places], self.outputs) for x in (wanted, actual))
         healthy = original.resolve(self.original, op.args[0])
         if self.kernel:

@@ -22,7 +22,10 @@ from pruning.removal.branches import Removal, find_removals, measure_losses
 from pruning.removal.protection import LayerRatios, Protection
 from pruning.removal.verification import Verifier
 from pruning.search.budget import Budget, Cost
-from trainloop import Batch, InputError, Loss, Outputs, Task, find_task, seeded, working_copy
+from trainloop import Batch, InputError, Loss, Outputs, Task, find_task, first_samples, seeded, working_copy
+
+_FEWEST_SCORED = 320
+_SCORING_MACS = 5 * 10**11
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +54,17 @@ class Analysis:
     @cached_property
     def statistics(self) -> ChannelStatistics:
         with seeded(self.seed):
-            found = measure_channels(self.program, self.coupling, self.sample, self.loss, self.task)
+            found = measure_channels(self.program, self.coupling, self.scored, self.loss, self.task)
         return found if self.refits else replace(found, residual_fisher=found.fisher)
+
+    @cached_property
+    def scored(self) -> Sequence[Batch]:
+        """The part of the sample that scores come from. They settle long before refit does, so a
+        costly network's take a third of it."""
+        samples = sum(map(len, self.sample))
+        affordable = _SCORING_MACS // max(1, self.cost("macs").total)
+        count = max(_FEWEST_SCORED, affordable, samples // 3)
+        return self.sample if count >= samples else first_samples(self.sample, count)
 
     @cached_property
     def removals(self) -> dict[str, Removal]:

@@ -42,7 +42,7 @@ _DEEPEST = 0.8
 _STEEPEST = 2.0
 _FITTED_ROWS = 8192
 _JUDGED_SAMPLES, _JUDGED_ANSWERS = 128, 512
-# The trials cost at most about this many passes over the calibration sample.
+# The trials cost at most about this many passes over the scored samples.
 _PASSES = 3
 _FEWEST_SAMPLES = 16
 _RIDGE = 0.02
@@ -94,7 +94,7 @@ def _is_measurable(analysis: Analysis) -> bool:
     return (
         2 * matrices > analysis.cost("macs").total
         and len(analysis.coupling.families) > 1
-        and sum(map(len, analysis.sample)) >= _FEWEST_SAMPLES
+        and sum(map(len, analysis.scored)) >= _FEWEST_SAMPLES
         and not (analysis.loss or program.fixed_batch)
     )
 
@@ -129,12 +129,12 @@ def _measure(analysis: Analysis, cuts: Sequence[Tensor]) -> list[float]:
     """The distance for each cut alone, given as the sets that go."""
     if not cuts:
         return []
-    program, samples = analysis.program, sum(map(len, analysis.sample))
-    output = float_outputs(run(program, analysis.sample[0].resized(2)))[0]
+    program, samples = analysis.program, sum(map(len, analysis.scored))
+    output = float_outputs(run(program, analysis.scored[0].resized(2)))[0]
     answers = math.prod(output.shape[1:-1])
     count = min(_JUDGED_SAMPLES, _JUDGED_ANSWERS // answers, 2 * _PASSES * samples // len(cuts))
-    judged = both_ends(analysis.sample, max(2, count))[1]
-    inputs = _inputs(analysis, first_samples(analysis.sample, samples - sum(map(len, judged))))
+    judged = both_ends(analysis.scored, max(2, count))[1]
+    inputs = _inputs(analysis, first_samples(analysis.scored, samples - sum(map(len, judged))))
     trials = sorted((_Trial(analysis, sets, inputs) for sets in cuts), key=lambda x: x.start)
     losses = dict.fromkeys(map(id, cuts), 0.0)
     for batch in track(judged, "measuring damage"):

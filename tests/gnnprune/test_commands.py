@@ -47,6 +47,7 @@ def test_saved_files_alone_reproduce_the_reported_accuracy(home, kind, stage):
     folder = home / "swept/prune-0.5" / kind
     recipe = json.loads((folder / "recipe.json").read_text())
     metadata = {p.key: json.loads(p.value) for p in onnx.load(folder / "model.onnx").metadata_props}
+    assert metadata.pop("fixed_axes")["input"]["1"] == 1
     assert metadata == {name: recipe[name] for name in ("classes", "preprocessing")}
 
     data, [mean], [std] = np.load("small.npz"), *map(recipe["preprocessing"].get, ("mean", "std"))

@@ -36,7 +36,7 @@ def test_a_config_as_people_write_it(encoding, tmp_path, monkeypatch):
         ("prune: 0,5", "--prune: invalid float value: '0,5'"),
         ("prune: 5", "--prune must be a fraction"),
         ("command: train", "is for the command train"),
-        ("format: 2", "Upgrade gnnprune"),
+        ("format: 99", "Upgrade gnnprune"),
         ("seed: 1\nseed: 2", "line 2: the key is repeated"),
         ("seed: {a: 1}", "line 1: an option takes a value"),
         ("- 1", "must map options"),

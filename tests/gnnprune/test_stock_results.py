@@ -150,7 +150,7 @@ def test_a_recipe_cannot_name_code(folder, monkeypatch, key, value, message):
 
 def test_without_transformers_load_says_what_to_install(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"gnnprune\[hf\]"):
+    with pytest.raises(InputError, match="extra hf: pip install transformers"):
         gnnprune.load(folder)
 
 
