@@ -6,6 +6,8 @@ tensor, a tuple of tensors or a mapping of keyword arguments. `unpack` converts 
 or off. By default they show in a terminal or a notebook.
 """
 
+import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -39,19 +41,17 @@ from gnnprune.results.profiling import Profile, count_costs, with_times
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
     ENERGY_PRECISIONS,
-    EvaluateSettings,
     QuantizationSettings,
     ScorerSettings,
     default_precisions,
 )
 from graphs import Signature
-from pruning import Budget, LayerRatios, Scorer, WidthRules
+from pruning import Budget, LayerRatios, Scorer, WidthRules, retraining_schedule
 from quant import EnergyLimit, Quantizer, Training, read_overrides
 from trainloop import (
     InputError,
     Loss,
     Metric,
-    Schedule,
     Task,
     Unpack,
     draw_sample,
@@ -116,7 +116,8 @@ def prune(
     Time is measured in `runtime` at `latency_batch`, or comes from a kit's `latency_table`. The
     float network meets `max_energy` on `hardware`, unless there are `precisions`: then channels
     and bits are chosen together, and `quantize` completes the work. Cut widths are multiples of
-    `align`. Under that, time or energy, residual branches may go, unless told to `keep_branches`.
+    `align`. Without it, those under `ratio` or time are ones that run well. Under `align`, time or
+    energy, residual branches may go, unless told to `keep_branches`.
     A `portable` cut is one that a `transformers` config states, for `save_pretrained`.
 
     `scorer` is `gnn` (the bundled one), `residual`, `fisher`, `l2`, `random`, a scorer file or the
@@ -202,8 +203,9 @@ def retrain(
     result: Pruned,
     data: Iterable[Any],
     *,
-    epochs: int = EvaluateSettings.retrain_epochs,
-    lr: float = EvaluateSettings.retrain_lr,
+    epochs: int | None = None,
+    time_limit: float | None = None,
+    lr: float | None = None,
     loss: Loss | None = None,
     metric: Metric | None = None,
     unpack: Unpack | None = None,
@@ -211,8 +213,10 @@ def retrain(
     task: str | Task | None = None,
     progress: bool | None = None,
 ) -> Pruned:
-    """A new result, retrained on all of `data` with one-cycle SGD, distilling from the original.
+    """A new result, distilled from the original for one epoch, for `epochs`, or for `time_limit`
+    seconds. It is never worse than `result` on samples that it holds out of `data`.
 
+    The optimizer sets its own rate, unless `lr` asks for one-cycle SGD with that peak.
     `loss(output, target)` is added to the distillation loss. `metric` is as in `prune`.
     """
     if isinstance(result, Opened):
@@ -222,11 +226,17 @@ def retrain(
         )
     if not isinstance(result, Pruned):
         raise InputError(f"retrain takes the result of prune, not a {type(result).__name__}.")
-    schedule, data = Schedule(epochs, lr), rereadable(data, epochs)
+    if epochs is not None and time_limit is not None:
+        raise InputError("Give epochs= or time_limit=, and not both.")
+    started = time.monotonic()
+    schedule = retraining_schedule(1 if epochs is None else epochs, time_limit, lr)
+    data = rereadable(data, None if time_limit else schedule.epochs)
     with entered(progress):
         size = DEFAULT_CALIBRATION if metric else INSPECTED_SAMPLES
         drawn = _calibration_for(result, data, size, task, unpack, seed)
-        result = retrain_cut(result, drawn.task.batches(data), drawn, schedule, loss=loss)
+        result = retrain_cut(result, data, drawn, schedule, loss=loss, started=started)
+        if result.retraining and result.retraining.kept_start:
+            warnings.warn(str(result.retraining), stacklevel=2)
         if metric is None:
             return result
         before, after = (

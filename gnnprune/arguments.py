@@ -36,12 +36,14 @@ def check_keywords(
         raise _UnknownKeyword(f"{function.__name__} does not take {unknown}=.{hint}")
 
 
-def rereadable(data: Iterable[Any], epochs: int) -> Iterable[Any]:
+def rereadable(data: Iterable[Any], epochs: int | None) -> Iterable[Any]:
+    """`epochs` is None under a time limit."""
     if not isinstance(data, Iterator):
         return data
-    if epochs > 1:
+    if epochs is None or epochs > 1:
+        need = f"{epochs} epochs need" if epochs else "A time limit needs"
         raise InputError(
-            f"{epochs} epochs need data that can be read again, such as a DataLoader or a list. "
+            f"{need} data that can be read again, such as a DataLoader or a list. "
             "A generator can be read only once."
         )
     # The schedule needs the number of steps before the first one.

@@ -1,9 +1,11 @@
 """Budgets, choosing channels from scores, gates, surgery, refit and retraining."""
 
+from pruning.recovery.held_out import Without, among, choose_held_out, fingerprints
+from pruning.recovery.judge import Judge, Verdict
 from pruning.recovery.normal_equations import NormalEquations
 from pruning.recovery.patches import input_rows, most_rows, random_places
 from pruning.recovery.refitting import refit
-from pruning.recovery.retraining import retrain, seconds_per_epoch
+from pruning.recovery.retraining import retrain, retraining_schedule, seconds_per_epoch
 from pruning.removal.layers import LayerRemoval, find_layer_removals
 from pruning.removal.protection import LayerRatios
 from pruning.removal.surgery import cut, replace_tensors
@@ -38,6 +40,7 @@ __all__ = [
     "Cut",
     "EnergyBudget",
     "Instruments",
+    "Judge",
     "LatencyBudget",
     "LayerCut",
     "LayerRatios",
@@ -51,14 +54,19 @@ __all__ = [
     "Shape",
     "Stub",
     "UnreachableBudget",
+    "Verdict",
     "WidthRules",
+    "Without",
+    "among",
     "analyse",
     "check_scores",
     "choose",
+    "choose_held_out",
     "cut",
     "cut_to_limit",
     "energy_terms",
     "find_layer_removals",
+    "fingerprints",
     "input_rows",
     "most_rows",
     "prune_by",
@@ -68,6 +76,7 @@ __all__ = [
     "refit",
     "replace_tensors",
     "retrain",
+    "retraining_schedule",
     "seconds_per_epoch",
     "stubs_in",
     "unreachable",

@@ -14,6 +14,7 @@ import gnnprune
 from energy import find_hardware
 from gnnprune.former_names import RENAMED
 from gnnprune.parser import COMMANDS, parse
+from tests import hub_folders
 from tests.helpers import convnet, images, relative_error, run_onnx
 from trainloop import TASKS
 
@@ -93,9 +94,10 @@ def test_the_tasks_are_listed_in_the_order_in_which_they_are_tried():
 
 def test_the_readmes_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names, x = {"model": convnet(), "loader": images()}, torch.randn(3, 3, 8, 8)
-    exec(blocks("README.md", "python")[0], names)
-    assert relative_error(run_onnx("model.onnx", input=x), names["tiny"].model(x)) < 0.05
+    hub_folders.save("classifier", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    exec(blocks("README.md", "python")[0], names := {"texts": hub_folders.sentences(64)})
+    x = names["tokenizer"](["a good film"], return_tensors="pt")
+    assert relative_error(run_onnx("model.onnx", **x), names["tiny"].model(**x).logits) < 0.05
 
 
 def test_the_example_of_a_factory_runs():

@@ -26,7 +26,7 @@ LAYOUT = {
     "graphs": ["pyg", "importance", "channels export", "ir"],
     "graphs.ir": ["tracing", "*"],
     "graphs.channels": ["following", "rules", "*"],
-    "trainloop": ["tasks loop", "checkpoints", "io", "*"],
+    "trainloop": ["tasks loop", "checkpoints optimizing", "io", "*"],
 }
 PACKAGES = " ".join(LAYOUT[""]).split()
 SOURCES = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]

@@ -1,7 +1,7 @@
 """The task, batches, the one training loop, ranks and files."""
 
 from trainloop.batches import Batch, Batches, Unpack, float_outputs, tensors_in, unpack_for
-from trainloop.devices import pick_device, seeded
+from trainloop.devices import has_fast_bfloat16, pick_device, seeded
 from trainloop.errors import InputError, explain, short_source
 from trainloop.io.files import (
     FORMAT,
@@ -33,6 +33,7 @@ from trainloop.modules import (
     set_integer_attributes,
     working_copy,
 )
+from trainloop.optimizing.schedule import Schedule
 from trainloop.progress import progress_if, show_progress, track
 from trainloop.ranks import (
     adopt_leaders_tensors,
@@ -50,7 +51,6 @@ from trainloop.sampling import (
     split,
     with_largest_samples,
 )
-from trainloop.schedule import Schedule
 from trainloop.tasks.class_scores import DISTILLATION_TEMPERATURE, Classification, ClassScores
 from trainloop.tasks.kinds import TASKS, check_task, find_task
 from trainloop.tasks.metrics import (
@@ -118,6 +118,7 @@ __all__ = [
     "first_samples",
     "fit",
     "float_outputs",
+    "has_fast_bfloat16",
     "in_mode",
     "integer_attributes",
     "is_leader",

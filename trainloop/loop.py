@@ -17,9 +17,10 @@ from trainloop.checkpoints import History, load_checkpoint, save_checkpoint
 from trainloop.devices import has_fast_bfloat16, seeded
 from trainloop.errors import InputError
 from trainloop.modules import device_of, in_mode, named_tensors
+from trainloop.optimizing.pace import ClockPace, StepPace
+from trainloop.optimizing.schedule import Schedule
 from trainloop.progress import progress_bar
 from trainloop.ranks import adopt_leaders_tensors, agreed, rank_count, total
-from trainloop.schedule import Schedule
 from trainloop.threads import muted
 
 
@@ -42,7 +43,8 @@ class EpochBatches(Protocol):
 
 
 Objective = Callable[[Batch, Step], Mapping[str, Tensor]]
-"""Returns scalars by name. `loss` is minimised, and all are averaged over each epoch."""
+"""Returns scalars by name. `loss` is minimised, and all are averaged over each epoch. If the least
+loss is far from 0, `excess` gives the part that training could remove."""
 
 EpochObserver = Callable[[int, Mapping[str, float]], None]
 
@@ -90,8 +92,7 @@ def fit(
         for epoch, means in enumerate(history):
             on_epoch(epoch, means)
 
-    steps = len(batches)
-    all_steps = steps * schedule.epochs
+    pace = (ClockPace if schedule.seconds else StepPace)(schedule, batches, history)
     bfloat16 = schedule.mixed_precision and has_fast_bfloat16(device)
 
     forward: nn.Module = _WithObjective(module, objective)
@@ -106,7 +107,7 @@ def fit(
 
     def take_step(batch: Batch, step: Step) -> dict[str, float]:
         for group in optimizer.param_groups:
-            group["lr"] = schedule.rate(step.epoch, step.progress, all_steps)
+            group["lr"] = schedule.rate(step.epoch, step.progress, pace.steps)
         with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
             terms = forward(batch.to(device), step)
         values = total(torch.tensor([term.item() for term in terms.values()], dtype=torch.float64))
@@ -118,30 +119,33 @@ def fit(
             terms["loss"].backward()
         if schedule.largest_gradient:
             nn.utils.clip_grad_norm_(module.parameters(), schedule.largest_gradient)
-        optimizer.step()
+        optimizer.step(lambda: means.get("excess", means["loss"]))
         optimizer.zero_grad()
         return means
 
     with (
-        progress_bar(label, all_steps, steps * len(history)) as bar,
+        progress_bar(label, 1, pace.start) as bar,
         in_mode(module, training=True),
         torch.enable_grad(),
     ):
-        for epoch in range(len(history), schedule.epochs):
+        while not pace.has_ended(epoch := len(history)):
             seen = defaultdict(list)
             with seeded(seed * 100_003 + epoch):
                 for index, batch in enumerate(batches):
-                    step = Step(epoch, min((epoch * steps + index + 0.5) / all_steps, 1.0), index)
-                    for name, value in take_step(batch, step).items():
+                    if (progress := pace.progress(epoch, index)) is None:
+                        break
+                    for name, value in take_step(batch, Step(epoch, progress, index)).items():
                         seen[name].append(value)
-                    bar.update()
+                    bar.update(progress - bar.n)
+            if not seen and pace.has_ended(epoch):
+                break
             if not seen:
                 raise InputError(f"The data gave no batches in epoch {epoch + 1} of {label}.")
             adopt_leaders_tensors(module)
             if any(tensor.isnan().any() for tensor in named_tensors(module).values()):
                 raise refuse("A weight became NaN", epoch)
             means = {name: sum(values) / len(values) for name, values in seen.items()}
-            history.append({**means, **validate()})
+            history.append({**means, **validate(), **pace.record()})
             if checkpoint:
                 save_checkpoint(checkpoint, module, optimizer, history)
             if on_epoch:

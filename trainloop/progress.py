@@ -38,7 +38,7 @@ def _is_watched() -> bool:
     return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
 
 
-def progress_bar(label: str, total: int | None, done: int = 0) -> tqdm:
+def progress_bar(label: str, total: int | None, done: float = 0) -> tqdm:
     delay = _DELAY.get()
     return tqdm(
         desc=label,

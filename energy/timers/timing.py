@@ -11,7 +11,7 @@ from torch import nn
 
 from energy.timers.kit import Stopwatch, open_session, session_stopwatch, wall_clock
 from graphs import Signature, export_onnx
-from trainloop import Batch, InputError, device_of, working_copy
+from trainloop import Batch, InputError, device_of, muted, working_copy
 
 Runtime = Literal["onnxruntime", "torch"]
 
@@ -42,9 +42,10 @@ class Bench:
         batch = signature.example.resized(self.batch)
         if self.runtime == "torch":
             return torch_stopwatch(working_copy(model).to(self.device), batch)
-        with tempfile.TemporaryDirectory() as folder:
+        # The file that a user gets: its free axes cost time. Its warnings come with that export.
+        with tempfile.TemporaryDirectory() as folder, muted():
             try:
-                export_onnx(model, signature, path := Path(folder) / "timed.onnx", check=False)
+                export_onnx(model, signature, path := Path(folder) / "timed.onnx")
             except InputError as error:
                 raise InputError(f"{error} The runtime 'torch' needs no export.") from error
             return onnx_stopwatch(path, batch)

@@ -25,6 +25,7 @@ from gnnprune.runs.config import command_line
 from gnnprune.runs.folders import SCORER_FILE, canonical, find_earlier, hold_run
 from gnnprune.runs.inheritance import with_training_run
 from gnnprune.settings import EvaluateSettings
+from gnnprune.settings.evaluation import SGD_SETTINGS
 from pruning import Budget, UnreachableBudget, WidthRules
 from trainloop import InputError, agreed, is_leader
 
@@ -41,9 +42,10 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         say(f"{earlier.folder} has finished already.\n")
         say(closing_table(Record.read(earlier.folder)))
         return
-    settings = EvaluateSettings(
-        **(earlier.settings if earlier else agreed(lambda: with_training_run(given)))
-    )
+    stated = earlier.settings if earlier else agreed(lambda: with_training_run(given))
+    # To state SGD's rate is to ask for SGD, even at the default value.
+    optimizer = {"retrain_opt": "sgd"} if stated.keys() & SGD_SETTINGS else {}
+    settings = EvaluateSettings(**{**optimizer, **stated})
     scorer = find_scorer(_scorer_name(settings))
     hardware = find_hardware(settings.hardware)
     table = LatencyTable.read(settings.latency_table) if settings.latency_table else None

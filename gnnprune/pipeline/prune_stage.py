@@ -107,6 +107,7 @@ class PruneStage:
             task=analysis.task,
             instruments=self.deployment,
             config_changes=config_changes,
+            fitted=analysis.fitted,
         )
 
     @cached_property

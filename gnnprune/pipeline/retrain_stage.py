@@ -1,27 +1,42 @@
-"""From a cut to its retrained copy."""
+"""From a cut to its retrained copy, which is never worse on samples that are held out."""
 
+import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from gnnprune.data.images import ImageBatches
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.results import Pruned
 from graphs import task_of_parts
-from pruning import retrain
-from trainloop import EpochBatches, Loss, Schedule
+from pruning import Judge, Without, among, choose_held_out, fingerprints, retrain
+from trainloop import EpochBatches, Loss, Schedule, Task, draw_sample
+
+# The held-out samples come from a pool, which is drawn as the calibration sample is.
+_SMALLEST_POOL, _LARGEST_POOL, _POOL_BYTES = 32, 1024, 2**30
 
 
 def retrain_cut(
     pruned: Pruned,
-    batches: EpochBatches,
+    data: Iterable[Any],
     calibration: Calibration,
     schedule: Schedule,
     *,
     loss: Loss | None = None,
     checkpoint: Path | None = None,
+    started: float | None = None,
 ) -> Pruned:
-    task, cut = calibration.task, pruned.cut
+    """A time limit counts from when the caller `started`, by `time.monotonic`, or else from now."""
+    started, task, cut = started or time.monotonic(), calibration.task, pruned.cut
+    batches, judge, refitted_on_all = _hold_out(data, pruned, task, calibration.seed)
     if pruned.parts:
         task = task_of_parts(task, loss, cut.why_parts)
+    if schedule.seconds:
+        left = schedule.seconds - (time.monotonic() - started)
+        schedule = replace(schedule, seconds=max(left, 1e-3))
     model = retrain(
         pruned.model,
         pruned.original,
@@ -34,6 +49,8 @@ def retrain_cut(
         seed=calibration.seed,
         checkpoint=checkpoint,
         task=task,
+        judge=judge,
+        refitted_on_all=refitted_on_all,
     )
     if pruned.instruments:
         achieved = cut.budget.remeasure(
@@ -41,4 +58,30 @@ def retrain_cut(
         )
         if achieved is not None:
             cut = replace(cut, choice=replace(cut.choice, achieved=achieved))
-    return replace(pruned, model=model, cut=cut, metric=None, task=task)
+    return replace(pruned, model=model, cut=cut, metric=None, task=task, retraining=judge.verdict)
+
+
+def _hold_out(
+    data: Iterable[Any], pruned: Pruned, task: Task, seed: int
+) -> tuple[EpochBatches, Judge, bool]:
+    """What to train on, the judge with the rest, and whether refit has seen most of the data."""
+    example = pruned.signature.example
+    affordable = _POOL_BYTES * len(example) // sum(x.nbytes for x in example.inputs)
+    size = min(max(affordable, _SMALLEST_POOL), _LARGEST_POOL)
+    if isinstance(data, ImageBatches):
+        drawn = replace(data, training=False).sample(size, seed)
+        pool = list(drawn)
+    else:
+        pool = draw_sample(data, size, seed=seed, unpack=task.unpack)
+    prints = [one for batch in pool for one in fingerprints(batch, task)]
+    seen = sum(one in pruned.fitted for one in prints)
+    refitted_on_all = len(prints) < min(size, 2 * seen)
+    if not (held_out := choose_held_out(prints, pruned.fitted)):
+        return task.batches(data), Judge(pool, held_out=False), refitted_on_all
+    batches: EpochBatches = Without(task.batches(data), task, held_out)
+    if isinstance(data, ImageBatches):
+        # Augmented, an image has a new fingerprint each time.
+        rows = drawn.rows[torch.tensor([one in held_out for one in prints])]
+        batches = task.batches(data.without(replace(drawn, rows=rows)))
+    judged = [batch.take(among(batch, task, held_out)) for batch in pool]
+    return batches, Judge([batch for batch in judged if len(batch)]), refitted_on_all

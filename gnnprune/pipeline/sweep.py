@@ -23,9 +23,9 @@ from gnnprune.results import Pruned, Quantized, Result
 from gnnprune.results.profiling import Profile
 from gnnprune.results.saved import ONNX_FILE
 from gnnprune.settings import EvaluateSettings
-from pruning import Budget, UnreachableBudget, seconds_per_epoch
+from pruning import Budget, UnreachableBudget, retraining_schedule, seconds_per_epoch
 from quant import Training, write_sensitivities
-from trainloop import InputError, Measurement, Schedule, agreed, device_of, is_leader
+from trainloop import InputError, Measurement, agreed, device_of, is_leader
 
 
 class Workspace(Protocol):
@@ -92,13 +92,14 @@ class Sweep:
 
         measure("pruned", pruned)
         if settings.retrain_epochs:
-            schedule = Schedule(
-                settings.retrain_epochs, settings.retrain_lr, decay=settings.retrain_decay
-            )
+            lr = settings.retrain_lr if settings.retrain_opt == "sgd" else None
+            schedule = retraining_schedule(settings.retrain_epochs, settings.retrain_time, lr)
+            schedule = replace(schedule, decay=settings.retrain_decay)
             checkpoint = self.workspace.checkpoint(name)
             pruned = retrain_cut(
                 pruned, self.train, self.calibration, schedule, checkpoint=checkpoint
             )
+            self.tell(f"{name}: {pruned.retraining}")
             measure("retrained", pruned)
         _write(pruned, folder / "pruned")
         if settings.portable and is_leader():
@@ -115,9 +116,10 @@ class Sweep:
             folder
         )
         choice, achieved = pruned.cut.choice, (tiny or pruned).achieved
-        return BudgetRun(
+        run = BudgetRun(
             budget, name, stages, refusal, achieved, choice.basis or None, len(choice.branches)
         )
+        return replace(run, kept_start=bool(pruned.retraining and pruned.retraining.kept_start))
 
     def _quantize(self, pruned: Pruned, name: str) -> tuple[Quantized | None, str | None]:
         """The result, or the reason why no bits meet the budget. The sweep then goes on."""
@@ -138,7 +140,7 @@ class Sweep:
         return stage.build(policy, self.quantized_training(name)), None
 
     def _announce_retraining(self, budgets: int) -> None:
-        if (epochs := self.settings.retrain_epochs) and budgets:
+        if (epochs := self.settings.retrain_epochs) and budgets and not self.settings.retrain_time:
             seconds = seconds_per_epoch(
                 self.pruning.analysis.model, self.train, self.calibration.task
             )

@@ -42,7 +42,8 @@ class BudgetRun:
     """The stages `pruned`, `retrained` and `quantized`, or the `error` that prevented them.
 
     For time or energy, `achieved` is the fraction of the original's, and `basis` says how that
-    is known. `branches` counts the residual ones that went.
+    is known. `branches` counts the residual ones that went. If retraining `kept_start`, it found
+    nothing better than the pruned network.
     """
 
     budget: Budget
@@ -52,6 +53,7 @@ class BudgetRun:
     achieved: float | None = None
     basis: str | None = None
     branches: int = 0
+    kept_start: bool = False
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,9 @@ def sources(record: Record) -> dict[str, str]:
 
 def remarks(record: Record) -> list[str]:
     """Budgets that were not met, those that were measured, and stages that gave little speed."""
-    texts = [text for run in record.runs for text in (run.error, _measured(run))]
+    texts = [
+        text for run in record.runs for text in (run.error, _measured(run), _not_retrained(run))
+    ]
     return [text for text in (*texts, _slow_cuts(record), _slow_integers(record)) if text]
 
 
@@ -58,6 +60,11 @@ def _measured(run: BudgetRun) -> str:
     branches = f" {run.branches} residual branch(es) went." if run.branches else ""
     share = f"{run.achieved:.3f} of the original's {run.budget.unit}"
     return f"{run.folder} takes {share}, {run.basis}.{branches}"
+
+
+def _not_retrained(run: BudgetRun) -> str:
+    outcome = "did not help on held-out samples, so the pruned network was kept"
+    return f"Retraining {run.folder} {outcome}." if run.kept_start else ""
 
 
 def _slow_cuts(record: Record) -> str:

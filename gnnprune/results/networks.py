@@ -11,7 +11,7 @@ from gnnprune.portable.stock import save_pretrained
 from gnnprune.reports.text import align, describe_parts
 from gnnprune.results.saved import RECIPE_FILE, Origin, describe_sizes, load, save_model
 from graphs import Part, Signature, export_onnx
-from pruning import Instruments, PruningReport
+from pruning import Instruments, PruningReport, Verdict
 from quant import BitReport, EnergyLimit, QuantizedNetwork, Sensitivities
 from trainloop import TASKS, InputError, Outputs, Task, count_parameters, read_json, reading
 
@@ -57,7 +57,8 @@ class Pruned(Result):
     `metric` is the user's, for the original and for `model`, on the calibration sample.
     `precisions` and `energy` are what its budget expects of `quantize`, and `instruments` are what
     it was measured with. After a portable cut, `config_changes` gives each field of the config
-    that changed, before and after.
+    that changed, before and after. `retraining` says what the last `retrain` did. It judges on
+    samples whose fingerprints are not among those `fitted` by refit.
     """
 
     cut: PruningReport
@@ -69,6 +70,8 @@ class Pruned(Result):
     task: Task | None = None
     instruments: Instruments | None = None
     config_changes: dict[str, tuple[int, int]] | None = None
+    fitted: frozenset[bytes] = frozenset()
+    retraining: Verdict | None = None
 
     @property
     def achieved(self) -> float | None:
@@ -103,7 +106,8 @@ class Pruned(Result):
         return "\n\n".join(
             [
                 f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}"
-                + (f"\nTask: {self.task.name}" if self.task else ""),
+                + (f"\nTask: {self.task.name}" if self.task else "")
+                + (f"\n{self.retraining}" if self.retraining else ""),
                 align([["", "before", "after", "kept"], *totals]),
                 align([["layer", "before", "after", "refitted"], *layers]),
                 "\n".join(

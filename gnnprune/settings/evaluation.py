@@ -20,6 +20,7 @@ from gnnprune.settings.quantization import QuantizationSettings, parse_precision
 
 LATENCY_PRECISIONS = (8,)
 ENERGY_PRECISIONS = (8, 4, 3, 2)
+SGD_SETTINGS = ("retrain_lr", "retrain_decay")
 DEFAULT_SWEEP = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 
 
@@ -52,7 +53,8 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
     )
     align: int | None = option(
         None,
-        "cut layers to multiples of N channels, and remove residual branches where that pays",
+        "cut layers to multiples of N channels, and remove residual branches where that pays; "
+        "1 gives free widths under --prune",
         POSITIVE,
         type=int,
         metavar="N",
@@ -88,7 +90,22 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
         aliases=("--from-run",),
     )
     retrain_epochs: int = option(1, "0 skips retraining", NOT_NEGATIVE)
-    retrain_lr: float = option(0.003, "the highest learning rate of retraining", POSITIVE)
+    retrain_time: float | None = option(
+        None,
+        "retrain each budget for this long, in place of --retrain-epochs",
+        POSITIVE,
+        kw_only=True,
+        type=float,
+        metavar="SECONDS",
+    )
+    retrain_opt: Literal["auto", "sgd"] | None = option(
+        None,
+        "auto, which sets its own rate, or sgd (default: sgd if given a rate or a decay)",
+        one_of("auto", "sgd"),
+        kw_only=True,
+        type=str,
+    )
+    retrain_lr: float = option(0.003, "retrain with SGD, at this highest rate", POSITIVE)
     retrain_decay: Literal["one-cycle", "steps"] = option(
         "one-cycle", "one-cycle, or steps as in --opt sgd", one_of("one-cycle", "steps")
     )
@@ -97,6 +114,13 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
         if self.precisions is None:
             object.__setattr__(self, "precisions", self._default_precisions())
         super().__post_init__()
+        tuned = any(getattr(self, name) != getattr(type(self), name) for name in SGD_SETTINGS)
+        if self.retrain_opt is None:
+            object.__setattr__(self, "retrain_opt", "sgd" if tuned else "auto")
+        if tuned and self.retrain_opt == "auto":
+            raise SettingsError("--retrain-lr and --retrain-decay go with --retrain-opt sgd.")
+        if self.retrain_time and self.retrain_epochs != type(self).retrain_epochs:
+            raise SettingsError("Give --retrain-epochs or --retrain-time, and not both.")
         if len(asked := [flag(name) for name in BUDGETS if getattr(self, name)]) > 1:
             raise SettingsError(f"Give only one of {' and '.join(asked)}.")
         if self.max_energy and (self.compression or self.ip_budget != "weights"):

@@ -23,12 +23,12 @@ from graphs import (
     real_rows,
     spread,
 )
+from pruning.recovery.held_out import is_held_out
 from pruning.recovery.patches import input_rows, masked_columns, most_rows, random_places
 from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.weights import LayerWeight
 from trainloop import Batch, track
 
-_HELD_OUT_EVERY = 8
 _HUGE_ROW = 4
 
 
@@ -81,11 +81,6 @@ def refit(
                 fitted = fitted.with_tensors(correction)
                 changed.add(site.op.name)
     return fitted, changed
-
-
-def is_held_out(places: Tensor) -> Tensor:
-    """Whether the samples at these places in the sample judge the fits, and are not fitted."""
-    return places % _HELD_OUT_EVERY == 1
 
 
 def _find_aim(site: Site, program: Program) -> _Aim:

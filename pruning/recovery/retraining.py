@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Self
@@ -12,34 +11,49 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from graphs import Part, as_captured, parts_inputs
+from graphs import Part
+from pruning.recovery.distilling import Distillation
+from pruning.recovery.judge import Judge
 from pruning.recovery.norms import rebase_batch_norms
-from pruning.recovery.taps import Tap, tapped
+from pruning.recovery.taps import Tap
+from pruning.recovery.views import holds_images, mixed_views
 from trainloop import (
     Batch,
     EpochBatches,
     EpochObserver,
     InputError,
     Loss,
-    Objective,
     Schedule,
     Step,
     Task,
+    agreed,
     device_of,
-    feed_copy,
     fit,
+    has_fast_bfloat16,
     match_state,
     prefer_channels_last,
     seeded,
-    task_of_output,
-    user_loss,
     working_copy,
 )
 
+_POLYAK_RATE = 1.5
+_TAP_EMPHASIS = 5.0
 # A few large steps only shake a refitted network out of its fit.
-_LEAST_WARM_UP = 100
+_LEAST_WARM_UP, _LEAST_SOAP_WARM_UP = 100, 20
 _LARGEST_GRADIENT = 25.0
 _REBASING_BATCHES = 4
+_LOOKS = 4
+# Below these, the timer's noise would choose the arithmetic.
+_SLOW_STEP_SECONDS, _WORTHWHILE_SPEED_UP = 0.2, 1.25
+
+
+def retraining_schedule(
+    epochs: int = 1, seconds: float | None = None, lr: float | None = None
+) -> Schedule:
+    """One that sets its own rate, or with `lr`, one of SGD."""
+    if lr is None:
+        return Schedule(epochs, _POLYAK_RATE, "soap", seconds=seconds)
+    return Schedule(epochs, lr, seconds=seconds)
 
 
 def retrain(
@@ -56,30 +70,67 @@ def retrain(
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
     task: Task | None = None,
+    judge: Judge | None = None,
+    refitted_on_all: bool = False,
 ) -> nn.Module:
-    """A retrained copy of `model`. The loss is the task's distance, at the outputs of `parts` if
-    there are any and at the `taps`, plus the user's `loss`, or else the task's given labels."""
+    """A retrained copy of `model`, in the state that the `judge` finds best, or else its last.
+
+    Under the optimizer `soap`, norms, dropout and embedding tables stay as at inference. Images
+    that are not new, since it is a later epoch or the model was `refitted_on_all`, give way to
+    mixed views of them.
+    """
+    start = time.monotonic()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("No parameter has requires_grad=True, so there is nothing to retrain.")
-    student, objective = _student(model, original, example, parts, taps, loss, task)
-    with seeded(seed):
-        rebase_batch_norms(student.network, islice(batches, _REBASING_BATCHES))
+    matches = schedule.optimizer == "soap"
+    lesson = _lesson(model, original, example, parts=parts, taps=taps, loss=loss, task=task)
+    student = _Student(lesson.student, frozen=matches)
+    if judge:
+        judge.begin(student.network, lesson.at_outputs, checkpoint)
+    if not matches:
+        with seeded(seed):
+            rebase_batch_norms(student.network, filter(len, islice(batches, _REBASING_BATCHES)))
+    progress: list[float] = []
+
+    def objective(batch: Batch, step: Step) -> dict[str, Tensor]:
+        progress.append(step.progress)
+        is_stale = refitted_on_all or step.epoch > 0
+        if matches and is_stale and not loss and len(batch) and holds_images(batch):
+            batch = mixed_views(batch)
+        return lesson.terms(batch, _TAP_EMPHASIS if matches else 1.0)
+
+    def after_epoch() -> dict[str, float]:
+        halfway = (progress[-1] - progress[0]) / max(1, len(progress) - 1) / 2
+        passed = [int(_LOOKS * x + 1e-6) for x in (progress[0] - halfway, progress[-1] + halfway)]
+        if judge and passed[0] < passed[1] < _LOOKS:
+            judge.look()
+        progress.clear()
+        return {}
+
+    schedule = replace(
+        schedule,
+        mixed_precision=agreed(lambda: _is_faster_in_bfloat16(lesson, batches)),
+        least_warm_up=_LEAST_SOAP_WARM_UP if matches else _LEAST_WARM_UP,
+        largest_gradient=None if matches else _LARGEST_GRADIENT,
+    )
+    if limit := schedule.seconds:
+        spent = time.monotonic() - start + (judge.seconds if judge else 0)
+        schedule = replace(schedule, seconds=agreed(lambda: max(limit - spent, 1e-3)))
     fit(
         student,
         objective,
         batches,
-        replace(
-            schedule,
-            mixed_precision=device_of(model).type == "cuda",
-            least_warm_up=_LEAST_WARM_UP,
-            largest_gradient=_LARGEST_GRADIENT,
-        ),
+        schedule,
         seed=seed,
         checkpoint=checkpoint,
         on_epoch=on_epoch,
+        validate=after_epoch,
         label="retraining",
     )
-    return match_state(working_copy(student.network), model)
+    if judge:
+        judge.look(last=True)
+    best = model if judge and judge.verdict.kept_start else student.released()
+    return match_state(working_copy(best), model)
 
 
 def seconds_per_epoch(
@@ -88,68 +139,78 @@ def seconds_per_epoch(
     """Times training steps of the unpruned network, which bounds those of any cut of it."""
     with seeded(0):
         batch = next(iter(batches)).to(device_of(original))
-        student, objective = _student(original, original, batch, (), (), None, task)
-        student.train().requires_grad_()
-        seconds = []
-        for _ in range(3):
-            start = time.perf_counter()
-            loss = objective(batch, Step(0, 0))["loss"]
-            loss.backward()
-            loss.item()  # Waits for a GPU.
-            seconds.append(time.perf_counter() - start)
-    return min(seconds) * len(batches)
+        lesson = _lesson(original, original, batch, task=task)
+        _Student(lesson.student, frozen=False).train().requires_grad_()
+        return _step_seconds(lesson, batch) * len(batches)
 
 
 class _Student(nn.Module):
-    """Only norms, dropout and other innermost layers enter train mode.
+    """Only norms, dropout and other innermost layers enter train mode, and if `frozen`, none.
 
     So the network takes the path that its teacher does, without auxiliary heads or raw outputs.
     """
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, *, frozen: bool) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.frozen = network, frozen
+        # Few of a table's rows get a gradient, and a step over all of them is slow.
+        tables = {part.weight for part in network.modules() if isinstance(part, nn.Embedding)}
+        trained = {parameter for parameter in network.parameters() if parameter.requires_grad}
+        self._paused = tables & trained if frozen and trained - tables else set()
+        for table in self._paused:
+            table.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         for part in self.network.modules():
-            if isinstance(part, _BatchNorm | nn.RNNBase) or not any(True for _ in part.children()):
+            is_innermost = isinstance(part, _BatchNorm) or not any(True for _ in part.children())
+            # cuDNN's recurrent layers have gradients in train mode only.
+            if isinstance(part, nn.RNNBase) or (is_innermost and not self.frozen):
                 part.training = mode and part is not self.network
         return self
 
+    def released(self) -> nn.Module:
+        for table in self._paused:
+            table.requires_grad_()
+        return self.network
 
-def _student(
+
+def _lesson(
     model: nn.Module,
     original: nn.Module,
     example: Batch,
-    parts: Sequence[Part],
-    taps: Sequence[Tap],
-    loss: Loss | None,
-    task: Task | None,
-) -> tuple[_Student, Objective]:
+    *,
+    parts: Sequence[Part] = (),
+    taps: Sequence[Tap] = (),
+    loss: Loss | None = None,
+    task: Task | None = None,
+) -> Distillation:
     student, teacher = working_copy(model), working_copy(original).to(device_of(model))
     for network in (student, teacher):
         prefer_channels_last(network, example)
+    return Distillation(student, teacher, parts, taps, loss, task)
 
-    def objective(batch: Batch, _: Step) -> dict[str, Tensor]:
-        if parts:
-            found = next(parts_inputs(teacher, parts, [batch]), None)
-            if found is None:
-                # This batch took a path past the parts, so it has nothing to teach them.
-                return {"loss": torch.zeros((), requires_grad=True)}
-            batch = found
-        counted = partial(task.counted, batch=batch) if task else None
-        with tapped(student, teacher, taps, counted) as errors:
-            with torch.no_grad():
-                reference = feed_copy(as_captured(teacher, parts), batch)
-            output = batch.feed(as_captured(student, parts))
-        own = task or task_of_output(output, batch.target)
-        total = own.distance(output, reference, batch)
-        if errors:
-            total = total + own.hidden_weight * torch.stack(errors).mean()
-        labelled = user_loss(loss, output, batch.target) if loss else own.label_loss(output, batch)
-        if labelled is not None:
-            total = total + labelled
-        return {"loss": total}
 
-    return _Student(student), objective
+def _is_faster_in_bfloat16(lesson: Distillation, batches: EpochBatches) -> bool:
+    device = device_of(lesson.student)
+    if device.type == "cuda" or not has_fast_bfloat16(device):
+        return device.type == "cuda"
+    with seeded(0):
+        batch = next(filter(len, batches), None)
+        if batch is None or (in_float := _step_seconds(lesson, batch, 2)) < _SLOW_STEP_SECONDS:
+            return False
+        with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+            return _WORTHWHILE_SPEED_UP * _step_seconds(lesson, batch, 2) < in_float
+
+
+@torch.enable_grad()
+def _step_seconds(lesson: Distillation, batch: Batch, tries: int = 3) -> float:
+    seconds = []
+    for _ in range(tries):
+        start = time.perf_counter()
+        loss = lesson.terms(batch)["loss"]
+        loss.backward()
+        loss.item()  # Waits for a GPU.
+        seconds.append(time.perf_counter() - start)
+    lesson.student.zero_grad()
+    return min(seconds)

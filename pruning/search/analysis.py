@@ -18,11 +18,22 @@ from graphs import (
     task_of_parts,
     with_padding,
 )
+from pruning.recovery.held_out import fitted_in
 from pruning.removal.branches import Removal, find_removals, measure_losses
 from pruning.removal.protection import LayerRatios, Protection
 from pruning.removal.verification import Verifier
 from pruning.search.budget import Budget, Cost
-from trainloop import Batch, InputError, Loss, Outputs, Task, find_task, first_samples, seeded, working_copy
+from trainloop import (
+    Batch,
+    InputError,
+    Loss,
+    Outputs,
+    Task,
+    find_task,
+    first_samples,
+    seeded,
+    working_copy,
+)
 
 _FEWEST_SCORED = 320
 _SCORING_MACS = 5 * 10**11
@@ -65,6 +76,12 @@ class Analysis:
         affordable = _SCORING_MACS // max(1, self.cost("macs").total)
         count = max(_FEWEST_SCORED, affordable, samples // 3)
         return self.sample if count >= samples else first_samples(self.sample, count)
+
+    @cached_property
+    def fitted(self) -> frozenset[bytes]:
+        """The fingerprints of the samples that refit fits, if they are the model's own inputs."""
+        is_known = self.refits and not self.program.parts
+        return fitted_in(self.sample, self.task) if is_known else frozenset()
 
     @cached_property
     def removals(self) -> dict[str, Removal]:

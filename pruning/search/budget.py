@@ -47,8 +47,8 @@ class Budget:
     """The kind whose cost per set a scorer weighs each set against."""
     is_measured: ClassVar[bool] = False
     """Whether only a measurement shows that it is met, and no count of the kept sets."""
-    step: ClassVar[int | None] = 1
-    """What widths are multiples of, unless the user says. None is a step that suits each width."""
+    aligns: ClassVar[bool] = False
+    """Whether widths are multiples of `step`, unless the user says."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -85,6 +85,10 @@ class Budget:
     def limit(self, total: int) -> int:
         # Rounding first keeps 1 - 0.9 from falling just short of a tenth.
         return math.floor(round(self.kept_fraction * total, 6))
+
+    def step(self, full: int, width: int) -> int:
+        """What `width` must be a multiple of, in a layer that had `full` channels."""
+        return 1
 
     def worth(self, per_price: Tensor, analysis: "Analysis") -> Tensor:
         """(S,): what each set is worth, from that per unit of its price."""

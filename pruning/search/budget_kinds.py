@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from energy import natural_step
 from graphs import Coupling, Program
 from pruning.search.analysis import Analysis
 from pruning.search.budget import Budget, Term
@@ -23,7 +24,7 @@ class ChannelBudget(Budget):
     are still priced by those."""
 
     name, keyword, unit = "prune", "ratio", "channels"
-    bounds = "from 0 to below 1"
+    bounds, aligns = "from 0 to below 1", True
 
     @classmethod
     def terms(cls, model: nn.Module, program: Program, coupling: Coupling) -> Iterable[Term]:
@@ -32,6 +33,10 @@ class ChannelBudget(Budget):
     @property
     def kept_fraction(self) -> float:
         return 1 - self.value
+
+    def step(self, full: int, width: int) -> int:
+        """Finer as a layer narrows, so that any ratio can still be met."""
+        return natural_step(width)
 
     def worth(self, per_price: Tensor, analysis: Analysis) -> Tensor:
         """Every set counts as one."""
@@ -63,7 +68,10 @@ class ParameterBudget(Budget):
 class LatencyBudget(Budget):
     name, keyword, unit = "latency", "max_latency", "time"
     own_keywords = ("latency_table",)
-    is_measured, step = True, None
+    is_measured, aligns = True, True
+
+    def step(self, full: int, width: int) -> int:
+        return natural_step(full)
 
     def choose(
         self, planner: Planner, coupling: Coupling, instruments: Instruments, refit: bool

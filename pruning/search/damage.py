@@ -1,9 +1,9 @@
 """Setting each family's scores by the damage that cutting it really does.
 
 Scores add up what each set does alone. That misses what sets do together, as when a narrower
-hidden width changes every norm's statistics. So each family is cut alone, at two depths, and the
-task's distance D is measured. With P the summed worth of the sets that went, D = a P^b through
-those two points gives each set its worth anew. The order within a family stays.
+hidden width changes every norm's statistics. So each family is cut alone, at a few depths, and the
+task's distance D is measured. With P the summed worth of the sets that went, D = a P^b between
+those points gives each set its worth anew. The order within a family stays.
 
 Refit is stood in for by predicting what a layer no longer reads from what it still does. That is
 all that refit can do for a matrix. A convolution's also draws on the neighbouring pixels, so a
@@ -14,6 +14,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ from trainloop import Batch, both_ends, first_samples, float_outputs, seeded, tr
 
 # A typical family is cut by these shares, and any other until the scores promise the same damage.
 _SHARES = (0.2, 0.5)
+# A family that those barely touch is also cut by these, since a deep budget will reach it.
+_LEAST_SHARES = (0.12, 0.35)
 _DEEPEST = 0.8
 _STEEPEST = 2.0
 _FITTED_ROWS = 8192
@@ -68,8 +71,10 @@ def with_measured_damage(analysis: Analysis, scores: Tensor, price: Tensor) -> T
     cuts = {}
     for family, (order, summed) in enumerate(zip(orders, sums, strict=True)):
         most = min(int(_DEEPEST * len(order)), int(removable[order].cumprod(0).sum()))
-        for aim in aims if most else ():
-            count = max(1, min(most, int(torch.searchsorted(summed, aim))))
+        counts = [int(torch.searchsorted(summed, aim)) for aim in aims]
+        if counts[-1] < _LEAST_SHARES[0] * len(order):
+            counts += [int(share * len(order)) for share in _LEAST_SHARES]
+        for count in (max(1, min(most, count)) for count in counts if most):
             cuts[family, count] = order[:count]
     with seeded(analysis.seed):
         losses = dict(zip(cuts, _measure(analysis, list(cuts.values())), strict=True))
@@ -101,10 +106,15 @@ def _is_measurable(analysis: Analysis) -> bool:
 
 def _log_slope(points: Sequence[tuple[float, float]], sums: Tensor) -> Tensor:
     """log dD/dP at each of `sums`, from points (log P, log D). It is constant outside them."""
-    (first, low), (last, high) = points[0], points[-1]
-    power = min(max((high - low) / (last - first), 1.0), _STEEPEST) if last > first else 1.0
-    level = (low + high - power * (first + last)) / 2
-    return level + math.log(power) + (power - 1) * sums.log().clamp(first, last)
+    slopes = None
+    for (first, low), (last, high) in pairwise(points if points[1:] else 2 * list(points)):
+        power = min(max((high - low) / (last - first), 1.0), _STEEPEST) if last > first else 1.0
+        level = (low + high - power * (first + last)) / 2
+        own = level + math.log(power) + (power - 1) * sums.log().clamp(first, last)
+        slopes = own if slopes is None else torch.where(sums.log() > first, own, slopes)
+    assert slopes is not None
+    # A slope that fell would change the order within the family.
+    return slopes.cummax(0).values
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,16 @@ from trainloop import InputError, track
 _ATTEMPTS = 8
 _CLOSE_ENOUGH = 0.96
 # Another timer, on another day, should still find the budget met.
-_TIMING_MARGIN = 0.98
+_TIMING_MARGIN, _TIMINGS = 0.97, 4
 # A table's prediction cannot be corrected by timing the result.
 _TABLE_MARGIN = 0.93
 
 
 @dataclass(frozen=True)
 class WidthRules:
-    """Widths that are cut become multiples of `align`. Whole residual branches may go under that,
-    and under a budget of time or energy, unless told to `keep_branches`."""
+    """Widths that are cut become multiples of `align`, or else of the budget's own step. Whole
+    residual branches may go under `align`, and under a budget of time or energy, unless told to
+    `keep_branches`."""
 
     align: int | None = None
     keep_branches: bool = False
@@ -56,7 +57,7 @@ class Planner:
 
     def choose(self, budget: Budget, coupling: Coupling) -> Choice:
         cost = self.analysis.cost(budget.kind)
-        if (self.shape.align or 1) == 1:
+        if self.shape.align == 1 or not (self.shape.align or budget.aligns):
             return Choice(choose(self.scores, coupling, cost, budget))
         limit = budget.limit(cost.total)
         choice, left = self._shaped(budget, coupling, cost.terms, limit + 1e-3)
@@ -78,8 +79,14 @@ class Planner:
         table = measure_table(analysis.program, bench, original)
 
         def timed(model: nn.Module) -> float:
-            before, after = time_interleaved([original, bench.stopwatch(model, analysis.signature)])
-            return after.median / before.median
+            """The search keeps the largest network that passes, which favours a lucky timing. So
+            one that passes is timed again, and the worst ratio counts."""
+            stopwatches, worst = [original, bench.stopwatch(model, analysis.signature)], 0.0
+            for _ in range(_TIMINGS):
+                before, after = time_interleaved(stopwatches)
+                if (worst := max(worst, after.median / before.median)) > budget.value:
+                    break
+            return worst
 
         terms = latency_terms(table, analysis.program, analysis.coupling)
         choice = self.meet(budget, terms, timed, margin=_TIMING_MARGIN)
@@ -137,8 +144,10 @@ class Planner:
     ) -> tuple[Choice, float]:
         check_scores(self.scores, coupling)
         worth = budget.worth(worth_per_price(self.scores), self.analysis)
-        align = self.shape.align or budget.step
-        return shape_to_limit(coupling, worth, self._branch_worth(worth), terms, limit, align)
+        align = self.shape.align
+        branches = self._branch_worth(worth) if align or budget.is_measured else {}
+        step = (lambda *_: align) if align else budget.step
+        return shape_to_limit(coupling, worth, branches, terms, limit, step)
 
     def _branch_worth(self, worth: Tensor) -> dict[Removal, float]:
         """Each branch's measured loss, on the scale that the worth of the channels inside gives."""
@@ -171,7 +180,7 @@ class Planner:
 
     def _unreachable(self, budget: Budget, least: float) -> UnreachableBudget:
         rule = f"at multiples of {self.shape.align} channels" if self.shape.align else ""
-        if budget.step is None and not rule:
+        if budget.is_measured and budget.aligns and not rule:
             rule = "at widths that run well"
         return unreachable(self.analysis.coupling, budget, least, rule)
 
@@ -193,4 +202,4 @@ def prune_to(
     analysis: Analysis, scores: Tensor, budget: Budget, *, refit: bool = True
 ) -> tuple[nn.Module, PruningReport]:
     """A smaller copy of the analysed module, at free widths."""
-    return Planner(analysis, scores).prune(budget, refit=refit)
+    return Planner(analysis, scores, WidthRules(1)).prune(budget, refit=refit)

@@ -5,20 +5,22 @@ a great deal. So each step takes the move that loses the least worth for what it
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from energy import natural_step
 from graphs import PINNED, Coupling
 from pruning.removal.branches import Removal
 from pruning.search.budget import Term
 from pruning.search.choice import Choice
 
 _MOST_WIDTHS = 48
+
+Step = Callable[[int, int], int]
+"""From a layer's full width and a narrower one to what that must be a multiple of."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,14 @@ def shape_to_limit(
     branches: Mapping[Removal, float],
     terms: Sequence[Term],
     limit: float,
-    align: int | None,
+    step: Step,
 ) -> tuple[Choice, float]:
     """The choice and its cost, which is above the limit only if nothing more can go.
 
     `worth` is (S,), and `branches` gives each one's on the same scale. A layer that is cut keeps a
-    multiple of `align` channels, or with None, of the step that suits its width.
+    multiple of its `step`.
     """
-    search = _Search(coupling, worth, branches, terms, align)
+    search = _Search(coupling, worth, branches, terms, step)
     while search.cost() > limit and search.shrink(search.cost() - limit):
         pass
     while search.grow(limit - search.cost()):
@@ -60,7 +62,7 @@ class _Search:
         worth: Tensor,
         branches: Mapping[Removal, float],
         terms: Sequence[Term],
-        align: int | None,
+        step: Step,
     ) -> None:
         self.terms, self.branches, self.set_count = terms, dict(branches), coupling.count
         self.removed: list[Removal] = []
@@ -82,7 +84,7 @@ class _Search:
         self.kept_worth = [np.append(0, worth.double().numpy()[m].cumsum()) for m in self.members]
         self.counts = np.array([len(members) for members in self.members], dtype=int)
         self.sizes = np.array([len(axis) for axis in self._axes])
-        self.options = [self._aligned(g, writers, readers, align) for g in range(len(self.counts))]
+        self.options = [self._aligned(g, writers, readers, step) for g in range(len(self.counts))]
 
         self.touches = [self.copies[axes].any(0) for axes in self.term_axes]
         self.now = np.array([self._term_cost(index) for index in range(len(terms))])
@@ -148,18 +150,19 @@ class _Search:
         return number
 
     def _aligned(
-        self, group: int, writers: list[int], readers: list[int], align: int | None
+        self, group: int, writers: list[int], readers: list[int], step: Step
     ) -> np.ndarray:
         full, copies = self.counts[group], self.copies[:, group]
         widths = [self.sizes[axis] for axis in (*writers, *readers) if copies[axis]]
-        step = align or natural_step(int(min(widths, default=1)))
+        narrowest = int(min(widths, default=1))
         counts = np.arange(full)
         for axis in {*writers, *readers}:
             if copies[axis]:
                 # Alone on an axis, a group makes up for the pinned channels beside it.
                 alone = axis in writers and np.count_nonzero(self.copies[axis]) == 1
                 pinned = (self.sizes[axis] - copies[axis] * full) * alone
-                counts = counts[(copies[axis] * counts + pinned) % step == 0]
+                left = (copies[axis] * counts + pinned).tolist()
+                counts = counts[[width % step(narrowest, width) == 0 for width in left]]
         spaced = np.linspace(0, len(counts) - 1, min(len(counts), _MOST_WIDTHS)).astype(int)
         return np.unique([*counts[:2], *counts[spaced], full])
 

@@ -49,3 +49,22 @@ def test_a_mistake_in_a_config_is_named(text, cause, home, tmp_path, capsys):
     (tmp_path / "mine.yaml").write_text(text)
     assert command(f"evaluate --config {tmp_path}/mine.yaml") == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "optimizer"),
+    [("", "soap"), ("--retrain-lr 0.003", "sgd"), ("--retrain-decay steps", "sgd")],
+)
+def test_the_released_options_of_retraining_still_mean_sgd(
+    options, optimizer, home, tmp_path, monkeypatch
+):
+    schedules = []
+
+    def stop(pruned, data, calibration, schedule, **_):
+        schedules.append(schedule)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gnnprune.pipeline.sweep.retrain_cut", stop)
+    assert command(f"{EVALUATE} --prune 0.5 --retrain-time 7 {options} --out {tmp_path}") == 130
+    assert command(f"evaluate --resume {tmp_path}") == 130
+    assert [(x.optimizer, x.seconds) for x in schedules] == 2 * [(optimizer, 7)]

@@ -186,3 +186,17 @@ def test_a_mistake_is_refused(home, capsys, options, message):
     assert command(f"{EVALUATE} {options} --out refused") == 2
     assert not Path("refused").exists()
     assert message in capsys.readouterr().err
+
+
+def test_one_lucky_timing_does_not_pass_a_latency_budget(clock_by_size, monkeypatch):
+    met = set()
+
+    def lucky_at_first(stopwatches):
+        before, after = (stopwatch() for stopwatch in stopwatches)
+        luck = 1 if after in met else 0.7
+        met.add(after)
+        return [Timing(before, 0), Timing(luck * after, 0)]
+
+    monkeypatch.setattr("pruning.search.planning.time_interleaved", lucky_at_first)
+    small = gnnprune.prune(convnet(64), images(), max_latency=0.5, runtime="torch")
+    assert small.cut.params[1] / small.cut.params[0] <= 0.5

@@ -163,3 +163,13 @@ def test_measurements_correct_a_wrong_model_of_the_cost(fixed, power):
     assert 0.55 < measure(prune_by(analysis, lambda _: choice, budget)[0]) == choice.achieved <= 0.6
     with pytest.raises(UnreachableBudget, match=r"the least is 0\.9"):
         planner.meet(budget, terms, lambda model: 0.9)
+
+
+@pytest.mark.parametrize(("ratio", "step"), [(0.45, 16), (0.9, 2)])
+def test_a_ratio_gives_widths_that_run_well_unless_told_otherwise(ratio, step):
+    model = convnet(96)
+    aligned, free = (gnnprune.prune(model, images(), ratio=ratio, align=x) for x in (None, 1))
+    before, after = free.cut.channels
+    assert after == int((1 - ratio) * before)
+    assert after - step < aligned.cut.channels[1] <= after
+    assert {aligned.model[index].out_channels % step for index in (0, 3)} == {0}

@@ -14,7 +14,7 @@ from trainloop import (
     read_tensors,
     write_tensors,
 )
-from trainloop.muon import orthogonalise
+from trainloop.optimizing.muon import orthogonalise
 
 
 def train(model, schedule, **options):
@@ -32,7 +32,7 @@ def test_training_learns_and_restores_the_mode():
     assert not model.training
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon"])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon", "soap"])
 def test_a_resumed_run_ends_with_the_same_weights(optimizer, tmp_path):
     start, schedule = convnet(), Schedule(4, 0.01, optimizer)
     unbroken, resumed, checkpoint = clone(start), clone(start), tmp_path / "state"

@@ -1,0 +1,68 @@
+"""Samples that neither refit nor retraining fits, so that they can judge both."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainloop import Batch, EpochBatches, Task
+
+_EVERY = 8
+_FEWEST_JUDGED = 2
+
+
+def is_held_out(places: Tensor) -> Tensor:
+    """Whether refit leaves the samples at these places in the calibration sample to judge it."""
+    return places % _EVERY == 1
+
+
+def fingerprints(batch: Batch, task: Task) -> list[bytes]:
+    """A hash of each sample's inputs, which is the same in any batch and with any padding."""
+    real = task.padding.real(batch) if task.padding else None
+    inputs = [batch.kwargs[name] for name in sorted(batch.kwargs)]
+    tensors = [x for x in Batch((batch.args, inputs)).inputs if batch.is_per_sample(x)]
+    hashes = [hashlib.blake2b(digest_size=8) for _ in range(len(batch))]
+    for x in tensors:
+        for row, hashed in enumerate(hashes):
+            own = x[row][real[row]] if real is not None and x.shape[:2] == real.shape else x[row]
+            hashed.update(own.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return [hashed.digest() for hashed in hashes]
+
+
+def fitted_in(sample: Sequence[Batch], task: Task) -> frozenset[bytes]:
+    """The fingerprints of what refit fits."""
+    prints = [one for batch in sample for one in fingerprints(batch, task)]
+    held_out = is_held_out(torch.arange(len(prints))).tolist()
+    return frozenset(one for one, held in zip(prints, held_out, strict=True) if not held)
+
+
+def choose_held_out(prints: Sequence[bytes], fitted: Collection[bytes]) -> frozenset[bytes]:
+    """An eighth of the distinct samples, first among those not `fitted`. None from too few."""
+    ordered = sorted(set(prints), key=lambda one: (one in fitted, one))
+    count = len(ordered) // _EVERY
+    return frozenset(ordered[:count] if count >= _FEWEST_JUDGED else ())
+
+
+def among(batch: Batch, task: Task, prints: Collection[bytes]) -> Tensor:
+    """The mask (N,) of the samples with one of these fingerprints."""
+    return torch.tensor([one in prints for one in fingerprints(batch, task)], dtype=torch.bool)
+
+
+@dataclass(frozen=True)
+class Without:
+    """The batches less some samples. Others of the batch fill their places, since batch norm needs
+    its size. One with no others is left empty, since ranks must take equal steps."""
+
+    batches: EpochBatches
+    task: Task
+    prints: Collection[bytes]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self.batches:
+            rest = batch.take(~among(batch, self.task, self.prints))
+            yield rest.resized(len(batch)) if len(rest) else rest

@@ -1,0 +1,202 @@
+"""Retraining: its judge, its held-out samples, its time limit and its optimizer."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import gnnprune
+from gnnprune.data.images import GREY, ImageBatches
+from gnnprune.pipeline.retrain_stage import _hold_out
+from gnnprune.zoo import CifarResNet
+from pruning import Judge, fingerprints, retrain, retraining_schedule
+from pruning.recovery import retraining
+from pruning.recovery.views import holds_images, mixed_views
+from tests.helpers import as_if_trained, convnet, images, relative_error, same_weights
+from tests.tiny_transformers import tiny
+from trainloop import Batch, Batches, InputError, Outputs, Schedule, clone, find_task, fit
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 3))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only when a test adds to it."""
+    now = [1.0]
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    return now
+
+
+def test_retraining_that_does_harm_gives_its_start_back_and_says_so():
+    data = list(torch.randn(8, 32, 6))
+    small = gnnprune.prune(mlp(), data, ratio=0.5)
+    with pytest.warns(UserWarning, match="did not lower the loss of .* on 32 held-out samples"):
+        trained = gnnprune.retrain(small, data, lr=30.0)
+    assert trained.retraining.kept_start and "kept as it was" in repr(trained)
+    assert same_weights(trained.model, small.model)
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1, 100])
+def test_no_rate_needs_tuning_for_the_size_of_the_weights(scale):
+    model, data, x = mlp(), list(torch.randn(8, 32, 6) / scale), torch.randn(256, 6) / scale
+    model[0].weight.data *= scale
+    small = gnnprune.prune(model, data, ratio=0.5, refit=False)
+    trained = gnnprune.retrain(small, data, epochs=20)
+    before, after = (relative_error(m(x), model(x)) for m in (small.model, trained.model))
+    assert after < 0.3 * before
+    assert trained.retraining.after < trained.retraining.before
+
+
+def test_the_judge_gets_samples_that_neither_refit_nor_training_fits():
+    data = list(torch.randn(8, 32, 6))
+    small = gnnprune.prune(mlp(), data, ratio=0.5)
+    batches, judge, refitted_on_all = _hold_out(data, small, small.task, seed=5)
+    judged, trained = (
+        {one for batch in own for one in fingerprints(batch, small.task)}
+        for own in (judge._samples, batches)
+    )
+    assert (len(judged), len(trained), refitted_on_all) == (32, 224, True)
+    assert not judged & trained and not judged & small.fitted
+    assert [len(batch) for batch in batches] == [32] * 8
+
+
+def test_no_view_of_a_held_out_image_is_trained_on():
+    pixels, rows = torch.randint(256, (64, 3, 10, 10)), torch.arange(64)
+    data = ImageBatches(pixels, rows, rows, GREY)
+    small = gnnprune.prune(convnet(), data, ratio=0.5, task="outputs")
+    batches, judge, _ = _hold_out(data.for_training(16), small, small.task, seed=0)
+    judged, trained = (torch.cat([x.target for x in own]) for own in (judge._samples, batches))
+    assert len(judged) == 8
+    assert sorted([*judged.tolist(), *trained.tolist()]) == rows.tolist()
+
+
+def test_a_fingerprint_ignores_padding_and_the_order_of_keywords():
+    ids, mask = torch.tensor([[5, 6, 0, 0], [5, 6, 7, 8]]), torch.tensor([[1, 1, 0, 0], [1] * 4])
+    padded = Batch((), {"input_ids": ids, "attention_mask": mask})
+    short = Batch((), {"attention_mask": mask[:1, :2], "input_ids": ids[:1, :2]})
+    task = find_task(tiny("bert"), [padded])
+    first, second = fingerprints(padded, task)
+    assert fingerprints(short, task) == [first] != [second]
+
+
+def test_too_few_samples_are_all_trained_on_and_the_result_says_so():
+    data = [torch.randn(8, 6)]
+    trained = gnnprune.retrain(gnnprune.prune(mlp(), data, ratio=0.5, refit=False), data, epochs=9)
+    assert "its 8 training samples, too few to hold any out" in repr(trained)
+
+
+def test_the_best_state_is_kept_over_a_later_worse_one_and_across_a_resume(tmp_path, monkeypatch):
+    model, data = mlp(), Batches(list(torch.randn(8, 32, 6)))
+    small, x = gnnprune.prune(model, data.data, ratio=0.5, refit=False).model, torch.randn(64, 6)
+    monkeypatch.setattr(Schedule, "rate", lambda _, epoch, *__: 0.05 if epoch < 2 else 5.0)
+
+    def run(**options):
+        judge, schedule = Judge([Batch((x,))]), Schedule(4, 1.0)
+        return retrain(small, model, data, Batch((x,)), schedule, judge=judge, **options), judge
+
+    def interrupt(epoch, _):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+    best, judge = run()
+    assert relative_error(best(x), model(x)) < relative_error(small(x), model(x))
+    assert judge.verdict.after == pytest.approx(Outputs().distance(best(x), model(x), None).item())
+    with pytest.raises(KeyboardInterrupt):
+        run(checkpoint=tmp_path / "state.safetensors", on_epoch=interrupt)
+    assert same_weights(run(checkpoint=tmp_path / "state.safetensors")[0], best)
+
+
+def test_a_time_limit_sets_the_schedule_and_a_resumed_run_uses_what_is_left(clock, tmp_path):
+    model, progress, data = nn.Linear(2, 1), [], Batches([torch.ones(4, 2)] * 3)
+
+    def objective(batch, step):
+        clock[0] += 1
+        progress.append(step.progress)
+        return {"loss": batch.feed(model).square().mean()}
+
+    def interrupt(epoch, _):
+        if epoch == 1:
+            raise KeyboardInterrupt
+
+    def run(**options):
+        return fit(model, objective, data, Schedule(1, 0.1, seconds=10), **options)
+
+    with pytest.raises(KeyboardInterrupt):
+        run(checkpoint=tmp_path / "state", on_epoch=interrupt)
+    clock[0] += 1000
+    assert [epoch["seconds"] for epoch in run(checkpoint=tmp_path / "state")] == [3, 6, 9, 10]
+    run(checkpoint=tmp_path / "state")
+    assert progress[1:] == pytest.approx([(step + 0.5) / 10 for step in range(1, 10)])
+
+
+def test_a_time_limit_covers_the_whole_call_on_data_with_no_end(clock):
+    class Endless:
+        def __iter__(self):
+            for _ in itertools.count():
+                clock[0] += 1
+                yield torch.randn(32, 6)
+
+    small, start = gnnprune.prune(mlp(), Endless(), ratio=0.5, refit=False), clock[0]
+    trained = gnnprune.retrain(small, Endless(), time_limit=200)
+    assert 195 <= clock[0] - start <= 201
+    assert not trained.retraining.kept_start
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"epochs": 2, "time_limit": 5}, "not both"),
+        ({"time_limit": 0}, "seconds above 0"),
+        ({"time_limit": "5"}, "seconds above 0"),
+        ({"time_limit": 5}, "A time limit needs data that can be read again"),
+    ],
+)
+def test_a_time_limit_that_cannot_serve_is_refused(options, cause):
+    data = [torch.randn(8, 6)]
+    with pytest.raises(InputError, match=cause):
+        gnnprune.retrain(gnnprune.prune(mlp(), data, ratio=0.5), iter(data), **options)
+
+
+def test_few_images_teach_through_views_with_the_norms_statistics_frozen():
+    model, data = as_if_trained(CifarResNet(1, classes=4)), list(torch.randn(4, 16, 3, 16, 16))
+    small = gnnprune.prune(model, data, max_macs=0.5, scorer="l2", refit=False)
+    trained, x = gnnprune.retrain(small, data, epochs=12).model, torch.randn(32, 3, 16, 16)
+    assert relative_error(trained(x), model(x)) < 0.6 * relative_error(small.model(x), model(x))
+    assert torch.equal(trained.bn1.running_mean, small.model.bn1.running_mean)
+
+
+def test_views_are_new_images_with_no_labels():
+    batch = Batch((), {"pixels": torch.rand(4, 3, 16, 16)}, torch.arange(4))
+    view = mixed_views(batch)
+    assert view.target is None and view.inputs[0].shape == (4, 3, 16, 16)
+    assert relative_error(view.inputs[0], batch.inputs[0]) > 0.1
+    assert holds_images(batch)
+    assert not holds_images(Batch((batch.inputs[0], torch.ones(4, 16, 16))))
+
+
+def test_an_embedding_table_is_left_alone_and_stays_trainable():
+    model, data = tiny("bert"), [{"input_ids": torch.randint(1, 30, (16, 8))} for _ in range(4)]
+    small = gnnprune.prune(model, data, max_macs=0.5, scorer="l2", refit=False)
+    trained = gnnprune.retrain(small, data, epochs=4)
+    before, after = (m.model.get_input_embeddings().weight for m in (small, trained))
+    assert not trained.retraining.kept_start
+    assert torch.equal(before, after) and after.requires_grad
+
+
+@pytest.mark.parametrize(("seconds", "dtype"), [(0.5, torch.bfloat16), (0.9, torch.float32)])
+def test_a_cpu_trains_in_bfloat16_where_that_measures_faster(seconds, dtype, monkeypatch):
+    model, seen = convnet(), set()
+    for module in ("pruning.recovery.retraining", "trainloop.loop"):
+        monkeypatch.setattr(f"{module}.has_fast_bfloat16", lambda _: True)
+    monkeypatch.setattr(
+        retraining, "_step_seconds", lambda *_: seconds if torch.is_autocast_enabled("cpu") else 1
+    )
+    student, data = clone(model), Batches(images())
+    student[0].register_forward_hook(
+        lambda _, __, output: seen.add(output.dtype) if output.requires_grad else None
+    )
+    trained = retrain(student, model, data, next(iter(data)), retraining_schedule())
+    assert seen == {dtype} and trained[0].weight.dtype == torch.float32

@@ -1,0 +1,1 @@
+"""Optimizers, their rates, and the pace of a run."""
