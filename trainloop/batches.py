@@ -3,8 +3,10 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -45,7 +47,16 @@ class Batch:
         return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def take(self, rows: Tensor | slice) -> "Batch":
-        return self.map(lambda tensor: tensor[rows] if self.is_per_sample(tensor) else tensor)
+        def taken(item: Any) -> Any:
+            if self.lists_samples(item):
+                places = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows]
+                if isinstance(item, np.ndarray):
+                    return item[places.numpy()]
+                return type(item)(item[place] for place in places.tolist())
+            return item[rows] if isinstance(item, Tensor) and self.is_per_sample(item) else item
+
+        args, kwargs = tree_map_only(Tensor, taken, (self.args, self.kwargs))
+        return Batch(args, kwargs, tree_map(taken, self.target, is_leaf=self.lists_samples))
 
     def resized(self, size: int) -> "Batch":
         """The first `size` samples, repeated if there are too few."""
@@ -53,6 +64,16 @@ class Batch:
 
     def is_per_sample(self, tensor: Tensor) -> bool:
         return tensor.ndim > 0 and len(tensor) == len(self)
+
+    def lists_samples(self, target: Any) -> bool:
+        """Whether it is an array, or a list with an item for each sample. A list of tensors that
+        each have a row for every sample is several targets."""
+        if isinstance(target, np.ndarray):
+            return target.shape[:1] == (len(self),)
+        if type(target) not in (list, tuple) or len(target) != len(self):
+            return False
+        tensors = tensors_in(target)
+        return not (tensors and all(map(self.is_per_sample, tensors)))
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
@@ -77,7 +98,16 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         stacks = isinstance(first, Tensor) and batches[0].is_per_sample(first)
         return torch.cat([first, *others]) if stacks else first
 
-    return Batch(*tree_map(join, *[(b.args, b.kwargs, b.target) for b in batches]))
+    def join_targets(first: Any, *others: Any) -> Any:
+        if not batches[0].lists_samples(first):
+            return join(first, *others)
+        if isinstance(first, np.ndarray):
+            return np.concatenate([first, *others])
+        return type(first)(chain(first, *others))
+
+    args, kwargs = tree_map(join, *[(batch.args, batch.kwargs) for batch in batches])
+    targets = [batch.target for batch in batches]
+    return Batch(args, kwargs, tree_map(join_targets, *targets, is_leaf=batches[0].lists_samples))
 
 
 def as_batch(raw: Any, unpack: Unpack | None = None) -> Batch:

@@ -46,6 +46,9 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     # To state SGD's rate is to ask for SGD, even at the default value.
     optimizer = {"retrain_opt": "sgd"} if stated.keys() & SGD_SETTINGS else {}
     settings = EvaluateSettings(**{**optimizer, **stated})
+    if earlier and "retrain_opt" not in stated and settings.budgets[0][0] == "prune":
+        # A run of format 1 has free widths in its checkpoints.
+        settings = replace(settings, align=settings.align or 1)
     scorer = find_scorer(_scorer_name(settings))
     hardware = find_hardware(settings.hardware)
     table = LatencyTable.read(settings.latency_table) if settings.latency_table else None

@@ -39,6 +39,10 @@ class RowBatches(ABC):
     def for_training(self, batch_size: int) -> Self:
         return self._with(batch_size=batch_size, training=True)
 
+    def as_stored(self) -> Self:
+        """Whole batches in a fixed order, with no augmentation."""
+        return self._with(training=False)
+
     def sample(self, size: int, seed: int) -> Self:
         """At most `size` samples, drawn at random, since files are often sorted by class."""
         return self._with(rows=self.rows[shuffled(len(self.rows), seed)[:size]])

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from gnnprune.data.images import ImageBatches
+from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.results import Pruned
 from graphs import task_of_parts
 from pruning import Judge, Without, among, choose_held_out, fingerprints, retrain
-from trainloop import EpochBatches, Loss, Schedule, Task, draw_sample
+from trainloop import EpochBatches, Loss, Schedule, Task, draw_sample, seeded, split
 
 # The held-out samples come from a pool, which is drawn as the calibration sample is.
 _SMALLEST_POOL, _LARGEST_POOL, _POOL_BYTES = 32, 1024, 2**30
@@ -68,9 +69,8 @@ def _hold_out(
     example = pruned.signature.example
     affordable = _POOL_BYTES * len(example) // sum(x.nbytes for x in example.inputs)
     size = min(max(affordable, _SMALLEST_POOL), _LARGEST_POOL)
-    if isinstance(data, ImageBatches):
-        drawn = replace(data, training=False).sample(size, seed)
-        pool = list(drawn)
+    if isinstance(data, RowBatches):
+        pool = list(drawn := data.as_stored().sample(size, seed))
     else:
         pool = draw_sample(data, size, seed=seed, unpack=task.unpack)
     prints = [one for batch in pool for one in fingerprints(batch, task)]
@@ -83,5 +83,9 @@ def _hold_out(
         # Augmented, an image has a new fingerprint each time.
         rows = drawn.rows[torch.tensor([one in held_out for one in prints])]
         batches = task.batches(data.without(replace(drawn, rows=rows)))
-    judged = [batch.take(among(batch, task, held_out)) for batch in pool]
-    return batches, Judge([batch for batch in judged if len(batch)]), refitted_on_all
+    judged = draw_sample([batch.take(among(batch, task, held_out)) for batch in pool], size)
+    with seeded(seed):
+        # No larger than what training holds in memory. A lone sample breaks many a `squeeze()`.
+        largest = max(2, len(next(iter(task.batches(data)))))
+    judged = [batch.resized(max(2, len(batch))) for batch in split(judged, largest)]
+    return batches, Judge(judged), refitted_on_all

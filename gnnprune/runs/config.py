@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from gnnprune.settings import PER_NETWORK, Common, flag, hub_id
+from gnnprune.settings.evaluation import SGD_SETTINGS
 from trainloop import (
     FORMAT,
     YAML_NULLS,
@@ -30,6 +31,9 @@ _ABOUT_THE_FILE = ("format", "command", "versions")
 
 def write_config(folder: Path, command: str, settings: Mapping[str, Any]) -> None:
     options = {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items()}
+    if options.get("retrain_opt") == "auto":
+        # Stated, these would stand against a rate that is given beside `--config`.
+        options = {k: v for k, v in options.items() if k not in ("retrain_opt", *SGD_SETTINGS)}
     if others := options.pop("others", None):
         for name in PER_NETWORK:
             if options[name]:

@@ -27,7 +27,7 @@ def fingerprints(batch: Batch, task: Task) -> list[bytes]:
     for x in tensors:
         for row, hashed in enumerate(hashes):
             own = x[row][real[row]] if real is not None and x.shape[:2] == real.shape else x[row]
-            hashed.update(own.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+            hashed.update(own.detach().cpu().numpy().tobytes())
     return [hashed.digest() for hashed in hashes]
 
 

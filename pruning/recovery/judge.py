@@ -1,5 +1,6 @@
 """Keeping the best state of a retraining run, which may be its start."""
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -64,7 +65,7 @@ class Judge:
         if (loss := self._measure()) < self.verdict.after:
             self.verdict = replace(self.verdict, after=loss)
             if not last:
-                self._best = {k: x.clone() for k, x in self._network.state_dict().items()}
+                self._best = copy.deepcopy(self._network.state_dict())
                 if self._path:
                     write_tensors(self._path, "checkpoint", self._best, loss=loss)
         elif last and not self.verdict.kept_start:

@@ -170,10 +170,11 @@ class _Problem:
         real = real_rows(fitted, batch, op.args[0].name, axis, wanted)
         places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
         rows = input_rows(op, pruned.resolve(fitted, op.args[0]), self.kernel, places, self.inputs)
-        # The first axis may hold several rows for each sample.
-        per_sample = max(1, len(wanted) // len(batch))
+        # The first axis may hold several rows for each sample. A lone sample has to share its own.
+        by_sample = len(wanted) % len(batch) == 0 and batches * len(batch) > 1
+        per_sample = len(wanted) // len(batch) if by_sample else 1
         held_out = is_held_out(self.samples_seen + places[0] // per_sample)
-        self.samples_seen += len(batch)
+        self.samples_seen += len(wanted) // per_sample
         wanted, actual = (masked_columns(x[places], self.outputs) for x in (wanted, actual))
         healthy = original.resolve(self.original, op.args[0])
         if self.kernel:

@@ -159,6 +159,9 @@ class _Student(nn.Module):
         self._paused = tables & trained if frozen and trained - tables else set()
         for table in self._paused:
             table.requires_grad_(False)
+        self._dropouts = {x: x.dropout for x in network.modules() if isinstance(x, nn.RNNBase)}
+        for layer in self._dropouts if frozen else ():
+            layer.dropout = 0.0
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -172,6 +175,8 @@ class _Student(nn.Module):
     def released(self) -> nn.Module:
         for table in self._paused:
             table.requires_grad_()
+        for layer, dropout in self._dropouts.items():
+            layer.dropout = dropout
         return self.network
 
 

@@ -47,7 +47,7 @@ class Budget:
     """The kind whose cost per set a scorer weighs each set against."""
     is_measured: ClassVar[bool] = False
     """Whether only a measurement shows that it is met, and no count of the kept sets."""
-    aligns: ClassVar[bool] = False
+    rounds: ClassVar[bool] = False
     """Whether widths are multiples of `step`, unless the user says."""
 
     def __init_subclass__(cls) -> None:

@@ -24,7 +24,7 @@ class ChannelBudget(Budget):
     are still priced by those."""
 
     name, keyword, unit = "prune", "ratio", "channels"
-    bounds, aligns = "from 0 to below 1", True
+    bounds, rounds = "from 0 to below 1", True
 
     @classmethod
     def terms(cls, model: nn.Module, program: Program, coupling: Coupling) -> Iterable[Term]:
@@ -35,7 +35,7 @@ class ChannelBudget(Budget):
         return 1 - self.value
 
     def step(self, full: int, width: int) -> int:
-        """Finer as a layer narrows, so that any ratio can still be met."""
+        """Finer as a layer narrows, so that every width has one nearby."""
         return natural_step(width)
 
     def worth(self, per_price: Tensor, analysis: Analysis) -> Tensor:
@@ -68,7 +68,7 @@ class ParameterBudget(Budget):
 class LatencyBudget(Budget):
     name, keyword, unit = "latency", "max_latency", "time"
     own_keywords = ("latency_table",)
-    is_measured, aligns = True, True
+    is_measured, rounds = True, True
 
     def step(self, full: int, width: int) -> int:
         return natural_step(full)

@@ -18,7 +18,7 @@ from pruning.search.choice import Choice, check_scores, choose, unreachable
 from pruning.search.cutting import PruningReport, prune_by
 from pruning.search.damage import worth_per_price
 from pruning.search.measured import latency_terms
-from pruning.search.shaping import shape_to_limit
+from pruning.search.shaping import round_widths, shape_to_limit
 from trainloop import InputError, track
 
 _ATTEMPTS = 8
@@ -57,8 +57,11 @@ class Planner:
 
     def choose(self, budget: Budget, coupling: Coupling) -> Choice:
         cost = self.analysis.cost(budget.kind)
-        if self.shape.align == 1 or not (self.shape.align or budget.aligns):
-            return Choice(choose(self.scores, coupling, cost, budget))
+        if (self.shape.align or 1) == 1:
+            kept = choose(self.scores, coupling, cost, budget)
+            if budget.rounds and not self.shape.align:
+                kept = round_widths(coupling, self.scores, kept, budget.step)
+            return Choice(kept)
         limit = budget.limit(cost.total)
         choice, left = self._shaped(budget, coupling, cost.terms, limit + 1e-3)
         if round(left) > limit:
@@ -145,9 +148,8 @@ class Planner:
         check_scores(self.scores, coupling)
         worth = budget.worth(worth_per_price(self.scores), self.analysis)
         align = self.shape.align
-        branches = self._branch_worth(worth) if align or budget.is_measured else {}
         step = (lambda *_: align) if align else budget.step
-        return shape_to_limit(coupling, worth, branches, terms, limit, step)
+        return shape_to_limit(coupling, worth, self._branch_worth(worth), terms, limit, step)
 
     def _branch_worth(self, worth: Tensor) -> dict[Removal, float]:
         """Each branch's measured loss, on the scale that the worth of the channels inside gives."""
@@ -180,7 +182,7 @@ class Planner:
 
     def _unreachable(self, budget: Budget, least: float) -> UnreachableBudget:
         rule = f"at multiples of {self.shape.align} channels" if self.shape.align else ""
-        if budget.is_measured and budget.aligns and not rule:
+        if budget.is_measured and budget.rounds and not rule:
             rule = "at widths that run well"
         return unreachable(self.analysis.coupling, budget, least, rule)
 

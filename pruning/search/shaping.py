@@ -18,6 +18,7 @@ from pruning.search.budget import Term
 from pruning.search.choice import Choice
 
 _MOST_WIDTHS = 48
+_NEAR, _MOST_OVERSHOOT = 1.5, 0.02
 
 Step = Callable[[int, int], int]
 """From a layer's full width and a narrower one to what that must be a multiple of."""
@@ -51,6 +52,36 @@ def shape_to_limit(
     while search.grow(limit - search.cost()):
         pass
     return search.choice(), search.cost()
+
+
+def round_widths(coupling: Coupling, scores: Tensor, kept: Tensor, step: Step) -> Tensor:
+    """The mask (S,) with no more sets than `kept`, and each width at a nearby multiple of `step`.
+
+    A width stays as it is where none is near, or where the total would fall too far.
+    """
+    ranks = scores.detach().cpu().argsort(stable=True).argsort()
+    search = _Search(coupling, ranks, {}, [], step)
+    wanted = [int(kept[members].sum()) for members in search.members]
+    for group, count in enumerate(wanted):
+        search.keep(group, count)
+    above = {}
+    for group, count in enumerate(wanted):
+        near = [x for x in search.moves_of(group).counts if count / _NEAR <= x <= count * _NEAR]
+        search.keep(group, max((x for x in near if x <= count), default=count))
+        above[group] = min((x for x in near if x >= count), default=count)
+
+    def shortfall(group: int) -> float:
+        return (wanted[group] - search.counts[group]) / max(1, above[group] - search.counts[group])
+
+    order = sorted(above, key=shortfall, reverse=True)
+    for group in order:
+        if above[group] - search.counts[group] <= sum(wanted) - search.counts.sum():
+            search.keep(group, above[group])
+    for group in order:
+        room = sum(wanted) - search.counts.sum()
+        if room > _MOST_OVERSHOOT * coupling.count and search.counts[group] < wanted[group]:
+            search.keep(group, min(wanted[group], search.counts[group] + room))
+    return search.choice().kept
 
 
 class _Search:
@@ -95,7 +126,8 @@ class _Search:
         self.interior = {
             x: [g for g, m in enumerate(self.members) if x.interior[m[0]]] for x in branches
         }
-        self.terms_of = [np.flatnonzero(column).tolist() for column in np.array(self.touches).T]
+        touches = np.reshape(self.touches, (len(terms), len(self.counts)))
+        self.terms_of = [np.flatnonzero(column).tolist() for column in touches.T]
         self._moves: dict[int, _Moves] = {}
 
     def cost(self) -> float:
@@ -123,7 +155,7 @@ class _Search:
         if isinstance(what, Removal):
             self._remove(what)
         elif price < math.inf:
-            self._keep(what, count)
+            self.keep(what, count)
         return price < math.inf
 
     def grow(self, room: float) -> bool:
@@ -134,7 +166,7 @@ class _Search:
             gains = np.where(fits, moves.lost / np.minimum(moves.saved, -1e-100), 0)
             best = max(best, (gains.max(), group, moves.counts[gains.argmax()]))
         if best[0] > 0:
-            self._keep(*best[1:])
+            self.keep(*best[1:])
         return best[0] > 0
 
     def choice(self) -> Choice:
@@ -179,10 +211,10 @@ class _Search:
         gone = {group for removal in self.removed for group in self.interior[removal]}
         for group in (group for group in range(len(self.counts)) if group not in gone):
             if group not in self._moves:
-                self._moves[group] = self._moves_of(group)
+                self._moves[group] = self.moves_of(group)
             yield group, self._moves[group]
 
-    def _moves_of(self, group: int) -> _Moves:
+    def moves_of(self, group: int) -> _Moves:
         counts, present = self.options[group], self.counts[group]
         for axis in np.flatnonzero(self.copies[:, group]):
             size = self.sizes[axis] + self.copies[axis, group] * (counts - present)
@@ -194,7 +226,7 @@ class _Search:
             counts, self.kept_worth[group][present] - self.kept_worth[group][counts], saved
         )
 
-    def _keep(self, group: int, count: int) -> None:
+    def keep(self, group: int, count: int) -> None:
         self.sizes += self.copies[:, group] * (count - self.counts[group])
         self.counts[group] = count
         affected = self.copies[self.copies[:, group] > 0].sum(0) > 0
@@ -208,5 +240,5 @@ class _Search:
         self.removed.append(removal)
         self.alive &= ~self.owned[removal]
         for group in self.interior[removal]:
-            self._keep(group, 0)
+            self.keep(group, 0)
         self._moves.clear()

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from gnnprune.commands import evaluate
-from tests.gnnprune.commands import command, same_files
+from tests.gnnprune.commands import EVALUATE, command, same_files
 
 
 def test_a_runs_settings_replay_to_the_same_networks(home, tmp_path):

@@ -1,12 +1,17 @@
 """Scores between families, and what scoring and refit make of transformers' layers."""
 
+import math
+
+import pytest
 import torch
 from torch import nn
 
 from gnnprune.pipeline.calibration import Calibration
 from graphs import following_sum, measure_channels
-from pruning import BASELINE_SCORERS, with_measured_damage
-from tests.helpers import analysed, convnet
+from pruning import BASELINE_SCORERS, Budget, prune_to, with_measured_damage
+from pruning.recovery import refitting
+from pruning.search.damage import _log_slope
+from tests.helpers import analysed, convnet, relative_error
 from tests.tiny_transformers import batches, tiny
 from trainloop import seeded
 
@@ -81,3 +86,26 @@ def test_padding_is_trimmed_only_where_it_changes_nothing():
     assert min(batch.inputs[0].shape[1] for batch in whole) == 29
     assert len({sum(int(b.inputs[1].sum()) for b in sample) for sample in (trimmed, whole)}) == 1
     assert all(torch.equal(batch.target, batch.inputs[0][:, 0] % 3) for batch in trimmed)
+
+
+def test_a_family_that_is_cheap_only_at_first_is_priced_by_its_deep_cuts():
+    sums = torch.arange(1.0, 101).double()
+    points = [(math.log(p), math.log(d)) for p, d in ((1, 1), (4, 4), (10, 10), (40, 160))]
+    slopes = _log_slope(points, sums).exp()
+    assert slopes[[0, 5, 19, 39, 99]].tolist() == pytest.approx([1, 1, 4, 8, 8])
+
+
+def test_one_huge_token_does_not_rule_a_refit(monkeypatch):
+    model = nn.Sequential(nn.Linear(6, 24, bias=False), nn.ReLU(), nn.Linear(24, 6, bias=False))
+    x, test = torch.randn(64, 8, 6), torch.randn(64, 8, 6)
+    x[:, 0] = 300 * torch.randn(6) + 30 * x[:, 0]
+    analysis, scores = analysed(model, list(x.split(16))), torch.rand(24)
+
+    def error():
+        return relative_error(
+            prune_to(analysis, scores, Budget("prune", 0.5))[0](test), model(test)
+        )
+
+    evened = error()
+    monkeypatch.setattr(refitting, "_HUGE_ROW", 1e9)
+    assert evened < 0.9 * error()

@@ -106,3 +106,19 @@ def test_rebased_batch_norms_give_the_same_function_in_both_modes():
 def test_a_run_shorter_than_its_warm_up_stays_below_the_peak_rate():
     schedule = Schedule(1, 1.0, least_warm_up=100)
     assert [schedule.rate(0, 0.15, steps) for steps in (20, 1000)] == pytest.approx([0.03, 1])
+
+
+@pytest.mark.parametrize(
+    ("arrange", "shape"),
+    [(lambda x: x[None], (4, 32, 6)), (lambda x: x.flatten(0, 1), (1, 1, 200, 6))],
+)
+def test_refit_finds_rows_to_judge_on_whatever_the_first_axis_holds(arrange, shape):
+    class Arranged(nn.Sequential):
+        def forward(self, x):
+            return super().forward(arrange(x))
+
+    model, data = Arranged(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 3)), list(torch.randn(shape))
+    analysis, scores, x = analysed(model, data), torch.rand(32), torch.randn(shape[1:])
+    cuts = (prune_to(analysis, scores, Budget("prune", 0.5), refit=on)[0] for on in (False, True))
+    plain, refitted = (relative_error(cut(x), model(x)) for cut in cuts)
+    assert refitted < 0.5 * plain

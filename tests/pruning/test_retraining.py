@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -200,3 +201,33 @@ def test_a_cpu_trains_in_bfloat16_where_that_measures_faster(seconds, dtype, mon
     )
     trained = retrain(student, model, data, next(iter(data)), retraining_schedule())
     assert seen == {dtype} and trained[0].weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "spell", [list, np.array, lambda values: [{"y": torch.tensor(value)} for value in values]]
+)
+def test_targets_that_are_not_tensors_stay_with_their_inputs(spell):
+    data, model = [(x, spell(x[:, 0].tolist())) for x in torch.randn(8, 16, 6)], mlp()
+    inputs, pairs = [], []
+    model.register_forward_pre_hook(lambda _, args: inputs.append(args[0][:, 0].tolist()))
+
+    def loss(output, target):
+        pairs.append(inputs[-1] == [float(y["y"] if isinstance(y, dict) else y) for y in target])
+        return 0 * output.sum()
+
+    small = gnnprune.prune(model, data, ratio=0.5, refit=False, task="outputs")
+    gnnprune.retrain(small, data, epochs=4, loss=loss)
+    assert len(pairs) > 32 and all(pairs)
+
+
+def test_the_judge_gets_no_batch_of_one():
+    data = list(torch.randn(33, 8, 6))
+    small = gnnprune.prune(mlp(), data, ratio=0.5)
+    assert [len(x) for x in _hold_out(data, small, small.task, 0)[1]._samples] == [8, 8, 8, 8, 2]
+
+
+def test_a_recurrent_layers_dropout_is_off_while_it_learns():
+    network = nn.LSTM(3, 4, num_layers=2, dropout=0.5)
+    student, x = retraining._Student(network, frozen=True).train(), torch.randn(5, 2, 3)
+    assert torch.equal(network(x)[0], network(x)[0])
+    assert student.released().dropout == 0.5

@@ -165,7 +165,7 @@ def test_measurements_correct_a_wrong_model_of_the_cost(fixed, power):
         planner.meet(budget, terms, lambda model: 0.9)
 
 
-@pytest.mark.parametrize(("ratio", "step"), [(0.45, 16), (0.9, 2)])
+@pytest.mark.parametrize(("ratio", "step"), [(0.49, 16), (0.87, 2)])
 def test_a_ratio_gives_widths_that_run_well_unless_told_otherwise(ratio, step):
     model = convnet(96)
     aligned, free = (gnnprune.prune(model, images(), ratio=ratio, align=x) for x in (None, 1))
@@ -173,3 +173,15 @@ def test_a_ratio_gives_widths_that_run_well_unless_told_otherwise(ratio, step):
     assert after == int((1 - ratio) * before)
     assert after - step < aligned.cut.channels[1] <= after
     assert {aligned.model[index].out_channels % step for index in (0, 3)} == {0}
+
+
+@pytest.mark.parametrize("ratio", [0.02, 0.125, 0.3])
+def test_rounded_widths_follow_any_scores_and_stay_near_the_ratio_and_within_limits(ratio):
+    model = nn.Sequential(
+        nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2)
+    )
+    options = {"scorer": lambda *_: torch.arange(128.0), "max_layer_ratio": 0.4}
+    cut = gnnprune.prune(model, [torch.randn(16, 4)], ratio=ratio, **options).cut
+    assert 0 <= 1 - cut.channels[1] / 128 - ratio <= 0.03
+    first = cut.layers[0].kept
+    assert len(first) >= 39 and first == tuple(range(64 - len(first), 64))
