@@ -36,7 +36,7 @@ def main() -> dict[str, float]:
     """Each network's error on new signals."""
     torch.manual_seed(0)
     model, data = trained_denoiser(), [noisy(waves(32)) for _ in range(8)]
-    small = gnnprune.retrain(gnnprune.prune(model, data, max_macs=0.5), data)
+    small = gnnprune.retrain(gnnprune.prune(model, data, max_macs=0.5), data, epochs=5)
     print(small)
     inputs = noisy(clean := waves(256))
     networks = {"none": nn.Identity(), "original": model, "pruned": small.model}

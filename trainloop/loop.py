@@ -119,7 +119,7 @@ def fit(
             terms["loss"].backward()
         if schedule.largest_gradient:
             nn.utils.clip_grad_norm_(module.parameters(), schedule.largest_gradient)
-        optimizer.step(lambda: means.get("excess", means["loss"]))
+        optimizer.step(lambda: float(means["excess" if "excess" in means else "loss"]))
         optimizer.zero_grad()
         return means
 

@@ -82,7 +82,7 @@ def _hold_out(
     if isinstance(data, ImageBatches):
         # Augmented, an image has a new fingerprint each time.
         rows = drawn.rows[torch.tensor([one in held_out for one in prints])]
-        batches = task.batches(data.without(replace(drawn, rows=rows)))
+        batches = task.batches(data.without(replace(data, rows=rows)))
     judged = draw_sample([batch.take(among(batch, task, held_out)) for batch in pool], size)
     with seeded(seed):
         # No larger than what training holds in memory. A lone sample breaks many a `squeeze()`.

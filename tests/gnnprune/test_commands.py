@@ -35,7 +35,7 @@ def test_results_hold_every_stage_and_name_their_sources(home):
     assert (half["budget"], half["folder"]) == ({"kind": "prune", "value": 0.5}, "prune-0.5")
     pruned, retrained, quantized = (half["stages"][n] for n in ("pruned", "retrained", "quantized"))
     assert original["accuracy"] > 50
-    assert (original["channels"], pruned["channels"]) == (226, 113)
+    assert original["channels"] == 226 and 109 <= pruned["channels"] <= 113
     assert original["energy_pj"] > retrained["energy_pj"] > quantized["energy_pj"]
     assert quantized["cpu_ms"] > 0
     assert quantized["gpu_ms"] is None

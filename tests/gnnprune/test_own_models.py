@@ -115,7 +115,8 @@ def test_a_network_that_cannot_be_captured_is_pruned_in_parts(tmp_path):
     assert "test_own_models.py:" in str(small)
     assert "on their own: backbone, heads.0" in str(small)
 
-    trained = gnnprune.retrain(small, data)
+    small = gnnprune.prune(model, data, ratio=0.5, scorer="random", refit=False)
+    trained = gnnprune.retrain(small, data, epochs=3)
     assert not same_weights(trained.model, small.model)
     trained.save(tmp_path)
     again = gnnprune.load(tmp_path, model=Detector())
