@@ -36,7 +36,7 @@ def compare(net: str, steps: int) -> None:
     data = [(torch.randn(_BATCH, 3, 32, 32), torch.randint(10, (_BATCH,))) for _ in range(steps)]
     small = gnnprune.prune(model, data[:1], max_macs=0.5, scorer="random", refit=False)
     loops: dict[str, Callable[[], object]] = {
-        "gnnprune.retrain": lambda: gnnprune.retrain(small, data),
+        "gnnprune.retrain": lambda: gnnprune.retrain(small, data, lr=0.003),
         "plain, distilling as we do": lambda: plain_loop(small.model, model, data),
         "plain, labels alone": lambda: plain_loop(small.model, None, data),
     }
