@@ -1,6 +1,7 @@
 """Quality after a cut, and after retraining for some epochs or for a time.
 
 `--images N` gives retraining as long as the original takes to classify N samples, timed here.
+The test split is the `validation` data, which only measures.
 """
 
 import argparse
@@ -35,28 +36,31 @@ def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
     train: Any = inputs.train
     task = inputs.calibration().task
 
-    def show(stage: str, model: nn.Module, seconds: float = 0) -> None:
-        quality = task.measure(model, inputs.test, inputs.model).value
-        print(f"| {stage} | {quality:.2f} | {seconds:.0f} s |", flush=True)
+    def show(stage: str, result: gnnprune.Pruned, seconds: float) -> None:
+        print(f"{stage} in {seconds:.0f} s. {result.quality}", flush=True)
 
-    show("Original", inputs.model)
     if given.no_labels:
         train = replace(train, labels=None)
-    budget = (
+    budget: dict[str, Any] = (
         {"max_latency": given.max_latency} if given.max_latency else {"max_macs": given.max_macs}
     )
     start = time.perf_counter()
     small = gnnprune.prune(
-        inputs.model, train, **budget, calibration=given.calibration, task=task.name
+        inputs.model,
+        train,
+        **budget,
+        calibration=given.calibration,
+        task=task.name,
+        validation=inputs.test,
     )
-    show("Pruned", small.model, time.perf_counter() - start)
+    show("Pruned", small, time.perf_counter() - start)
 
     train, length = train.for_training(given.batch_size), {"epochs": given.epochs}
     if given.images:
         length = {"time_limit": given.images * seconds_per_sample(inputs.model, train)}
     start = time.perf_counter()
     small = gnnprune.retrain(small, train, **length)
-    show("Retrained", small.model, time.perf_counter() - start)
+    show("Retrained", small, time.perf_counter() - start)
     print(small.retraining)
 
 

@@ -7,9 +7,18 @@ from gnnprune.former_names import keep_moved_modules
 from gnnprune.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
-    from gnnprune.api import export_kit, inspect, profile, prune, quantize, retrain, train_scorer
+    from gnnprune.api import (
+        compress,
+        export_kit,
+        inspect,
+        profile,
+        prune,
+        quantize,
+        retrain,
+        train_scorer,
+    )
     from gnnprune.results.inspection import Inspection
-    from gnnprune.results.networks import Opened, Pruned, Quantized
+    from gnnprune.results.networks import Compressed, Opened, Pruned, Quantized
     from gnnprune.results.networks import open_result as open  # noqa: F401
     from gnnprune.results.profiling import Profile
     from gnnprune.results.saved import load
@@ -18,6 +27,7 @@ if TYPE_CHECKING:
     from trainloop import InputError, Task
 
 __all__ = [
+    "Compressed",
     "InputError",
     "Inspection",
     "LayerQuantizer",
@@ -28,6 +38,7 @@ __all__ = [
     "Quantized",
     "Quantizer",
     "Task",
+    "compress",
     "export_kit",
     "inspect",
     "load",

@@ -4,11 +4,16 @@
 tensor, a tuple of tensors or a mapping of keyword arguments. `unpack` converts any other form.
 `task` overrides what the outputs and labels show the model to be for. `progress` turns the bars on
 or off. By default they show in a terminal or a notebook.
+
+A result's `quality` is measured on `validation`, which has the form of `data`, or else on samples
+that are set aside from `data`. `metric(output, target)` replaces the task's measure, and is to be
+raised unless `higher_is_better` is False. A later stage keeps these three, unless given others.
 """
 
+import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, overload
@@ -26,26 +31,36 @@ from energy import (
     write_kit,
 )
 from gnn import GNNScorer
-from gnnprune.arguments import check_keywords, entered, kind_of_budget, rereadable
+from gnnprune.arguments import check_keywords, check_search, entered, kind_of_budget, rereadable
 from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
+from gnnprune.pipeline.quality import (
+    SET_ASIDE_TO_CHOOSE,
+    QualityRequest,
+    warn_of_large_loss,
+    with_quality,
+    yardstick_for,
+)
 from gnnprune.pipeline.quantize_stage import QuantizeStage
-from gnnprune.pipeline.retrain_stage import retrain_cut
+from gnnprune.pipeline.retrain_stage import retrain_cut, without_samples
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
+from gnnprune.pipeline.search.job import CutRules, SearchJob
 from gnnprune.portable.planner import check_portable
-from gnnprune.results import Opened, Pruned, Quantized, Result, float_module
+from gnnprune.reports.search import Search
+from gnnprune.results import Compressed, Opened, Pruned, Quantized, Result, float_module
 from gnnprune.results.inspection import Inspection
 from gnnprune.results.networks import is_settled
 from gnnprune.results.profiling import Profile, count_costs, with_times
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
+    DEFAULT_TIME_LIMIT,
     ENERGY_PRECISIONS,
     QuantizationSettings,
     ScorerSettings,
     default_precisions,
 )
-from graphs import Signature
+from graphs import Signature, task_of_parts
 from pruning import Budget, LayerRatios, Scorer, WidthRules, retraining_schedule
 from quant import EnergyLimit, Quantizer, Training, read_overrides
 from trainloop import (
@@ -63,6 +78,62 @@ from trainloop import (
 
 Fractions = float | Sequence[float] | None
 """One budget, or several."""
+
+
+def compress(
+    model: nn.Module,
+    data: Iterable[Any],
+    *,
+    max_drop: float = 1.0,
+    validation: Iterable[Any] | None = None,
+    minimize: str = "latency",
+    time_limit: float = DEFAULT_TIME_LIMIT,
+    metric: Metric | None = None,
+    higher_is_better: bool | None = None,
+    latency_batch: int = 1,
+    hardware: str | Path | HardwareModel | None = None,
+    scorer: str | Path | Scorer = "gnn",
+    keep: Sequence[str] = (),
+    max_layer_ratio: LayerRatios = None,
+    unpack: Unpack | None = None,
+    calibration: int = DEFAULT_CALIBRATION,
+    seed: int = 0,
+    task: str | Task | None = None,
+    progress: bool | None = None,
+) -> Compressed:
+    """The ONNX file with the least `latency`, `size` or `energy` that loses at most `max_drop`,
+    with a margin for the luck of the validation samples. Or the original, if there is none.
+
+    `max_drop` is in points for a measure in percent, and in percent of the original's value for
+    any other. After `time_limit` seconds, or on Ctrl-C, it returns the best so far. The other
+    options are as in `prune`.
+    """
+    started = time.monotonic()
+    check_search(max_drop, minimize, time_limit, hardware)
+    request = QualityRequest(validation, metric, higher_is_better)
+    model, batch = float_module(model), Bench(batch=latency_batch).batch
+    rules = CutRules(find_scorer(scorer), WidthRules(), keep, max_layer_ratio)
+    rules.check(model)
+    chip, data = find_hardware(hardware), list(data) if isinstance(data, Iterator) else data
+    with entered(progress), tempfile.TemporaryDirectory() as folder:
+        drawn, judged = request.draw(
+            model, data, calibration, task=task, unpack=unpack, seed=seed, spare=SET_ASIDE_TO_CHOOSE
+        )
+        if judged.source == "fitted":
+            raise InputError(
+                "The data has too few samples to set some aside and choose on. Give validation=."
+            )
+        job = SearchJob(model, drawn, data, judged, rules, QuantizationSettings((8,)), chip, batch)
+        searcher = job.searcher(
+            Search(float(max_drop), minimize), Path(folder), time_limit, started
+        )
+        search = searcher.run()
+    for note in search.notes:
+        warnings.warn(note, stacklevel=2)
+    made = searcher.results[search.chosen]
+    if not isinstance(made, Quantized):
+        match_state(made.model, model)
+    return Compressed(made.model, made.signature, made.origin, search, made, quality=made.quality)
 
 
 @overload
@@ -107,6 +178,8 @@ def prune(
     seed: int = 0,
     task: str | Task | None = None,
     progress: bool | None = None,
+    validation: Iterable[Any] | None = None,
+    higher_is_better: bool | None = None,
     **other_budgets: Fractions,
 ) -> Pruned | list[Pruned]:
     """Remove `ratio` of the channels, or keep at most a fraction of the MACs, the parameters, the
@@ -123,8 +196,7 @@ def prune(
     `scorer` is `gnn` (the bundled one), `residual`, `fisher`, `l2`, `random`, a scorer file or the
     result of `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output
     channels, and none loses more than `max_layer_ratio`: a fraction, or one for each regex.
-    `loss(output, target)` replaces the distance in scoring. `metric(output, target)` is reported
-    before and after, on the calibration sample.
+    `loss(output, target)` replaces the distance in scoring.
     """
     fractions = {"ratio": ratio, "max_macs": max_macs, "max_params": max_params}
     fractions |= {"max_latency": max_latency, "max_energy": max_energy, **other_budgets}
@@ -134,6 +206,7 @@ def prune(
         Budget(kind.name, x) for x in (asked if isinstance(asked, list | tuple) else [asked])
     ]
     score, model, rules = find_scorer(scorer), float_module(model), WidthRules(align, keep_branches)
+    request = QualityRequest(validation, metric, higher_is_better)
     with entered(progress):
         if portable:
             check_portable(model, budgets)
@@ -145,18 +218,22 @@ def prune(
             find_hardware(hardware),
             QuantizationSettings(later, 1.0),
         )
-        drawn = Calibration.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
+        drawn, judged = request.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
         analysis = analyse_model(model, drawn, keep, max_layer_ratio, loss).check_prunable()
         analysis = replace(analysis, refits=refit)
         stage = PruneStage(analysis, score, rules, deployment, portable=portable)
         before = measure_metric(analysis.model, metric, drawn.sample) if metric else None
         for budget in budgets:
             stage.check(budget)
+        parts, example = analysis.program.parts, analysis.signature.example
+        yardstick = yardstick_for(model, example, analysis.task, judged, parts)
+        yardstick.of_original()  # What is wrong with the validation data shows before the work.
 
         results = {}
         # The tightest goes first: if only a clock shows it out of reach, no other work is lost.
         for budget in sorted(set(budgets), key=lambda budget: budget.kept_fraction):
-            result = stage.run(budget)
+            result = with_quality(replace(stage.run(budget), validation=judged), yardstick, parts)
+            warn_of_large_loss(result.quality, "Retrain it, cut less")
             if metric and before is not None:
                 after = measure_metric(result.model, metric, drawn.sample)
                 result = replace(result, metric=(before, after))
@@ -212,12 +289,14 @@ def retrain(
     seed: int = 0,
     task: str | Task | None = None,
     progress: bool | None = None,
+    validation: Iterable[Any] | None = None,
+    higher_is_better: bool | None = None,
 ) -> Pruned:
     """A new result, distilled from the original for one epoch, for `epochs`, or for `time_limit`
     seconds. It is never worse than `result` on samples that it holds out of `data`.
 
     The optimizer sets its own rate, unless `lr` asks for one-cycle SGD with that peak.
-    `loss(output, target)` is added to the distillation loss. `metric` is as in `prune`.
+    `loss(output, target)` is added to the distillation loss.
     """
     if isinstance(result, Opened):
         raise InputError(
@@ -231,12 +310,23 @@ def retrain(
     started = time.monotonic()
     schedule = retraining_schedule(1 if epochs is None else epochs, time_limit, lr)
     data = rereadable(data, None if time_limit else schedule.epochs)
+    request = QualityRequest(validation, metric, higher_is_better, result.validation)
     with entered(progress):
         size = DEFAULT_CALIBRATION if metric else INSPECTED_SAMPLES
-        drawn = _calibration_for(result, data, size, task, unpack, seed)
+        task, original, parts = _task_of(result, task), result.original, result.parts
+        drawn, judged = request.draw(result.model, data, size, task=task, unpack=unpack, seed=seed)
+        measured = task_of_parts(drawn.task, loss, result.cut.why_parts) if parts else drawn.task
+        yardstick = yardstick_for(original, result.signature.example, measured, judged, parts)
+        checked = time.monotonic()
+        yardstick.of_original()
+        # Measuring the result will take about as long again.
+        started -= time.monotonic() - checked
+        result = replace(result, validation=judged)
         result = retrain_cut(result, data, drawn, schedule, loss=loss, started=started)
         if result.retraining and result.retraining.kept_start:
             warnings.warn(str(result.retraining), stacklevel=2)
+        result = with_quality(result, yardstick, parts)
+        warn_of_large_loss(result.quality, "Retrain for longer or on more data, cut less")
         if metric is None:
             return result
         before, after = (
@@ -261,6 +351,9 @@ def quantize(
     seed: int = 0,
     task: str | Task | None = None,
     progress: bool | None = None,
+    validation: Iterable[Any] | None = None,
+    metric: Metric | None = None,
+    higher_is_better: bool | None = None,
     **settings: Any,
 ) -> Quantized:
     """Give each layer's weights one of `precisions`, the base one first: (8, 4) unless told.
@@ -275,6 +368,9 @@ def quantize(
     """
     check_keywords(quantize, settings, (x.name for x in fields(QuantizationSettings)))
     pruned = model if isinstance(model, Pruned) else None
+    request = QualityRequest(
+        validation, metric, higher_is_better, pruned.validation if pruned else None
+    )
     if max_energy is not None and compression is not None:
         raise InputError("Give max_energy= or compression=, and not both.")
     if hardware and max_energy is None:
@@ -300,15 +396,16 @@ def quantize(
         checked = QuantizationSettings(tuple(precisions), compression, overrides=source, **settings)
         if checked.training_epochs:
             data = rereadable(data, checked.training_epochs)
-        drawn = _calibration_for(model, data, calibration, task, unpack, seed)
+        task, module = _task_of(model, task), float_module(model)
+        drawn, judged = request.draw(module, data, calibration, task=task, unpack=unpack, seed=seed)
+        original = pruned.original if pruned else module
         if max_energy is not None:
             chip = find_hardware(hardware or (energy.hardware if energy else None))
-            original = pruned.original if pruned else float_module(model)
             original_pj = count_costs(original, drawn.sample, chip).energy_pj
             energy = EnergyLimit(chip, original_pj, Budget("energy", max_energy).value)
         opened = model if isinstance(model, Opened) else None
         stage = QuantizeStage.start(
-            pruned or float_module(model),
+            pruned or module,
             drawn.sample,
             checked,
             quantizer=quantizer,
@@ -317,10 +414,17 @@ def quantize(
             seed=seed,
             task=drawn.task,
         )
-        training = (
-            Training(drawn.task.batches(data), drawn.sample) if checked.training_epochs else None
+        example = stage.quantizing.program.signature.example
+        yardstick = yardstick_for(original, example, drawn.task, judged)
+        yardstick.of_original()
+        training = None
+        if checked.training_epochs:
+            batches = without_samples(data, drawn.task, judged.reserved, seed)
+            training = Training(batches, drawn.sample)
+        result = with_quality(stage.build(stage.agreed_policy(), training), yardstick)
+        warn_of_large_loss(
+            result.quality, "Give it more bits or qat_epochs=" + ", cut less" * bool(pruned)
         )
-        result = stage.build(stage.agreed_policy(), training)
     return replace(result, sizes=opened.details | result.sizes) if opened else result
 
 
@@ -367,18 +471,9 @@ def export_kit(
         write_kit(Path(folder), model, draw_sample(data, INSPECTED_SAMPLES, unpack=unpack), batch)
 
 
-def _calibration_for(
-    source: Pruned | Opened | nn.Module,
-    data: Iterable[Any],
-    size: int,
-    task: str | Task | None,
-    unpack: Unpack | None,
-    seed: int,
-) -> Calibration:
+def _task_of(source: Result | nn.Module, stated: str | Task | None) -> str | Task | None:
     """A result passes its task on."""
     known = source.task if isinstance(source, Pruned) else None
-    if task is None and known and is_settled(known):
-        task = replace(known, unpack=None, padding=None)
-    elif task is None and isinstance(source, Opened):
-        task = source.task_name
-    return Calibration.draw(float_module(source), data, size, task=task, unpack=unpack, seed=seed)
+    if stated is None and known and is_settled(known):
+        return replace(known, unpack=None, padding=None)
+    return source.task_name if stated is None and isinstance(source, Opened) else stated

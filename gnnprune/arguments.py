@@ -1,11 +1,12 @@
 """Checks on the Python API's arguments, and the state that each call runs in."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import signature
 from typing import Any
 
-from gnnprune.settings import SettingsError, did_you_mean
+from gnnprune.settings import AIM_NAMES, SettingsError, did_you_mean
 from pruning import Budget
 from trainloop import InputError, exclusive, progress_if
 
@@ -15,12 +16,24 @@ def kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[type[B
     kinds = {kind.keyword: kind for kind in Budget.kinds.values()}
     given = [(kinds[keyword], value) for keyword, value in fractions.items() if value is not None]
     if len(given) != 1 or (isinstance(given[0][1], list | tuple) and not given[0][1]):
-        raise InputError(f"Give exactly one of {', '.join(f'{keyword}=' for keyword in kinds)}.")
+        listed = ", ".join(f"{keyword}=" for keyword in fractions)
+        raise InputError(f"Give exactly one of {listed}.")
     for keyword, kind in kinds.items():
         for option in kind.own_keywords:
             if options.get(option) and kind is not given[0][0]:
                 raise InputError(f"{option}= goes with {keyword}=.")
     return given[0]
+
+
+def check_search(max_drop: Any, minimize: Any, time_limit: Any, hardware: Any) -> None:
+    Budget("drop", max_drop)
+    if minimize not in AIM_NAMES:
+        hint = did_you_mean(str(minimize), AIM_NAMES)
+        raise InputError(f"minimize= is {', '.join(AIM_NAMES)}, and not {minimize!r}.{hint}")
+    if not (isinstance(time_limit, int | float) and 0 < time_limit < math.inf):
+        raise InputError(f"time_limit= is a number of seconds above 0, not {time_limit!r}.")
+    if hardware and minimize != "energy":
+        raise InputError('hardware= has a use only with minimize="energy".')
 
 
 class _UnknownKeyword(TypeError, InputError):

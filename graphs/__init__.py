@@ -7,6 +7,7 @@ from graphs.channels.rules import register_rule
 from graphs.channels.tracker import NoRule, Tracker
 from graphs.export.conversion import OPSET
 from graphs.export.onnx_files import export_onnx
+from graphs.export.running import run_session
 from graphs.importance.features import (
     BASIC_FEATURES,
     FEATURES,
@@ -123,6 +124,7 @@ __all__ = [
     "register_rule",
     "relative_norms",
     "run",
+    "run_session",
     "spread",
     "standardise",
     "substitute",

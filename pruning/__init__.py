@@ -1,6 +1,12 @@
 """Budgets, choosing channels from scores, gates, surgery, refit and retraining."""
 
-from pruning.recovery.held_out import Without, among, choose_held_out, fingerprints
+from pruning.recovery.held_out import (
+    Without,
+    all_fingerprints,
+    among,
+    choose_held_out,
+    fingerprints,
+)
 from pruning.recovery.judge import Judge, Verdict
 from pruning.recovery.normal_equations import NormalEquations
 from pruning.recovery.patches import input_rows, most_rows, random_places
@@ -13,6 +19,7 @@ from pruning.search.analysis import Analysis, analyse
 from pruning.search.budget import Budget, Cost, UnreachableBudget
 from pruning.search.budget_kinds import (
     ChannelBudget,
+    DropBudget,
     EnergyBudget,
     LatencyBudget,
     MacBudget,
@@ -38,6 +45,7 @@ __all__ = [
     "Choice",
     "Cost",
     "Cut",
+    "DropBudget",
     "EnergyBudget",
     "Instruments",
     "Judge",
@@ -57,6 +65,7 @@ __all__ = [
     "Verdict",
     "WidthRules",
     "Without",
+    "all_fingerprints",
     "among",
     "analyse",
     "check_scores",

@@ -42,6 +42,19 @@ def images(batches=4, size=16, classes=4, shape=(3, 8, 8)):
         return [(patterns[y] + torch.randn(size, *shape), y) for y in labels]
 
 
+def trained_convnet():
+    """With 2,048 other images, which are so noisy that it gets some wrong."""
+    with seeded(2):
+        data = [(x + 4 * torch.randn_like(x), y) for x, y in images(batches=128, size=64)]
+        model = convnet(16).train()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for x, y in data[32:]:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    return model.eval(), data[:32]
+
+
 def analysed(model, data=None, **options):
     return analyse(model, draw_sample(data or images(), 256), **options)
 

@@ -18,6 +18,7 @@ LAYOUT = {
         *("*", "commands", "runs", "pipeline", "results", "portable", "reports", "zoo"),
         *("data", "settings bundled"),
     ],
+    "gnnprune.pipeline": ["search", "*"],
     "gnnprune.data": ["text", "*"],
     "gnn": ["*"],
     "quant": ["*", "bits", "rounding", "network"],

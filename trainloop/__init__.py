@@ -1,6 +1,14 @@
 """The task, batches, the one training loop, ranks and files."""
 
-from trainloop.batches import Batch, Batches, Unpack, float_outputs, tensors_in, unpack_for
+from trainloop.batches import (
+    Batch,
+    Batches,
+    Unpack,
+    float_outputs,
+    tensors_in,
+    unpack_for,
+    with_tensors,
+)
 from trainloop.devices import has_fast_bfloat16, pick_device, seeded
 from trainloop.errors import InputError, explain, short_source
 from trainloop.io.files import (
@@ -34,13 +42,22 @@ from trainloop.modules import (
     working_copy,
 )
 from trainloop.optimizing.schedule import Schedule
-from trainloop.progress import progress_if, show_progress, track
+from trainloop.progress import (
+    OutOfTime,
+    check_time,
+    deadline,
+    progress_bar,
+    progress_if,
+    show_progress,
+    track,
+)
 from trainloop.ranks import (
     adopt_leaders_tensors,
     agreed,
     is_leader,
     joined,
     launched_ranks,
+    led,
     own_rows,
 )
 from trainloop.sampling import (
@@ -52,6 +69,7 @@ from trainloop.sampling import (
     with_largest_samples,
 )
 from trainloop.tasks.class_scores import DISTILLATION_TEMPERATURE, Classification, ClassScores
+from trainloop.tasks.comparison import Comparison
 from trainloop.tasks.kinds import TASKS, check_task, find_task
 from trainloop.tasks.metrics import (
     Loss,
@@ -69,6 +87,7 @@ from trainloop.tasks.task import Measurement, Task
 from trainloop.tasks.trial import Trial, run_or_explain
 from trainloop.tasks.trimming import trim_padding
 from trainloop.tasks.vectors import Outputs
+from trainloop.tasks.yardstick import Validation, Yardstick
 from trainloop.threads import exclusive, muted
 
 __all__ = [
@@ -82,6 +101,7 @@ __all__ = [
     "Batches",
     "ClassScores",
     "Classification",
+    "Comparison",
     "EpochBatches",
     "EpochObserver",
     "InputError",
@@ -89,6 +109,7 @@ __all__ = [
     "Measurement",
     "Metric",
     "Objective",
+    "OutOfTime",
     "Outputs",
     "Quality",
     "RandomBatches",
@@ -98,15 +119,19 @@ __all__ = [
     "Task",
     "Trial",
     "Unpack",
+    "Validation",
+    "Yardstick",
     "adopt_leaders_tensors",
     "agreed",
     "atomic",
     "both_ends",
     "check_format",
     "check_task",
+    "check_time",
     "class_logits",
     "clone",
     "count_parameters",
+    "deadline",
     "device_of",
     "distillation_loss",
     "draw_sample",
@@ -125,6 +150,7 @@ __all__ = [
     "joined",
     "label_loss",
     "launched_ranks",
+    "led",
     "match_state",
     "measure_metric",
     "measure_quality",
@@ -133,6 +159,7 @@ __all__ = [
     "own_rows",
     "pick_device",
     "prefer_channels_last",
+    "progress_bar",
     "progress_if",
     "read_json",
     "read_table",
@@ -153,6 +180,7 @@ __all__ = [
     "unpack_for",
     "user_loss",
     "with_largest_samples",
+    "with_tensors",
     "working_copy",
     "write_json",
     "write_table",

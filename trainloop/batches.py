@@ -1,5 +1,6 @@
 """One form for the many ways in which users spell a batch."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -85,6 +86,12 @@ def tensors_in(nested: Any) -> list[Tensor]:
         elif is_dataclass(leaf) and not isinstance(leaf, type):
             found += tensors_in([getattr(leaf, item.name) for item in fields(leaf)])
     return found
+
+
+def with_tensors(nested: Any, tensors: Sequence[Tensor]) -> Any:
+    """A copy that has these in the places of `tensors_in`."""
+    pairs = zip(tensors_in(nested), tensors, strict=True)
+    return copy.deepcopy(nested, {id(old): new for old, new in pairs})
 
 
 def float_outputs(output: Any) -> list[Tensor]:

@@ -97,6 +97,19 @@ def agreed(decide: Callable[[], Value]) -> Value:
     return outcome[0]
 
 
+def led(decide: Callable[[], Value]) -> Value:
+    """As `agreed`, for work that would otherwise wait for the other ranks: it sees only its own."""
+
+    def alone() -> Value:
+        token = _PLACE.set((0, 1))
+        try:
+            return decide()
+        finally:
+            _PLACE.reset(token)
+
+    return agreed(alone)
+
+
 @torch.no_grad()
 def adopt_leaders_tensors(module: nn.Module) -> None:
     """A GPU's sums are not reproducible, so ranks that did the same work may still differ."""

@@ -31,6 +31,7 @@ _ROUNDS = 15
 _ROUND_MS = 30.0
 _PROBE_MS = 6.0
 _PROBE_PASSES = 2
+_AT_THE_ENDS = re.compile("Reorder|^Transpose|uantizeLinear")
 # Integer kernels round a little differently from float ones. Saturation is far beyond this.
 _KERNEL_TOLERANCE = 0.15
 
@@ -99,7 +100,7 @@ def time_probes(probes: Mapping[str, bytes], threads: int) -> dict[str, float]:
 
 
 def _time_kernel(model: bytes, threads: int) -> float:
-    """Without the changes of layout around it, which a whole network pays only at its ends."""
+    """Without the changes of layout and type around it, which a network pays at its ends."""
     with tempfile.TemporaryDirectory() as folder:
         prefix = str(Path(folder) / "profile")
         session = open_session(model, threads, enable_profiling=True, profile_file_prefix=prefix)
@@ -111,7 +112,9 @@ def _time_kernel(model: bytes, threads: int) -> float:
         events = json.loads(Path(session.end_profiling()).read_text())
     kernels: dict[str, list[int]] = {}
     for event in events:
-        if event["name"].endswith("_kernel_time") and "Reorder" not in event["args"]["op_name"]:
+        if event["name"].endswith("_kernel_time") and not _AT_THE_ENDS.search(
+            event["args"]["op_name"]
+        ):
             kernels.setdefault(event["name"], []).append(event["dur"])
     # Durations are whole microseconds, so the mean of the faster half is finer than a median.
     return sum(statistics.fmean(sorted(us)[: runs // 2]) for us in kernels.values()) / 1000

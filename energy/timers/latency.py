@@ -41,12 +41,14 @@ WidthCost = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class LatencyTable:
-    """Milliseconds a call, for each probe by name and for the `whole` original network."""
+    """Milliseconds a call, for each probe by name and for the `whole` original network, in float
+    or as an `integer` file."""
 
     machine: str
     batch: int
     whole_ms: float
     layer_ms: Mapping[str, float]
+    integer: bool = False
 
     @classmethod
     def read(cls, path: str | Path) -> "LatencyTable":
@@ -62,7 +64,7 @@ class LatencyTable:
         return table
 
     def check_covers(self, program: Program) -> None:
-        if missing := probes_of(program, self.batch).keys() - self.layer_ms.keys():
+        if missing := probes_of(program, self.batch, self.integer).keys() - self.layer_ms.keys():
             raise InputError(
                 f"The latency table was made for another network or input size: it lacks "
                 f"{min(missing)}. Make a kit for this one with `gnnprune kit`."
@@ -84,7 +86,9 @@ class LatencyTable:
         return cost
 
 
-def measure_table(program: Program, bench: Bench, whole: kit.Stopwatch) -> LatencyTable:
+def measure_table(
+    program: Program, bench: Bench, whole: kit.Stopwatch, integer: bool = False
+) -> LatencyTable:
     """Probes that this machine has timed before come from the user's cache folder."""
     library = onnxruntime if bench.runtime == "onnxruntime" else torch
     on_gpu = bench.device.type == "cuda"
@@ -96,7 +100,9 @@ def measure_table(program: Program, bench: Bench, whole: kit.Stopwatch) -> Laten
     path = home / "gnnprune" / f"latency-{hashlib.sha256(identity).hexdigest()[:16]}.json"
 
     known = read_json(path)["layer_ms"] if path.exists() else {}
-    missing = [p for name, p in probes_of(program, bench.batch).items() if name not in known]
+    missing = [
+        p for name, p in probes_of(program, bench.batch, integer).items() if name not in known
+    ]
     for start in track(range(0, len(missing), _PROBES_AT_ONCE), "timing layers"):
         some = missing[start : start + _PROBES_AT_ONCE]
         if bench.runtime == "onnxruntime":
@@ -106,7 +112,7 @@ def measure_table(program: Program, bench: Bench, whole: kit.Stopwatch) -> Laten
     if missing:
         write_json(path, {"machine": machine, "layer_ms": known})
     [timing] = kit.time_interleaved([whole])
-    return LatencyTable(machine, bench.batch, timing.median * bench.batch, known)
+    return LatencyTable(machine, bench.batch, timing.median * bench.batch, known, integer)
 
 
 def _time_in_torch(probe: Probe, device: torch.device) -> float:

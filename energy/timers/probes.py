@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from energy.macs import samples_in
@@ -26,7 +26,8 @@ def natural_step(width: int) -> int:
 
 @dataclass(frozen=True)
 class Probe:
-    """A convolution over `places`, or with no `kernel` a linear layer, on `rows` samples."""
+    """A convolution over `places`, or with no `kernel` a linear layer, on `rows` samples. An
+    `integer` one has 8-bit inputs and weights."""
 
     inputs: int
     outputs: int
@@ -38,9 +39,10 @@ class Probe:
     dilation: tuple[int, ...] = ()
     groups: int = 1
     transposed: bool = False
+    integer: bool = False
 
     @classmethod
-    def of(cls, op: Op, program: Program, batch: int) -> "Probe | None":
+    def of(cls, op: Op, program: Program, batch: int, integer: bool = False) -> "Probe | None":
         """None unless it is a convolution or linear layer that reads the input."""
         layout = weight_layout(op, program)
         if layout is None or op.name not in program.activations:
@@ -49,6 +51,8 @@ class Probe:
         samples = samples_in(op, program, len(program.signature.example))
         rows = max(1, math.prod(shape[:axis]) * batch // samples)
         probe = cls(shape[axis], program.examples[op.name].shape[axis], rows)
+        # The runtime has no fast integer kernel for a transposed convolution.
+        probe = replace(probe, integer=integer and not layout.transposed)
         if not (kernel := tuple(program.example(op.args[1]).shape[2:])):
             return probe
         rank, padding = len(kernel), op.argument("padding")
@@ -97,25 +101,39 @@ class Probe:
 
     def to_onnx(self) -> bytes:
         """The weights are a constant that the runtime expands, so the file is tiny."""
-        fill = numpy_helper.from_array(np.array([0.01], np.float32))
+        fill = numpy_helper.from_array(np.ones(1, np.int8 if self.integer else np.float32))
         attributes: dict[str, Any] = {}
         if self.kernel:
             attributes = {"strides": self.stride, "pads": self.padding * 2, "group": self.groups}
             attributes["dilations"] = self.dilation
-        kind = "ConvTranspose" if self.transposed else "Conv" if self.kernel else "MatMul"
+        constants: dict[str, np.ndarray] = {"shape": np.array(self._weight_shape, np.int64)}
+        if self.integer:
+            constants |= {"step": np.ones((), np.float32), "u0": np.zeros((), np.uint8)}
+            constants["s0"] = np.zeros((), np.int8)
         graph = helper.make_graph(
             [
                 helper.make_node("ConstantOfShape", ["shape"], ["w"], value=fill),
-                helper.make_node(kind, ["x", "w"], ["y"], **attributes),
+                *self._nodes(attributes),
             ],
             "probe",
             [helper.make_tensor_value_info("x", TensorProto.FLOAT, self._input_shape)],
             [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
-            [numpy_helper.from_array(np.array(self._weight_shape, np.int64), "shape")],
+            [numpy_helper.from_array(value, name) for name, value in constants.items()],
         )
         opsets = [helper.make_opsetid("", OPSET)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         return model.SerializeToString()
+
+    def _nodes(self, attributes: dict[str, Any]) -> list[NodeProto]:
+        kind = "ConvTranspose" if self.transposed else "Conv" if self.kernel else "MatMul"
+        if not self.integer:
+            return [helper.make_node(kind, ["x", "w"], ["y"], **attributes)]
+        operands = ["codes", "step", "u0", "w", "step", "s0", "step", "u0"]
+        return [
+            helper.make_node("QuantizeLinear", ["x", "step", "u0"], ["codes"]),
+            helper.make_node(f"QLinear{kind}", operands, ["sums"], **attributes),
+            helper.make_node("DequantizeLinear", ["sums", "step", "u0"], ["y"]),
+        ]
 
     def to_torch(self, device: torch.device) -> Callable[[], Tensor]:
         x, weight = (torch.ones(s, device=device) for s in (self._input_shape, self._weight_shape))
@@ -136,9 +154,9 @@ class Probe:
         return (self.inputs, self.outputs // self.groups, *self.kernel)
 
 
-def probes_of(program: Program, batch: int) -> dict[str, Probe]:
+def probes_of(program: Program, batch: int, integer: bool = False) -> dict[str, Probe]:
     """All that a latency table holds for this network, by name."""
-    layers = filter(None, (Probe.of(op, program, batch) for op in program.ops))
+    layers = filter(None, (Probe.of(op, program, batch, integer) for op in program.ops))
     return {probe.name: probe for layer in dict.fromkeys(layers) for probe in layer.grid()}
 
 

@@ -1,5 +1,6 @@
-"""`evaluate.py`: check the input, sweep the budgets, and report."""
+"""`evaluate.py`: check the input, sweep the budgets or search, and report."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,20 +16,24 @@ from gnnprune.pipeline.measure_stage import MeasureStage
 from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.scoring import find_scorer
+from gnnprune.pipeline.search.job import CutRules, SearchJob
+from gnnprune.pipeline.search.outcome import with_outcome
 from gnnprune.pipeline.sweep import Sweep
 from gnnprune.portable.planner import check_portable
 from gnnprune.reports.curves import write_sweep
 from gnnprune.reports.page import REPORT_FILE, write_report
 from gnnprune.reports.record import Record
+from gnnprune.reports.search import Search
 from gnnprune.reports.table import closing_table
 from gnnprune.runs.config import command_line
-from gnnprune.runs.folders import SCORER_FILE, canonical, find_earlier, hold_run
+from gnnprune.runs.folders import SCORER_FILE, Run, canonical, find_earlier, hold_run
 from gnnprune.runs.inheritance import with_training_run
 from gnnprune.settings import EvaluateSettings
 from gnnprune.settings.evaluation import SGD_SETTINGS
 from pruning import Budget, UnreachableBudget, WidthRules
-from trainloop import InputError, agreed, is_leader
+from trainloop import InputError, agreed, is_leader, led
 
+_REPORT_SHARE = 0.02
 _DEMO_NOTE = """
 This was the demo, on a Fashion-MNIST sample. For CIFAR-10:
   python train.py --net WRN_40_2 --data cifar10
@@ -36,7 +41,7 @@ This was the demo, on a Fashion-MNIST sample. For CIFAR-10:
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
-    given = canonical(given)
+    given, started = canonical(given), time.monotonic()
     earlier = find_earlier("evaluate", given, out, resume)
     if earlier and earlier.finished:
         say(f"{earlier.folder} has finished already.\n")
@@ -58,9 +63,11 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     budgets = [Budget(*budget) for budget in settings.budgets]
     if settings.portable:
         check_portable(inputs.model, budgets)
+    inputs = inputs.with_validation() if settings.max_drop else inputs
     calibration = inputs.calibration()
     analysis = analyse_model(inputs.model, calibration, settings.keep, settings.max_layer_ratio)
-    analysis.check_prunable()
+    if not settings.max_drop:
+        analysis.check_prunable()
     if analysis.program.parts:
         raise InputError(
             f"{analysis.program.why_parts}. So it has no ONNX file to time. "
@@ -76,26 +83,35 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         Deployment(bench, table, hardware, settings),
     )
     pruning = PruneStage(analysis, scorer, rules, deployment, inputs.origin, settings.portable)
-    refusals = _refusals(pruning, budgets)
+    refusals = {} if settings.max_drop else _refusals(pruning, budgets)
+    measuring = MeasureStage(analysis, inputs.test, hardware, settings.latency_batch)
+    train = inputs.train.for_training(settings.batch_size)
 
     with hold_run("evaluate", settings, out, earlier) as this:
         say(f"{settings.net} on {inputs.describe_data()}")
         if settings.run:
             say(f"Using the training run {settings.run}")
         say("\n".join([f"Writing to {this.folder}", *refusals.values()]))
-        sweep = Sweep(
-            pruning,
-            MeasureStage(analysis, inputs.test, hardware, settings.latency_batch),
-            calibration,
-            inputs.train.for_training(settings.batch_size),
-            settings,
-            this,
-            partial(quantized_training, settings, inputs, this),
-            say,
-        )
         sources = {"network": str(settings.net), "weights": str(inputs.weights)}
         sources |= {"data": inputs.describe_data(), "scorer": _scorer_name(settings)}
-        record = sweep.run(budgets, refusals, sources)
+        if inputs.validation:
+            job = SearchJob(
+                analysis.model,
+                calibration,
+                train,
+                inputs.validation,
+                CutRules(scorer, rules, settings.keep, settings.max_layer_ratio),
+                settings,
+                hardware,
+                settings.latency_batch,
+                inputs.origin,
+                analysis,
+            )
+            record = _search(job, measuring, settings, sources, this, started)
+        else:
+            training = partial(quantized_training, settings, inputs, this)
+            sweep = Sweep(pruning, measuring, calibration, train, settings, this, training, say)
+            record = sweep.run(budgets, refusals, sources)
         _report(this.folder, record, settings)
         if not any(run.stages for run in record.runs):
             raise InputError(str(record.runs[0].error))
@@ -103,6 +119,32 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     say(f"\n{closing_table(record)}\nReport:  {this.folder / REPORT_FILE}")
     if settings.data == "demo":
         say(_DEMO_NOTE)
+
+
+def _search(
+    job: SearchJob,
+    measuring: MeasureStage,
+    settings: EvaluateSettings,
+    sources: Mapping[str, str],
+    this: Run,
+    started: float,
+) -> Record:
+    """After Ctrl-C, the best so far is reported, and the run can still be resumed."""
+    # Rank 0 alone judges the files, on the whole test split.
+    before = time.monotonic()
+    record = led(lambda: measuring.record(sources, measuring.yardstick.of_original()))
+    # Testing the choice, and reporting it, will take about as long again.
+    left = settings.time_limit - (time.monotonic() - before) - _REPORT_SHARE * settings.time_limit
+    asked = Search(settings.max_drop[0], settings.minimize)
+    searcher = job.searcher(asked, this.checkpoint("search").parent, left, started, say)
+    search = searcher.run()
+    record = led(lambda: with_outcome(record, search, searcher, measuring, this.folder))
+    record.write(this.folder)
+    if searcher.interrupted:
+        _report(this.folder, record, settings)
+        say(f"\n{closing_table(record)}\nReport:  {this.folder / REPORT_FILE}")
+        raise KeyboardInterrupt
+    return record
 
 
 def _report(folder: Path, record: Record, settings: EvaluateSettings) -> None:

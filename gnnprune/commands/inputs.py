@@ -1,7 +1,9 @@
 """The network, weights and data that a command works on."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 
 from gnnprune import bundled
 from gnnprune.commands.terminal import warn
-from gnnprune.data import Dataset, ImageBatches, Preprocessing, open_dataset
+from gnnprune.data import Dataset, ImageBatches, Preprocessing, Split, open_dataset
 from gnnprune.data.images import image_batch
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.rows import RowBatches
@@ -38,6 +40,7 @@ from trainloop import (
     Classification,
     InputError,
     Task,
+    Validation,
     class_logits,
     feed_copy,
     find_task,
@@ -50,6 +53,7 @@ from trainloop import (
 Samples = TypeVar("Samples", bound=RowBatches)
 
 _CHECKED_SAMPLES = 128
+_VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES = 5, 5000
 # How far from chance to perfect a working classifier is sure to be.
 _CLEARLY_ABOVE_CHANCE = 0.15
 _WHY_CHANCE = {
@@ -63,7 +67,8 @@ _WHY_CHANCE = {
 @dataclass(frozen=True)
 class NetworkAndData(Generic[Samples]):
     """`weights` says where they came from, and is None while they are random. `unit` says what a
-    sample is, and `place` where in the data the splits lie."""
+    sample is, and `place` where in the data the splits lie. `third` opens the data's own validation
+    split, if it has one besides the two, and `validation` is what a search chooses on."""
 
     model: nn.Module
     weights: str | None
@@ -74,6 +79,25 @@ class NetworkAndData(Generic[Samples]):
     task: Task = field(default_factory=Classification)
     unit: str = ImageBatches.unit
     place: str = ""
+    third: Callable[[], Samples] | None = None
+    validation: Validation | None = None
+
+    def with_validation(self) -> "NetworkAndData":
+        """The data's own validation split, or else a part of the training split."""
+        train, seed = self.train, self.settings.split_seed or 0
+        if self.third:
+            chosen = self.third()
+        else:
+            count = min(len(train.rows) // _VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES)
+            if count < 2:
+                raise InputError(
+                    f"The {len(train.rows)} training {self.unit} are too few to set some aside and "
+                    "choose on. Add a split called validation."
+                )
+            train = train.without(chosen := train.sample(count, seed))
+        validation = Validation(chosen, "validation" if self.third else "set-aside")
+        place = ", ".join(filter(None, [self.place, f"and {len(chosen.rows):,} to choose on"]))
+        return replace(self, train=train, validation=validation, place=place)
 
     def calibration(self, size: int | None = None) -> Calibration:
         size, seed = size or self.settings.calibration, self.settings.seed
@@ -182,14 +206,16 @@ def _with_text(
     elif not random:
         weights = f"published for {hub.name}"
     use = text_use(hub, model, settings)
-    train, test, place = open_texts(settings, use)
+    train, test, place, third = open_texts(settings, use)
     # A model may read fewer tokens than its files say, and that must not show only at the test.
     longest = max((train, test), key=lambda split: int(split.sequences.lengths.max()))
     run_or_explain(model, longest.batch(longest.sequences.lengths.argmax()[None]))
     length = use.tokenizing.length
     spec = NetworkSpec(hub.name, len(use.classes), (int(length),) if length < math.inf else ())
     origin = Origin(spec, use.classes or None)
-    return NetworkAndData(model, weights, train, test, origin, settings, use.task, use.unit, place)
+    return NetworkAndData(
+        model, weights, train, test, origin, settings, use.task, use.unit, place, third
+    )
 
 
 def _with_images(
@@ -226,12 +252,15 @@ def _with_images(
     if hub and names and not settings.classes:
         names, own = hub.classes, dataset.classes if len(dataset.classes) > 1 else ()
         dataset = dataset.renumbered(ModelClasses(names).of_ordered(own, str(settings.data)), names)
-    train, test = (
-        replace(split, labels=split.labels if names else None, keyword=architecture.keyword)
-        for split in dataset.batches(preprocessing)
-    )
+
+    def batches(split: Split) -> ImageBatches:
+        own = dataset.batches_of(split, preprocessing)
+        return replace(own, labels=own.labels if names else None, keyword=architecture.keyword)
+
+    train, test = batches(dataset.train), batches(dataset.test)
+    third = partial(batches, dataset.validation) if dataset.validation else None
     origin = Origin(None if is_user_code(spec.name) else spec, names, preprocessing)
-    return NetworkAndData(model, weights, train, test, origin, settings, task)
+    return NetworkAndData(model, weights, train, test, origin, settings, task, third=third)
 
 
 def _checkpoint(

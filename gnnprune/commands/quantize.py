@@ -13,6 +13,7 @@ from gnnprune.commands.networks import open_saved, saved_source
 from gnnprune.commands.policies import feasible_targets, sweep_policies
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
+from gnnprune.pipeline.quality import with_quality, yardstick_for
 from gnnprune.pipeline.quantize_stage import QuantizeStage, quantizer_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
 from gnnprune.reports.text import describe_quality
@@ -27,7 +28,7 @@ from quant import (
     sensitivity_file,
     write_sensitivities,
 )
-from trainloop import Measurement, feed_copy, read_json, track, write_json
+from trainloop import Measurement, Validation, feed_copy, read_json, track, write_json
 
 _SHOWN_AS_ACCURACY = ("accuracy", "top-1 agreement")
 
@@ -80,7 +81,9 @@ def _sweep(
         stage.quantizing.sensitivities = read_sensitivities(files)
     found = stage.quantizing.sensitivities
     write_sensitivities(this.folder, found)
-    rows = []
+    rows, tested = [], Validation(inputs.test, "test")
+    example, task = stage.quantizing.program.signature.example, stage.quantizing.task
+    yardstick = yardstick_for(stage.quantizing.model, example, task, tested)
     say(f"original: {describe_quality(_test(None, inputs, stage)[1])}")
     for target, number, policy in sweep_policies(
         stage.quantizing.problem, targets, settings, settings.seed
@@ -91,6 +94,7 @@ def _sweep(
             result = replace(
                 stage.build(policy, quantized_training(settings, inputs, this, name)), asked=target
             )
+            result = with_quality(result, yardstick)
             result.save(folder)
             result.export_onnx(folder / ONNX_FILE)
             report, (measured, quality) = result.quantization, _test(result.model, inputs, stage)

@@ -27,27 +27,30 @@ def read_npz(path: Path, seed: int = 0) -> Dataset:
         spellings = (key for kind in kinds for key in (kind + split, split + kind))
         return next((arrays[key] for key in spellings if key in arrays), None)
 
-    names = [
-        next((name for name in options if find(_IMAGES, name) is not None), None)
-        for options in (("train", ""), TEST_NAMES)
-    ]
-    if names[0] is None:
+    def present(options: tuple[str, ...]) -> list[str]:
+        return [name for name in options if find(_IMAGES, name) is not None]
+
+    if not (trained := present(("train", ""))):
         raise InputError(f"{path} lacks x_train. It has {keys}.")
-    found = {n: (find(_IMAGES, n), find(_LABELS, n)) for n in names if n is not None}
+    # After the test split comes any validation split.
+    names = [trained[0], *present(TEST_NAMES)[:2]]
+    found = {name: (find(_IMAGES, name), find(_LABELS, name)) for name in names}
     images = [np.asarray(x) for x, _ in found.values()]
     top = _pixel_range(images, path)
     splits = [
         as_split(x, y, f"{path}, {name or 'only'} split", top)
         for x, (name, (_, y)) in zip(images, found.items(), strict=True)
     ]
-    train, test = splits if len(splits) == 2 else hold_out(splits[0], seed, str(path))
+    train, test = splits[:2] if splits[1:] else hold_out(splits[0], seed, str(path))
     if train.images[0].shape != test.images[0].shape:
         raise InputError(f"{path}: the training and the test images differ in shape.")
     count = max((int(s.labels.max()) + 1 for s in splits if s.labels is not None), default=0)
     classes = tuple(np.asarray(arrays.get("classes", range(count))).astype(str).ravel().tolist())
     if len(classes) < count:
         raise InputError(f"{path} has {len(classes)} class names, but labels up to {count - 1}.")
-    return Dataset(train, test, classes, normalised=top is None)
+    return Dataset(
+        train, test, classes, normalised=top is None, validation=next(iter(splits[2:]), None)
+    )
 
 
 def _pixel_range(images: list[np.ndarray], path: Path) -> int | None:

@@ -41,7 +41,7 @@ def hold_out(whole: Split, seed: int, where: str) -> tuple[Split, Split]:
 @dataclass(frozen=True)
 class Dataset:
     """`mirror` says that a mirrored image is known to keep its class. `normalised` images are the
-    network's inputs already, and no pixels."""
+    network's inputs already, and no pixels. A `validation` split needs a test one."""
 
     train: Split
     test: Split
@@ -49,29 +49,27 @@ class Dataset:
     mirror: bool = False
     normalised: bool = False
     mixed_sizes: bool = False
+    validation: Split | None = None
 
     def batches(self, preprocessing: Preprocessing) -> tuple[ImageBatches, ImageBatches]:
         """Of the training and of the test split."""
-        train, test = (
-            ImageBatches(
-                _Resized(split.images, preprocessing),
-                split.labels,
-                torch.arange(split.count) if split.rows is None else split.rows,
-                preprocessing,
-                self.mirror,
-            )
-            for split in (self.train, self.test)
-        )
-        return train, test
+        return self.batches_of(self.train, preprocessing), self.batches_of(self.test, preprocessing)
+
+    def batches_of(self, split: Split, preprocessing: Preprocessing) -> ImageBatches:
+        rows = torch.arange(split.count) if split.rows is None else split.rows
+        pixels = _Resized(split.images, preprocessing)
+        return ImageBatches(pixels, split.labels, rows, preprocessing, self.mirror)
 
     def renumbered(self, numbers: Sequence[int], classes: tuple[str, ...]) -> "Dataset":
         """With these `classes`, of which `numbers` gives the one for each present class."""
         table = torch.tensor(numbers)
-        train, test = (
-            split if split.labels is None else replace(split, labels=table[split.labels])
-            for split in (self.train, self.test)
-        )
-        return replace(self, train=train, test=test, classes=classes)
+
+        def changed(split: Split) -> Split:
+            return split if split.labels is None else replace(split, labels=table[split.labels])
+
+        train, test = changed(self.train), changed(self.test)
+        validation = self.validation and changed(self.validation)
+        return replace(self, train=train, test=test, validation=validation, classes=classes)
 
 
 @dataclass(frozen=True)

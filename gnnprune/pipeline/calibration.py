@@ -1,33 +1,39 @@
 """The first stage: a bounded sample of the data, and what the model is for."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from pruning import all_fingerprints, among
 from trainloop import (
     Batch,
+    InputError,
     Task,
     Unpack,
     check_task,
     draw_sample,
     find_task,
+    first_samples,
     trim_padding,
     unpack_for,
 )
 
 # Enough to see which axes vary between batches.
 INSPECTED_SAMPLES = 128
+_FEWEST_SET_ASIDE, _SPARED_SHARE = 16, 8
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Scores, refit and bits all come from this `sample`."""
+    """Scores, refit and bits all come from this `sample`. The `spare` samples are others."""
 
     sample: list[Batch]
     task: Task
     seed: int = 0
+    spare: Sequence[Batch] = ()
 
     @classmethod
     def draw(
@@ -39,10 +45,48 @@ class Calibration:
         task: str | Task | None = None,
         unpack: Unpack | None = None,
         seed: int = 0,
+        spare: int = 0,
+        reserved: Collection[bytes] = (),
     ) -> "Calibration":
-        """`data` is iterated once."""
+        """`data` is iterated once. At most `spare` samples are set aside: from short data, an
+        eighth to a quarter. Samples with a `reserved` fingerprint are left out."""
         check_task(task)
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
-        sample = draw_sample(data, size, seed=seed, unpack=unpack)
+        more = spare + len(reserved) if size > 0 else 0
+        sample = draw_sample(data, size + more, seed=seed, unpack=unpack)
         found = find_task(model, sample, task, unpack)
-        return cls(trim_padding(model, sample, found), found, seed)
+        if reserved:
+            sample = _rows(sample, [~among(batch, found, reserved) for batch in sample], seed)
+            if not sample:
+                raise InputError("Every sample of the data is one that measures the quality.")
+        samples = sum(map(len, sample))
+        # Retraining wants the rest of the data, which is unknown if the draw did not reach its end.
+        surplus = samples - size if samples >= size + spare else min(samples - size, samples // 4)
+        count = min(spare, max(surplus, samples // _SPARED_SHARE))
+        sample, aside = _set_aside(sample, count, found, seed)
+        sample = first_samples(sample, size)
+        return cls(trim_padding(model, sample, found), found, seed, aside)
+
+
+def _set_aside(
+    sample: list[Batch], count: int, task: Task, seed: int
+) -> tuple[list[Batch], list[Batch]]:
+    """The rest, and at most `count` others from all over the sample. Copies of them go too."""
+    if count < _FEWEST_SET_ASIDE:
+        return sample, []
+    # In pairs, since a lone sample breaks many a `squeeze()`.
+    pairs = (sizes := torch.tensor([len(batch) for batch in sample])).sum() // 2
+    chosen = torch.linspace(0, int(pairs) - 1, count // 2).long()
+    marks = torch.isin(torch.arange(int(sizes.sum())) // 2, chosen).split(sizes.tolist())
+    aside = _rows(sample, marks, seed)
+    if len(paired := [batch for batch in aside if len(batch) > 1]) > len(aside) / 2:
+        aside = paired
+    prints = frozenset(all_fingerprints(aside, task))
+    rest = _rows(sample, [~among(batch, task, prints) for batch in sample], seed)
+    return (rest, aside) if len(prints) >= _FEWEST_SET_ASIDE and rest else (sample, [])
+
+
+def _rows(sample: Sequence[Batch], masks: Sequence[Tensor], seed: int) -> list[Batch]:
+    """The marked samples, in full batches again."""
+    taken = [batch.take(mask) for batch, mask in zip(sample, masks, strict=True) if mask.any()]
+    return draw_sample(taken, sum(map(len, taken)), seed=seed) if taken else []

@@ -1,7 +1,7 @@
 """The quality and the costs of the original and of each result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,12 +9,14 @@ from torch import nn
 
 from energy import HardwareModel
 from gnnprune.data.rows import RowBatches
-from gnnprune.reports.record import Stage
+from gnnprune.pipeline.quality import quick_copy, yardstick_for
+from gnnprune.reports.machine import describe_machine
+from gnnprune.reports.record import Record, Stage
+from gnnprune.reports.text import describe_sizes_timed
 from gnnprune.results.profiling import Profile, count_costs, gpu_time, with_layer_times
 from graphs import Signature
 from pruning import Analysis
-from quant import QuantizedNetwork
-from trainloop import Batch, Measurement, clone, prefer_channels_last
+from trainloop import Batch, Comparison, Validation, Yardstick, device_of
 from trainloop.sampling import with_typical_samples
 
 
@@ -39,17 +41,38 @@ class MeasureStage:
         costs = count_costs(model, self.analysis.sample, self.hardware)
         return replace(costs, gpu_ms=gpu_time(model, self.typical, self.latency_batch))
 
+    def record(self, sources: Mapping[str, str], original: Comparison) -> Record:
+        """With no run yet. `sources` name the network, weights, data and scorer."""
+        analysis, costs = self.analysis, self.original_costs
+        return Record(
+            network=sources["network"],
+            weights=sources["weights"],
+            data=sources["data"],
+            scorer=sources["scorer"],
+            machine=describe_machine(device_of(analysis.model)),
+            timing=f"median per sample at batch {self.latency_batch}, and the distance "
+            "between the quartiles; CPU: ONNX Runtime on one thread; GPU: PyTorch"
+            + describe_sizes_timed(self.typical.example, analysis.signature.example),
+            energy_model=costs.hardware,
+            uncounted=costs.uncounted,
+            original=stage_of(original, costs, analysis.coupling.count),
+            task=analysis.task.name,
+            measure=original.name,
+        )
+
     def with_layer_times(self, costs: Profile) -> Profile:
         return with_layer_times(costs, self.latency_batch)
 
-    def quality(self, model: nn.Module, label: str) -> Measurement:
-        analysis = self.analysis
-        if not isinstance(model, QuantizedNetwork):
-            model = clone(model)
-            prefer_channels_last(model, analysis.signature.example)
-        return analysis.task.measure(
-            model, self.test.own_share(), analysis.model, f"testing {label}"
-        )
+    @cached_property
+    def yardstick(self) -> Yardstick:
+        analysis, test = self.analysis, Validation(self.test.own_share(), "test")
+        return yardstick_for(analysis.model, analysis.signature.example, analysis.task, test)
+
+    def quality(self, model: nn.Module, label: str) -> Comparison:
+        if model is self.analysis.model:
+            return self.yardstick.of_original()
+        model = quick_copy(model, self.analysis.signature.example)
+        return self.yardstick.of_module(model, f"testing {label}")
 
 
 def typical_signature(sample: Sequence[Batch]) -> Signature:
@@ -59,9 +82,9 @@ def typical_signature(sample: Sequence[Batch]) -> Signature:
     )
 
 
-def stage_of(quality: Measurement, costs: Profile, channels: int) -> Stage:
+def stage_of(quality: Comparison, costs: Profile, channels: int) -> Stage:
     return Stage(
-        accuracy=quality.value,
+        accuracy=quality.after,
         loss=quality.loss if math.isfinite(quality.loss) else None,
         channels=channels,
         params=costs.params,

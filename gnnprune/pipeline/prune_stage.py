@@ -1,6 +1,6 @@
 """From a network to its cuts. One analysis, and one set of scores, serve any number of budgets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -77,19 +77,31 @@ class PruneStage:
         return self._planners[budget.priced_by]
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
-        portable = self._portable if self.portable else None
-        analysis, planner = portable.analysis if portable else self.analysis, self.planner(budget)
+        is_costly = budget.is_measured or self.portable
+        return self.cut(budget, self.choice(budget, checkpoint) if is_costly else None)
 
-        def choose(coupling: Coupling) -> Choice:
-            if portable:
-                return portable.choose(budget, planner.scores, coupling)
-            return budget.choose(planner, coupling, self.deployment, analysis.refits)
+    def choice(self, budget: Budget, checkpoint: Path | None = None) -> Choice:
+        """A resumed run must go on with the widths that it had, whatever a new measurement says."""
+        self.planner(budget)
 
-        measured = None
-        if budget.is_measured or portable:
-            measured = agreed(lambda: _remembered(lambda: choose(analysis.coupling), checkpoint))
+        def remembered() -> Choice:
+            if checkpoint and checkpoint.exists():
+                return Choice.read(checkpoint)
+            choice = self._choose(budget, self._analysis.coupling)
+            if checkpoint:
+                choice.write(checkpoint)
+            return choice
+
+        return agreed(remembered)
+
+    def cut(self, budget: Budget, choice: Choice | None = None, *, refit: bool = True) -> Pruned:
+        """Every rank then has the weights of rank 0."""
+        portable, analysis = self._portable if self.portable else None, self._analysis
         model, cut = prune_by(
-            analysis, lambda coupling: measured or choose(coupling), budget, refit=analysis.refits
+            analysis,
+            lambda coupling: choice or self._choose(budget, coupling),
+            budget,
+            refit=refit and analysis.refits,
         )
         config_changes = None
         if portable:
@@ -114,12 +126,12 @@ class PruneStage:
     def _portable(self) -> PortablePlanner:
         return PortablePlanner.of(self.analysis, self.rules)
 
+    @property
+    def _analysis(self) -> Analysis:
+        return self._portable.analysis if self.portable else self.analysis
 
-def _remembered(measure: Callable[[], Choice], checkpoint: Path | None) -> Choice:
-    """A resumed run must go on with the widths that it had, whatever a new measurement says."""
-    if checkpoint and checkpoint.exists():
-        return Choice.read(checkpoint)
-    choice = measure()
-    if checkpoint:
-        choice.write(checkpoint)
-    return choice
+    def _choose(self, budget: Budget, coupling: Coupling) -> Choice:
+        planner = self.planner(budget)
+        if self.portable:
+            return self._portable.choose(budget, planner.scores, coupling)
+        return budget.choose(planner, coupling, self.deployment, self.analysis.refits)

@@ -1,7 +1,7 @@
 """From a cut to its retrained copy, which is never worse on samples that are held out."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.results import Pruned
 from graphs import task_of_parts
-from pruning import Judge, Without, among, choose_held_out, fingerprints, retrain
+from pruning import Judge, Without, all_fingerprints, among, choose_held_out, fingerprints, retrain
 from trainloop import EpochBatches, Loss, Schedule, Task, draw_sample, seeded, split
 
 # The held-out samples come from a pool, which is drawn as the calibration sample is.
@@ -59,7 +59,26 @@ def retrain_cut(
         )
         if achieved is not None:
             cut = replace(cut, choice=replace(cut.choice, achieved=achieved))
-    return replace(pruned, model=model, cut=cut, metric=None, task=task, retraining=judge.verdict)
+    return replace(
+        pruned, model=model, cut=cut, metric=None, task=task, retraining=judge.verdict, quality=None
+    )
+
+
+def without_samples(
+    data: Iterable[Any], task: Task, prints: Collection[bytes], seed: int
+) -> EpochBatches:
+    """To train on. The samples are looked for in the order in which `seed` draws them."""
+    if not prints:
+        return task.batches(data)
+    if not isinstance(data, ImageBatches):
+        return Without(task.batches(data), task, prints)
+    # Augmented, an image has a new fingerprint each time.
+    stored, found = data.as_stored().sample(len(data.rows), seed), list[bytes]()
+    for batch in stored:
+        if set(found := found + fingerprints(batch, task)) >= set(prints):
+            break
+    rows = stored.rows[: len(found)][torch.tensor([one in prints for one in found])]
+    return task.batches(data.without(replace(data, rows=rows)))
 
 
 def _hold_out(
@@ -67,25 +86,23 @@ def _hold_out(
 ) -> tuple[EpochBatches, Judge, bool]:
     """What to train on, the judge with the rest, and whether refit has seen most of the data."""
     example = pruned.signature.example
+    reserved = pruned.validation.reserved if pruned.validation else frozenset()
     affordable = _POOL_BYTES * len(example) // sum(x.nbytes for x in example.inputs)
     size = min(max(affordable, _SMALLEST_POOL), _LARGEST_POOL)
     if isinstance(data, RowBatches):
-        pool = list(drawn := data.as_stored().sample(size, seed))
+        pool = list(data.as_stored().sample(size, seed))
     else:
         pool = draw_sample(data, size, seed=seed, unpack=task.unpack)
-    prints = [one for batch in pool for one in fingerprints(batch, task)]
+    drawn = all_fingerprints(pool, task)
+    prints = [one for one in drawn if one not in reserved]
     seen = sum(one in pruned.fitted for one in prints)
-    refitted_on_all = len(prints) < min(size, 2 * seen)
-    if not (held_out := choose_held_out(prints, pruned.fitted)):
-        return task.batches(data), Judge(pool, held_out=False), refitted_on_all
-    batches: EpochBatches = Without(task.batches(data), task, held_out)
-    if isinstance(data, ImageBatches):
-        # Augmented, an image has a new fingerprint each time.
-        rows = drawn.rows[torch.tensor([one in held_out for one in prints])]
-        batches = task.batches(data.without(replace(data, rows=rows)))
-    judged = draw_sample([batch.take(among(batch, task, held_out)) for batch in pool], size)
+    refitted_on_all = len(drawn) < size and len(prints) < 2 * seen
+    held_out = choose_held_out(prints, pruned.fitted)
+    batches = without_samples(data, task, held_out | reserved, seed)
+    judging = held_out or frozenset(prints)
+    judged = draw_sample([batch.take(among(batch, task, judging)) for batch in pool], size)
     with seeded(seed):
         # No larger than what training holds in memory. A lone sample breaks many a `squeeze()`.
         largest = max(2, len(next(iter(task.batches(data)))))
     judged = [batch.resized(max(2, len(batch))) for batch in split(judged, largest)]
-    return batches, Judge(judged), refitted_on_all
+    return batches, Judge(judged, held_out=bool(held_out)), refitted_on_all

@@ -14,18 +14,18 @@ from gnnprune.pipeline.file_times import with_cpu_times
 from gnnprune.pipeline.layer_figures import break_down, ranked_layers
 from gnnprune.pipeline.measure_stage import MeasureStage, stage_of
 from gnnprune.pipeline.prune_stage import PruneStage
+from gnnprune.pipeline.quality import Measured
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
-from gnnprune.reports.machine import describe_machine
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
-from gnnprune.reports.text import describe_quality, describe_sizes_timed
+from gnnprune.reports.text import describe_quality
 from gnnprune.results import Pruned, Quantized, Result
 from gnnprune.results.profiling import Profile
 from gnnprune.results.saved import ONNX_FILE
 from gnnprune.settings import EvaluateSettings
 from pruning import Budget, UnreachableBudget, retraining_schedule, seconds_per_epoch
 from quant import Training, write_sensitivities
-from trainloop import InputError, Measurement, agreed, device_of, is_leader
+from trainloop import Comparison, InputError, agreed, is_leader
 
 
 class Workspace(Protocol):
@@ -85,12 +85,13 @@ class Sweep:
             self.tell(str(error))
             return BudgetRun(budget, None, error=str(error))
 
-        def measure(stage: str, result: Result) -> None:
+        def measure(stage: str, result: Measured) -> Measured:
             costs.append(self.measuring.costs(result.model))
             quality = self._quality(f"{name} {stage}", result.model)
             stages[stage] = stage_of(quality, costs[-1], pruned.cut.channels[1])
+            return replace(result, quality=quality)
 
-        measure("pruned", pruned)
+        pruned = measure("pruned", pruned)
         if settings.retrain_epochs:
             lr = settings.retrain_lr if settings.retrain_opt == "sgd" else None
             schedule = retraining_schedule(settings.retrain_epochs, settings.retrain_time, lr)
@@ -100,7 +101,7 @@ class Sweep:
                 pruned, self.train, self.calibration, schedule, checkpoint=checkpoint
             )
             self.tell(f"{name}: {pruned.retraining}")
-            measure("retrained", pruned)
+            pruned = measure("retrained", pruned)
         _write(pruned, folder / "pruned")
         if settings.portable and is_leader():
             pruned.save_pretrained(folder / "pretrained")
@@ -109,7 +110,7 @@ class Sweep:
         tiny, refusal = self._quantize(pruned, name) if settings.precisions else (None, None)
         if tiny:
             write_sensitivities(folder, tiny.sensitivities)
-            measure("quantized", tiny)
+            tiny = measure("quantized", tiny)
             _write(tiny, folder / "quantized")
         graph = ranked_layers(self.pruning.planner(budget))
         break_down(graph, pruned.cut, self.measuring.original_costs, in_float, costs[-1]).write(
@@ -151,27 +152,13 @@ class Sweep:
             )
 
     def _start_record(self, sources: Mapping[str, str]) -> Record:
-        analysis, costs = self.pruning.analysis, self.measuring.original_costs
-        quality = self._quality("original", analysis.model)
-        return Record(
-            network=sources["network"],
-            weights=sources["weights"],
-            data=sources["data"],
-            scorer=sources["scorer"],
-            machine=describe_machine(device_of(analysis.model)),
-            timing=f"median per sample at batch {self.settings.latency_batch}, and the distance "
-            "between the quartiles; CPU: ONNX Runtime on one thread; GPU: PyTorch"
-            + describe_sizes_timed(self.measuring.typical.example, analysis.signature.example),
-            energy_model=costs.hardware,
-            uncounted=costs.uncounted,
-            original=stage_of(quality, costs, analysis.coupling.count),
-            task=analysis.task.name,
-            measure=quality.name,
+        return self.measuring.record(
+            sources, self._quality("original", self.pruning.analysis.model)
         )
 
-    def _quality(self, label: str, model: nn.Module) -> Measurement:
+    def _quality(self, label: str, model: nn.Module) -> Comparison:
         quality = self.measuring.quality(model, label)
-        self.tell(f"{label}: {describe_quality(quality)}")
+        self.tell(f"{label}: {describe_quality(quality.measurement)}")
         return quality
 
 

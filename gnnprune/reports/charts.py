@@ -8,6 +8,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from gnnprune.reports.record import Record
+from gnnprune.reports.search import COST_UNITS, Search
 
 _COLOURS = {
     "original": "#555555",
@@ -15,7 +16,15 @@ _COLOURS = {
     "retrained": "#0072b2",
     "quantized": "#009e73",
 }
-_PINNED = "#c8c8c8"
+_CANDIDATES = {
+    "original": ("s", "#555555"),
+    "plain 8 bits": ("D", "#0072b2"),
+    "chosen": ("o", "#009e73"),
+    "within": ("o", "#009e73"),
+    "too far": ("o", "#e69f00"),
+    "too far, no file": ("o", "#e69f00"),
+}
+_PINNED, _BUDGET = "#c8c8c8", "#d55e00"
 _WIDEST_LINEAR = 25
 
 
@@ -41,6 +50,49 @@ def accuracy_against_costs(record: Record) -> Figure:
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )
+    return figure
+
+
+def quality_against_cost(search: Search) -> Figure:
+    """A line runs from each candidate to its bound. The numbers are the rows of the table."""
+    (unit, size), original = COST_UNITS[search.minimize], search.tried[0].quality
+    assert original
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes = figure.subplots()
+
+    def after(drop: float) -> float:
+        change = drop if original.in_percent else drop * abs(original.before) / 100
+        return original.before - change * (1 if original.higher_is_better else -1)
+
+    axes.axhline(after(search.max_drop), color=_BUDGET, linestyle="--", linewidth=1, label="budget")
+    for place, x in enumerate(search.tried):
+        if x.quality and x.cost is not None:
+            kind = x.name if place < 2 else search.verdict(place)
+            marker, colour = _CANDIDATES[kind]
+            point = x.cost / size, x.quality.after
+            face = colour if x.exported else "white"
+            axes.plot(*point, marker, color=colour, markerfacecolor=face, label=kind)
+            if x.bound is not None:
+                axes.vlines(point[0], point[1], after(x.bound), color=colour, alpha=0.5)
+            if place == search.chosen:
+                axes.plot(
+                    *point,
+                    "o",
+                    markersize=15,
+                    color=_CANDIDATES["chosen"][1],
+                    fillstyle="none",
+                    label="chosen",
+                )
+            axes.annotate(str(place), point, (8, 5), textcoords="offset points", fontsize=8)
+    axes.set_xlabel(f"{search.minimize.capitalize()}, {unit}")
+    axes.set_ylabel(f"Validation {original.name}{', %' * original.in_percent}")
+    axes.margins(y=0.12)
+    _scale_costs(axes)
+    axes.grid(color="#e8e8e8")
+    axes.spines[["top", "right"]].set_visible(False)
+    handles, labels = axes.get_legend_handles_labels()
+    once = dict(zip(labels, handles, strict=True))
+    figure.legend(once.values(), once, loc="outside right upper", frameon=False)
     return figure
 
 

@@ -59,10 +59,11 @@ def write_sweep(folder: Path, record: Record) -> None:
     for run in sorted(finished, key=lambda run: -run.budget.kept_fraction):
         stages = {
             "original": record.original,
-            "pruned": run.stages.get("retrained", run.stages["pruned"]),
+            "pruned": run.stages.get("retrained", run.stages.get("pruned")),
             "quantized": run.stages.get("quantized"),
         }
+        kept = run.search.best.kept if run.search else run.budget.kept_fraction
         for chart, figure in charts.items():
             values = {line: getattr(stage, figure, None) for line, stage in stages.items()}
             if measured := {line: v for line, v in values.items() if v is not None}:
-                curves.add(chart, 100 * (1 - run.budget.kept_fraction), measured)
+                curves.add(chart, 100 * (1 - kept), measured)

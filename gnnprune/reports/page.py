@@ -2,13 +2,19 @@
 
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from gnnprune.reports.breakdown import BREAKDOWN_FILE, Breakdown
-from gnnprune.reports.charts import accuracy_against_costs, inline_svg, rank_colour
+from gnnprune.reports.charts import (
+    accuracy_against_costs,
+    inline_svg,
+    quality_against_cost,
+    rank_colour,
+)
 from gnnprune.reports.record import Record
+from gnnprune.reports.search import Search
 from gnnprune.reports.table import remarks, sources
-from trainloop import write_text
+from trainloop import Comparison, write_text
 
 REPORT_FILE = "report.html"
 
@@ -18,6 +24,29 @@ def write_report(folder: Path, record: Record, command: str) -> None:
     breakdowns = {
         n: Breakdown.read(folder / n) for n in folders if (folder / n / BREAKDOWN_FILE).exists()
     }
+    page = _template("report.html").render(
+        record=record,
+        remarks=remarks(record),
+        chart=inline_svg(accuracy_against_costs(record)),
+        breakdowns=breakdowns,
+        pins=dict.fromkeys(pin for breakdown in breakdowns.values() for pin in breakdown.pins),
+        searches=[run.search for run in record.runs if run.search],
+        command=command,
+        sources=sources(record),
+    )
+    write_text(folder / REPORT_FILE, page)
+
+
+def describe_result(
+    quality: Comparison | None, details: str, search: Search | None, *, whole_page: bool
+) -> str:
+    """A result as a page, or as a fragment for a notebook, whose styles it then leaves alone."""
+    return _template("result.html").render(
+        quality=quality, details=details, search=search, whole_page=whole_page
+    )
+
+
+def _template(name: str) -> Template:
     templates = Environment(
         loader=PackageLoader("gnnprune.reports"),
         autoescape=True,
@@ -26,16 +55,8 @@ def write_report(folder: Path, record: Record, command: str) -> None:
         lstrip_blocks=True,
     )
     templates.filters.update(number=_number, share=_share, rank_colour=rank_colour)
-    page = templates.get_template("report.html").render(
-        record=record,
-        remarks=remarks(record),
-        chart=inline_svg(accuracy_against_costs(record)),
-        breakdowns=breakdowns,
-        pins=dict.fromkeys(pin for breakdown in breakdowns.values() for pin in breakdown.pins),
-        command=command,
-        sources=sources(record),
-    )
-    write_text(folder / REPORT_FILE, page)
+    templates.filters["chart"] = lambda search: inline_svg(quality_against_cost(search))
+    return templates.get_template(name)
 
 
 def _share(fraction: float) -> str:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gnnprune.reports.search import Search
 from gnnprune.reports.text import unit_of
 from pruning import Budget
 from trainloop import read_json, reading, write_json
@@ -43,7 +44,8 @@ class BudgetRun:
 
     For time or energy, `achieved` is the fraction of the original's, and `basis` says how that
     is known. `branches` counts the residual ones that went. If retraining `kept_start`, it found
-    nothing better than the pruned network.
+    nothing better than the pruned network. Under a budget of `drop`, the one stage is what the
+    `search` chose.
     """
 
     budget: Budget
@@ -54,6 +56,7 @@ class BudgetRun:
     basis: str | None = None
     branches: int = 0
     kept_start: bool = False
+    search: Search | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,8 @@ class Record:
         return {title: cost for title, cost in COSTS.items() if getattr(self.original, cost[0])}
 
     def write(self, folder: Path) -> None:
-        write_json(folder / RESULTS_FILE, asdict(self))
+        runs = [asdict(run) | {"search": run.search and run.search.to_json()} for run in self.runs]
+        write_json(folder / RESULTS_FILE, asdict(self) | {"runs": runs})
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
@@ -95,6 +99,7 @@ class Record:
                     **{
                         **run,
                         "budget": Budget(**run["budget"]),
+                        "search": run.get("search") and Search.from_json(run["search"]),
                         "stages": {name: Stage(**stage) for name, stage in run["stages"].items()},
                     }
                 )

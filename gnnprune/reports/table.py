@@ -29,7 +29,8 @@ def closing_table(record: Record) -> str:
         stages |= {f"{run.folder} {name}": stage for name, stage in run.stages.items()}
     rows = [[name, *(show(stage) for show in columns.values())] for name, stage in stages.items()]
     facts = (f"{name + ':':9}{text}" for name, text in sources(record).items())
-    return "\n".join([align([["", *columns], *rows]), *remarks(record), "", *facts])
+    searches = (f"{run.search}\n" for run in record.runs if run.search)
+    return "\n".join([*searches, align([["", *columns], *rows]), *remarks(record), "", *facts])
 
 
 def sources(record: Record) -> dict[str, str]:

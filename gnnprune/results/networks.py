@@ -1,34 +1,50 @@
-"""What `prune`, `retrain`, `quantize` and `open` return."""
+"""What `prune`, `retrain`, `quantize`, `compress` and `open` return."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from gnnprune.portable.stock import save_pretrained
+from gnnprune.reports.page import describe_result
+from gnnprune.reports.search import Candidate, Search
 from gnnprune.reports.text import align, describe_parts
 from gnnprune.results.saved import RECIPE_FILE, Origin, describe_sizes, load, save_model
 from graphs import Part, Signature, export_onnx
 from pruning import Instruments, PruningReport, Verdict
 from quant import BitReport, EnergyLimit, QuantizedNetwork, Sensitivities
-from trainloop import TASKS, InputError, Outputs, Task, count_parameters, read_json, reading
+from trainloop import (
+    TASKS,
+    Comparison,
+    InputError,
+    Outputs,
+    Task,
+    Validation,
+    count_parameters,
+    read_json,
+    reading,
+    write_text,
+)
 
 _STEPS = {"pruning": "pruned", "quantization": "quantized"}
 
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """A network that can be saved and exported. Both read `model`'s current weights."""
+    """A network that can be saved and exported. Both read `model`'s current weights, while
+    `quality` is of the weights that it was made with."""
 
     model: nn.Module
     signature: Signature
     origin: Origin
+    quality: Comparison | None = field(default=None, kw_only=True)
 
     def save(self, folder: str | Path) -> None:
         """Write `model.safetensors` and `recipe.json`, which `gnnprune.load` reads."""
         recipe = {**asdict(self.origin), "inputs": self.signature.to_json(), **self._details()}
+        recipe["quality"] = self.quality and self.quality.to_json()
         save_model(Path(folder), self.model, recipe)
 
     def save_pretrained(self, folder: str | Path) -> None:
@@ -46,6 +62,22 @@ class Result:
         }
         export_onnx(self.model, self.signature, Path(path), metadata, check=check)
 
+    def write_report(self, path: str | Path) -> None:
+        """Write one HTML page, with no script and nothing to fetch."""
+        write_text(Path(path), self._html(whole_page=True))
+
+    def _repr_html_(self) -> str:
+        return self._html(whole_page=False)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(filter(None, [str(self.quality or ""), self._describe()]))
+
+    def _describe(self) -> str:
+        return f"The original {type(self.model).__name__}, unchanged"
+
+    def _html(self, *, whole_page: bool) -> str:
+        return describe_result(self.quality, self._describe(), None, whole_page=whole_page)
+
     def _details(self) -> dict[str, Any]:
         return describe_sizes(self.model)
 
@@ -58,7 +90,8 @@ class Pruned(Result):
     `precisions` and `energy` are what its budget expects of `quantize`, and `instruments` are what
     it was measured with. After a portable cut, `config_changes` gives each field of the config
     that changed, before and after. `retraining` says what the last `retrain` did. It judges on
-    samples whose fingerprints are not among those `fitted` by refit.
+    samples whose fingerprints are not among those `fitted` by refit. Later stages measure their
+    quality on the same `validation`.
     """
 
     cut: PruningReport
@@ -72,6 +105,7 @@ class Pruned(Result):
     config_changes: dict[str, tuple[int, int]] | None = None
     fitted: frozenset[bytes] = frozenset()
     retraining: Verdict | None = None
+    validation: Validation | None = None
 
     @property
     def achieved(self) -> float | None:
@@ -80,9 +114,9 @@ class Pruned(Result):
         return self.cut.choice.achieved
 
     def _details(self) -> dict[str, Any]:
-        return super()._details() | _describe(self.cut, self.task)
+        return super()._details() | _provenance(self.cut, self.task)
 
-    def __repr__(self) -> str:
+    def _describe(self) -> str:
         cut = self.cut
         totals = [
             [name, f"{before:,}", f"{after:,}", f"{after / max(before, 1):.1%}"]
@@ -158,9 +192,9 @@ class Quantized(Result):
         return self.cut.choice.achieved if self.cut else None
 
     def _details(self) -> dict[str, Any]:
-        return self.sizes | _describe(self.cut, self.task)
+        return self.sizes | _provenance(self.cut, self.task)
 
-    def __repr__(self) -> str:
+    def _describe(self) -> str:
         report, found = self.quantization, self.sensitivities
         trials = {layer.layer: layer.outcomes for layer in found.layers}
         rows = [["layer", "weights", "weight bits", "input bits", "rise in loss"]]
@@ -178,6 +212,34 @@ class Quantized(Result):
 
 
 @dataclass(frozen=True, repr=False)
+class Compressed(Result):
+    """The `search`'s choice. It is `made` by the stages: a `Quantized`, a `Pruned`, or a plain
+    result that holds a copy of the original. `quality` is its file's."""
+
+    search: Search
+    made: Result
+
+    @property
+    def tried(self) -> tuple[Candidate, ...]:
+        return self.search.tried
+
+    @property
+    def cut(self) -> PruningReport | None:
+        return self.made.cut if isinstance(self.made, Pruned | Quantized) else None
+
+    def _details(self) -> dict[str, Any]:
+        return self.made._details() | {"search": self.search.to_json()}
+
+    def _describe(self) -> str:
+        return str(self.search)
+
+    def _html(self, *, whole_page: bool) -> str:
+        return describe_result(
+            self.quality, self.made._describe(), self.search, whole_page=whole_page
+        )
+
+
+@dataclass(frozen=True, repr=False)
 class Opened(Result):
     """A saved result, read again. `details` are what its recipe says of how it was made."""
 
@@ -191,7 +253,11 @@ class Opened(Result):
         quantized = isinstance(self.model, QuantizedNetwork)
         return self.details | ({} if quantized else super()._details())
 
-    def __repr__(self) -> str:
+    def _html(self, *, whole_page: bool) -> str:
+        search = Search.from_json(self.details["search"]) if "search" in self.details else None
+        return describe_result(self.quality, self._describe(), search, whole_page=whole_page)
+
+    def _describe(self) -> str:
         steps = [step for key, step in _STEPS.items() if key in self.details]
         if isinstance(self.model, QuantizedNetwork):
             return f"A saved network, {' and '.join(steps)}"
@@ -205,8 +271,10 @@ def open_result(folder: str | Path, model: nn.Module | None = None) -> Opened:
     recipe = read_json(path)
     with reading(path):
         signature, origin = Signature.from_json(recipe["inputs"]), Origin.from_json(recipe)
-    rewritten = {"format", "inputs", *asdict(origin)}
-    return Opened(network, signature, origin, {k: recipe[k] for k in recipe if k not in rewritten})
+        quality = Comparison.from_json(recipe["quality"]) if recipe.get("quality") else None
+    rewritten = {"format", "inputs", "quality", *asdict(origin)}
+    details = {key: recipe[key] for key in recipe if key not in rewritten}
+    return Opened(network, signature, origin, details, quality=quality)
 
 
 def is_settled(task: Task) -> bool:
@@ -224,13 +292,14 @@ def float_module(source: object) -> nn.Module:
     return model
 
 
-def _describe(cut: PruningReport | None, task: Task | None) -> dict[str, Any]:
+def _provenance(cut: PruningReport | None, task: Task | None) -> dict[str, Any]:
     details: dict[str, Any] = {}
     if task and type(task) in TASKS.values() and is_settled(task):
         details["task"] = task.name
     if cut:
         details["pruning"] = {
             "budget": asdict(cut.budget),
+            "channels": cut.channels,
             "kept": {layer.layer: layer.kept for layer in cut.layers},
             "pinned": [asdict(pin) for pin in cut.pins],
         }

@@ -22,7 +22,9 @@ from gnnprune.settings.common import (
 )
 from gnnprune.settings.costs import KitSettings, ProfileSettings
 from gnnprune.settings.evaluation import (
+    AIM_NAMES,
     BUDGETS,
+    DEFAULT_TIME_LIMIT,
     ENERGY_PRECISIONS,
     LATENCY_PRECISIONS,
     EvaluateSettings,
@@ -45,12 +47,14 @@ from gnnprune.settings.training import (
 )
 
 __all__ = [
+    "AIM_NAMES",
     "BUDGETS",
     "DEFAULT_CALIBRATION",
     "DEFAULT_DATA",
     "DEFAULT_NET",
     "DEFAULT_ORIGINAL_EPOCHS",
     "DEFAULT_SOURCE",
+    "DEFAULT_TIME_LIMIT",
     "DEFAULT_WINDOW",
     "ENERGY_PRECISIONS",
     "HUB_PREFIX",

@@ -21,14 +21,21 @@ from gnnprune.settings.quantization import QuantizationSettings, parse_precision
 LATENCY_PRECISIONS = (8,)
 ENERGY_PRECISIONS = (8, 4, 3, 2)
 SGD_SETTINGS = ("retrain_lr", "retrain_decay")
+AIM_NAMES = ("latency", "size", "energy")
+DEFAULT_TIME_LIMIT = 1800.0
+_SEARCH_SETTINGS = ("minimize", "time_limit")
+# The search chooses these itself, or cannot judge their result as a file.
+_NOT_FOR_A_SEARCH = (
+    *("compression", "ip_budget", "layer_activations", "qat_epochs", "bit_sparsity", "portable"),
+    *("retrain_epochs", "retrain_time", *SGD_SETTINGS),
+)
 DEFAULT_SWEEP = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 
 
 def _budget(help: str, valid: Range, precisions: tuple[int, ...] = (), **more: Any) -> Any:
     """The flag `--max-KIND` of a `pruning.Budget`, and the `precisions` that suit it, if any."""
-    return option(
-        (), help, valid, nargs="+", type=float, metavar="FRACTION", budget=precisions, **more
-    )
+    shown: dict[str, Any] = {"nargs": "+", "metavar": "FRACTION", **more}
+    return option((), help, valid, type=float, budget=precisions, **shown)
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,28 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
         "use at most this fraction of the energy, by cutting and quantizing together",
         KEPT,
         ENERGY_PRECISIONS,
+    )
+    max_drop: tuple[float, ...] = _budget(
+        "search for the best file that loses at most this much quality: in points for a measure in "
+        "percent, and else in percent of the original's value",
+        NOT_NEGATIVE,
+        LATENCY_PRECISIONS,
+        kw_only=True,
+        nargs=1,
+        metavar="DROP",
+    )
+    minimize: str = option(
+        AIM_NAMES[0],
+        f"what --max-drop lowers: {', '.join(AIM_NAMES)}",
+        one_of(*AIM_NAMES),
+        kw_only=True,
+    )
+    time_limit: float = option(
+        DEFAULT_TIME_LIMIT,
+        "the most time for --max-drop",
+        POSITIVE,
+        kw_only=True,
+        metavar="SECONDS",
     )
     latency_table: str | None = option(
         None, "times from another machine, which `gnnprune kit` measures there", metavar="FILE"
@@ -132,6 +161,23 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
         if not self.precisions and (self.compression or self.overrides or self.training_epochs):
             raise SettingsError(
                 "With --precisions none, no other option of quantization has a use."
+            )
+        self._check_search()
+
+    def _check_search(self) -> None:
+        defaults = {x.name: x.default for x in fields(self)}
+        misplaced = _NOT_FOR_A_SEARCH if self.max_drop else _SEARCH_SETTINGS
+        changed = [name for name in misplaced if getattr(self, name) != defaults[name]]
+        if changed and not self.max_drop:
+            raise SettingsError(f"{flag(changed[0])} has a use only with --max-drop.")
+        changed += ["precisions"] * (self.precisions != LATENCY_PRECISIONS)
+        changed += ["runtime"] * (self.runtime == "torch") + ["retrain_opt"] * (
+            self.retrain_opt == "sgd"
+        )
+        if changed and self.max_drop:
+            raise SettingsError(
+                f"{flag(changed[0])} does not go with --max-drop, which chooses the cut, the "
+                "retraining and the bits, and judges them in ONNX Runtime."
             )
 
     @property

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_structure
 
-from graphs.export.conversion import convert, input_names, save
+from graphs.export.conversion import convert, save
+from graphs.export.running import run_session
 from graphs.ir.module import ProgramModule
 from graphs.ir.program import Ref
 from graphs.ir.signature import Signature
@@ -38,7 +39,7 @@ def find_mismatch(path: Path, network: nn.Module, signature: Signature) -> tuple
             continue
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in batch.inputs)
         try:
-            actual = _run(session, batch)
+            actual = run_session(session, batch)
         except Exception as error:  # As above.
             return batch, f"on inputs of shape {shapes} it fails: {explain(error)}"
         for index, off in _errors(actual, tensors_in(output), network, batch, task):
@@ -69,7 +70,7 @@ def first_to_differ(network: nn.Module, signature: Signature, batch: Batch) -> s
         )
         with tempfile.TemporaryDirectory() as folder:
             save(convert(exported, signature, ""), path := Path(folder) / "values.onnx")
-            actual = _run(_open(path), batch)
+            actual = run_session(_open(path), batch)
     except Exception:  # The caller reports the mismatch itself, with or without its place.
         return ""
     expected = tensors_in(output_if_it_runs(module, batch))
@@ -125,9 +126,3 @@ def _open(path: Path) -> onnxruntime.InferenceSession:
     # Without it, weights that fill all 8 bits saturate on some CPUs, which is no fault of the file.
     options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-
-
-def _run(session: onnxruntime.InferenceSession, batch: Batch) -> list[Tensor]:
-    given = dict(zip(input_names(batch), batch.inputs, strict=True))
-    feed = {x.name: given[x.name].cpu().numpy() for x in session.get_inputs()}
-    return [torch.as_tensor(values) for values in session.run(None, feed)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from onnxscript import ir
 from torch import nn
@@ -16,6 +17,7 @@ from trainloop import Batch, InputError, explain, feed_copy, tensors_in
 OPSET = 21
 # A protocol buffer holds less than 2 GiB, and the graph needs some of that.
 LARGEST_INLINE_BYTES = 2_000_000_000
+_FEWEST_PACKED = 512
 
 
 def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
@@ -48,6 +50,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
         # Stack traces: they are bulky, and name the folders of the exporting machine.
         node.metadata_props.clear()
     _separate_zero_points(exported.model.graph)
+    _pack_narrow_weights(exported.model.graph)
     return exported.model
 
 
@@ -94,3 +97,24 @@ def _separate_zero_points(graph: ir.Graph) -> None:
                 graph.register_initializer(own)
                 node.replace_input_with(2, own)
             taken.add(stored[2])
+
+
+def _pack_narrow_weights(graph: ir.Graph) -> None:
+    """Store codes that fit 4 bits as INT4, behind a Cast. ONNX Runtime widens them as it loads, and
+    so still finds its 8-bit kernels. A file with signed activations is for TensorRT, and stays."""
+    rounded = (node.inputs[-1] for node in graph if node.op_type == "QuantizeLinear")
+    if any(zero is not None and zero.dtype == ir.DataType.INT8 for zero in rounded):
+        return
+    for node in list(graph):
+        codes = node.inputs[0] if node.op_type == "DequantizeLinear" else None
+        if codes is None or not codes.is_initializer() or codes.const_value is None:
+            continue
+        values, name = codes.const_value.numpy(), f"{codes.name}:int4"
+        is_narrow = values.dtype == np.int8 and -8 <= values.min() <= values.max() <= 7
+        if is_narrow and values.size >= _FEWEST_PACKED:
+            narrow = ir.tensor(values.astype(ir.DataType.INT4.numpy()), name=name)
+            graph.register_initializer(packed := ir.val(name, const_value=narrow))
+            first = min((use.node for use in codes.uses()), key=graph.index)
+            graph.insert_before(first, cast := ir.node("Cast", [packed], {"to": ir.DataType.INT8}))
+            codes.replace_all_uses_with(cast.outputs[0])
+            del graph.initializers[str(codes.name)]

@@ -1,8 +1,9 @@
 """What the calibration sample shows about each channel set."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from graphs.channels.coupling import Coupling, Site, collect
 from graphs.channels.gating import gated_sites, operand_of, run_gated
 from graphs.importance.moments import Moments
 from graphs.importance.shrinkage import FOLDS, shrink
+from graphs.ir.kinds import MATRIX_PRODUCTS
 from graphs.ir.padding import holds_flattened_samples, real_rows
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import run
@@ -54,14 +56,17 @@ def measure_channels(
     sample: Sequence[Batch],
     loss: Loss | None = None,
     task: Task | None = None,
+    *,
+    bfloat16: bool = False,
 ) -> ChannelStatistics:
     """One and a half passes, forward and backward, over the sample. Uses torch's seed.
 
     The Fisher information is that of `loss` if there is one, and else of the task's distance.
+    With `bfloat16`, matrices are multiplied in that, whose noise is far below the sample's.
     """
     moments = {site.op: Moments(site) for site in coupling.readers if site.is_prunable}
     task = task or task_of_output(run(program, sample[0]), sample[0].target)
-    probe = _Probe(program, coupling, moments, loss, task)
+    probe = _Probe(program, coupling, moments, loss, task, bfloat16)
     first_half = sample[: math.ceil(len(sample) / 2)]
     first = probe.fisher(track(first_half, "measuring channels"), with_residuals=False)[0]
 
@@ -91,7 +96,9 @@ class _Probe:
         moments: dict[Op, Moments],
         loss: Loss | None,
         task: Task,
+        bfloat16: bool,
     ) -> None:
+        self.bfloat16 = bfloat16
         self.program, self.moments, self.loss, self.task = program, moments, loss, task
         self.count, self.sites = coupling.count, gated_sites(coupling)
         # Refit cannot change an output layer whose weight is the embedding table.
@@ -122,8 +129,13 @@ class _Probe:
         gates: list[tuple[Site, Tensor, tuple[int, ...]]] = []
 
         def attach_gates(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if self.bfloat16 and op.kind in MATRIX_PRODUCTS:
+                return gated(op, replace(op, target=partial(_in_bfloat16, op.target)), args, kwargs)
+            return gated(op, op, args, kwargs)
+
+        def gated(op: Op, called: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if op.name not in self.sites:
-                return op.target(*args, **kwargs)
+                return called.target(*args, **kwargs)
             placed = []
             for site in self.sites[op.name]:
                 x = operand_of(site, op, args)
@@ -140,7 +152,7 @@ class _Probe:
                     self.program, batch, site.operand, site.axis, args[0].movedim(site.axis, -1)
                 )
                 self.moments[op].add(args[0].detach(), real)
-            return run_gated(op, args, kwargs, placed)
+            return run_gated(called, args, kwargs, placed)
 
         output = run(self.program, batch, attach_gates)
         total = torch.zeros(2, len(batch), self.count)
@@ -174,6 +186,10 @@ class _Probe:
         if site.axis and holds_flattened_samples(self.program, site.operand):
             shape[0] = samples
         return x.new_ones(shape, requires_grad=True)
+
+
+def _in_bfloat16(product: Callable[..., Tensor], *operands: Tensor | None) -> Tensor:
+    return product(*(x if x is None else x.bfloat16() for x in operands)).float()
 
 
 def _for_each_row(gate: Tensor, site: Site, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Samples that neither refit nor retraining fits, so that they can judge both."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,9 +31,13 @@ def fingerprints(batch: Batch, task: Task) -> list[bytes]:
     return [hashed.digest() for hashed in hashes]
 
 
+def all_fingerprints(batches: Iterable[Batch], task: Task) -> list[bytes]:
+    return [one for batch in batches for one in fingerprints(batch, task)]
+
+
 def fitted_in(sample: Sequence[Batch], task: Task) -> frozenset[bytes]:
     """The fingerprints of what refit fits."""
-    prints = [one for batch in sample for one in fingerprints(batch, task)]
+    prints = all_fingerprints(sample, task)
     held_out = is_held_out(torch.arange(len(prints))).tolist()
     return frozenset(one for one, held in zip(prints, held_out, strict=True) if not held)
 

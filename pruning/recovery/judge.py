@@ -1,6 +1,7 @@
 """Keeping the best state of a retraining run, which may be its start."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from trainloop import Batch, agreed, in_mode, read_tensors, reading, seeded, write_tensors
+
+_BLENDS = (0.7, 0.45, 0.25)
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,28 @@ class Judge:
                     write_tensors(self._path, "checkpoint", self._best, loss=loss)
         elif last and not self.verdict.kept_start:
             self._network.load_state_dict(self._best)
+
+    @torch.no_grad()
+    def draw_back(self, start: nn.Module) -> None:
+        """After the last look, go back towards the `start` for as long as that lowers the loss.
+
+        With a share a of the change, its gain falls with a, and the harm of its noise with a^2.
+        """
+        state, origin = self._network.state_dict(), start.state_dict()
+        end = {name: x.clone() for name, x in state.items() if x.is_floating_point()}
+
+        def blend(share: float) -> None:
+            for name, x in end.items():
+                state[name].copy_(origin[name].to(x).lerp(x, share))
+
+        best, least = 1.0, math.inf if self.verdict.kept_start else self.verdict.after
+        for share in _BLENDS:
+            blend(share)
+            if not (loss := self._measure()) < least:
+                break
+            best, least = share, loss
+        blend(best)
+        self.verdict = replace(self.verdict, after=min(least, self.verdict.after))
 
     @torch.no_grad()
     def _measure(self) -> float:

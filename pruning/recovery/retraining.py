@@ -1,5 +1,6 @@
 """Retraining a pruned network, with the original as its teacher."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,14 +36,17 @@ from trainloop import (
     seeded,
     working_copy,
 )
+from trainloop.ranks import total
 
 _POLYAK_RATE = 1.5
 _TAP_EMPHASIS = 5.0
+# With fewer samples for each weight, the noise of the steps erases what no sample can teach again.
+_AMPLE_SAMPLES = 2e-3
 # A few large steps only shake a refitted network out of its fit.
 _LEAST_WARM_UP, _LEAST_SOAP_WARM_UP = 100, 20
 _LARGEST_GRADIENT = 25.0
 _REBASING_BATCHES = 4
-_LOOKS = 4
+_LOOKS, _LAST_LOOKS = 4, 3
 # Below these, the timer's noise would choose the arithmetic.
 _SLOW_STEP_SECONDS, _WORTHWHILE_SPEED_UP = 0.2, 1.25
 
@@ -109,12 +113,13 @@ def retrain(
 
     schedule = replace(
         schedule,
+        lr=schedule.lr * (_boldness(student, batches) if matches else 1),
         mixed_precision=agreed(lambda: _is_faster_in_bfloat16(lesson, batches)),
         least_warm_up=_LEAST_SOAP_WARM_UP if matches else _LEAST_WARM_UP,
         largest_gradient=None if matches else _LARGEST_GRADIENT,
     )
     if limit := schedule.seconds:
-        spent = time.monotonic() - start + (judge.seconds if judge else 0)
+        spent = time.monotonic() - start + (_LAST_LOOKS * judge.seconds if judge else 0)
         schedule = replace(schedule, seconds=agreed(lambda: max(limit - spent, 1e-3)))
     fit(
         student,
@@ -129,6 +134,8 @@ def retrain(
     )
     if judge:
         judge.look(last=True)
+    if judge and matches:
+        judge.draw_back(model)
     best = model if judge and judge.verdict.kept_start else student.released()
     return match_state(working_copy(best), model)
 
@@ -194,6 +201,14 @@ def _lesson(
     for network in (student, teacher):
         prefer_channels_last(network, example)
     return Distillation(student, teacher, parts, taps, loss, task)
+
+
+def _boldness(student: nn.Module, batches: EpochBatches) -> float:
+    """The share of the rate that the amount of data can bear."""
+    weights = sum(x.numel() for x in student.parameters() if x.requires_grad)
+    with seeded(0):
+        size = total(torch.tensor(len(next(filter(len, batches), [0]))))
+    return min(1.0, math.sqrt(len(batches) * int(size) / weights / _AMPLE_SAMPLES))
 
 
 def _is_faster_in_bfloat16(lesson: Distillation, batches: EpochBatches) -> bool:

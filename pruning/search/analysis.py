@@ -29,8 +29,10 @@ from trainloop import (
     Loss,
     Outputs,
     Task,
+    device_of,
     find_task,
     first_samples,
+    has_fast_bfloat16,
     seeded,
     working_copy,
 )
@@ -64,8 +66,12 @@ class Analysis:
 
     @cached_property
     def statistics(self) -> ChannelStatistics:
+        is_costly = self.cost("macs").total * sum(map(len, self.scored)) > _SCORING_MACS / 5
+        bfloat16 = is_costly and has_fast_bfloat16(device_of(self.model))
         with seeded(self.seed):
-            found = measure_channels(self.program, self.coupling, self.scored, self.loss, self.task)
+            found = measure_channels(
+                self.program, self.coupling, self.scored, self.loss, self.task, bfloat16=bfloat16
+            )
         return found if self.refits else replace(found, residual_fisher=found.fisher)
 
     @cached_property

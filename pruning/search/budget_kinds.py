@@ -3,7 +3,9 @@
 A new kind is a subclass of `Budget` here, and a flag in `gnnprune/settings/evaluation.py`.
 """
 
+import math
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +18,7 @@ from pruning.search.choice import Choice
 from pruning.search.energy_search import EnergySearch
 from pruning.search.instruments import Instruments
 from pruning.search.planning import Planner
-from trainloop import Batch
+from trainloop import Batch, InputError
 
 
 class ChannelBudget(Budget):
@@ -115,3 +117,27 @@ class EnergyBudget(Budget):
         if instruments.precisions:
             return None
         return instruments.energy_pj(model, sample) / instruments.energy_pj(original, sample)
+
+
+class DropBudget(Budget):
+    """Its `value` is the quality that may be lost. A search over the other kinds meets it."""
+
+    name, keyword, unit = "drop", "max_drop", "quality"
+
+    def __post_init__(self) -> None:
+        is_number = isinstance(self.value, Real) and not isinstance(self.value, bool)
+        if not (is_number and 0 <= self.value < math.inf):
+            raise InputError(
+                "max_drop= is 0 or more, in points for a measure in percent, and else in percent "
+                f"of the original's value. It cannot be {self.value!r}."
+            )
+
+    @property
+    def kept_fraction(self) -> float:
+        return 1.0
+
+    def check(self, planner: Planner, instruments: Instruments) -> None:
+        raise InputError("prune does not search. Call gnnprune.compress(model, data, max_drop=).")
+
+    def __str__(self) -> str:
+        return f"losing at most {self.value:g} in {self.unit}"

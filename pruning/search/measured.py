@@ -20,7 +20,9 @@ def latency_terms(table: LatencyTable, program: Program, coupling: Coupling) -> 
     """Weighted layers take their times from the table, and the rest share what is left."""
     layers, others = [], []
     for op in program.ops:
-        if (probe := Probe.of(op, program, table.batch)) and (layout := weight_layout(op, program)):
+        if (probe := Probe.of(op, program, table.batch, table.integer)) and (
+            layout := weight_layout(op, program)
+        ):
             names = (op.args[0].name, op.name)
             axes = tuple(_sets_on(name, layout.channel_axis, program, coupling) for name in names)
             layers.append(Term(op.name, axes, table.cost_of(probe)))

@@ -58,6 +58,7 @@ class ClassScores(Task):
 
     temperature: ClassVar[float] = DISTILLATION_TEMPERATURE
     hidden_weight: ClassVar[float] = 300.0
+    answer_score: ClassVar[float] = 100.0
 
     output: int = 0
     axis: int = -1
@@ -128,6 +129,18 @@ class ClassScores(Task):
             100 * sum(tally.correct for tally in observations) / positions,
             sum(tally.loss for tally in observations) / positions,
         )
+
+    def sample_scores(self, output: Any, reference: Any, batch: Batch) -> Tensor:
+        logits = self.logits(output)
+        if (labels := self.labels(logits, batch)) is None:
+            labels, counts = self.logits(reference).argmax(-1), self.positions(logits, batch)
+            labels = labels if counts is None else labels.masked_fill(~counts, IGNORED)
+        known = (labels := labels.to(logits.device)) != IGNORED
+        scores = torch.where(known, self._scores(logits, labels), 0)
+        return torch.stack([scores, known], -1).reshape(len(logits), -1, 2).sum(1)
+
+    def _scores(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return self.answer_score * (logits.argmax(-1) == labels)
 
     def _rows(self, output: Any, batch: Batch) -> Tensor:
         logits = self.logits(output)
@@ -225,6 +238,9 @@ class LanguageModel(ClassScores):
 
     name: ClassVar[str] = "language-model"
     temperature: ClassVar[float] = 1.0
+    higher_is_better: ClassVar[bool] = False
+    in_percent: ClassVar[bool] = False
+    answer_score: ClassVar[float] = 0.0
 
     tokens: Lookup | None = None
 
@@ -268,6 +284,12 @@ class LanguageModel(ClassScores):
         found = super().summarise(observations)
         perplexity = float(torch.tensor(found.loss, dtype=torch.float64).exp())
         return Measurement("perplexity", perplexity, found.loss, {found.name: found.value})
+
+    def slope(self, value: float, mean_score: float) -> float:
+        return value
+
+    def _scores(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return logits.logsumexp(-1) - logits.gather(-1, labels.clamp_min(0)[..., None])[..., 0]
 
     def _given_or_inputs(self, batch: Batch) -> Tensor:
         assert self.tokens

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainloop.batches import Batch, float_outputs
+from trainloop.batches import Batch, float_outputs, tensors_in, with_tensors
 from trainloop.errors import InputError
-from trainloop.modules import device_of, in_mode
+from trainloop.modules import device_of, feed_copy, in_mode
 from trainloop.tasks.class_scores import Classification, cross_entropy, integer_target
 from trainloop.tasks.task import Task
 from trainloop.tasks.vectors import Outputs
@@ -65,13 +65,25 @@ def user_loss(loss: Loss, output: Any, target: Any) -> Tensor:
     return value.reshape(())
 
 
+def user_metric(metric: Metric, output: Any, target: Any) -> float:
+    """It gets copies, since it may overwrite them."""
+    output, target = (with_tensors(x, [t.clone() for t in tensors_in(x)]) for x in (output, target))
+    value = metric(output, target)
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            "metric(output, target) must return one number: the batch's mean score."
+        ) from None
+
+
 @torch.no_grad()
 def measure_metric(model: nn.Module, metric: Metric, batches: Sequence[Batch]) -> float:
     """The metric's mean over the samples."""
     with in_mode(model, training=False):
-        # Not `feed_copy`: the user's metric must get a copy of the target too.
-        on_device = (batch.to(device_of(model)).map(torch.clone) for batch in batches)
-        summed = sum(len(b) * float(metric(b.feed(model), b.target)) for b in on_device)
+        targets = (batch.to(device_of(model)).target for batch in batches)
+        pairs = zip(batches, targets, strict=True)
+        summed = sum(len(b) * user_metric(metric, feed_copy(model, b), y) for b, y in pairs)
     return summed / sum(map(len, batches))
 
 

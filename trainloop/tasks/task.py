@@ -38,6 +38,10 @@ class Task(ABC):
     name: ClassVar[str]
     hidden_weight: ClassVar[float] = 1.0
     """In retraining, what the relative error of hidden states weighs beside `distance`."""
+    higher_is_better: ClassVar[bool] = True
+    in_percent: ClassVar[bool] = True
+    answer_score: ClassVar[float] = 0.0
+    """What one right answer adds to `sample_scores`, if the measure counts answers."""
 
     unpack: Unpack | None = None
     padding: Padding | None = None
@@ -67,6 +71,15 @@ class Task(ABC):
 
     @abstractmethod
     def summarise(self, observations: Sequence[Any]) -> Measurement: ...
+
+    @abstractmethod
+    def sample_scores(self, output: Any, reference: Any, batch: Batch) -> Tensor:
+        """(N, 2): each sample's summed score, and its weight, such as its number of positions.
+        The measure is a function of the mean score: the one sum over the other."""
+
+    def slope(self, value: float, mean_score: float) -> float:
+        """How far the measure moves with the mean score, where they have these values."""
+        return 1.0
 
     def label_loss(self, output: Any, batch: Batch) -> Tensor | None:
         """The batch's mean loss given its labels, or None if it has none for this task."""

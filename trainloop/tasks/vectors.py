@@ -72,6 +72,10 @@ class Embedding(Task):
         others = {"nearest-neighbour agreement": 100 * same}
         return Measurement("mean cosine", 100 * cosine, 1 - cosine, others)
 
+    def sample_scores(self, output: Any, reference: Any, batch: Batch) -> Tensor:
+        scores = 100 * self.observe(output, reference, batch).prod(0).sum(1)
+        return torch.stack([scores, torch.ones_like(scores)], 1)
+
     def _directions(self, output: Any, batch: Batch) -> list[Tensor]:
         rows = (self.counted(x, batch).flatten(0, -2) for x in float_outputs(output))
         return [F.normalize(x, dim=1) for x in rows]
@@ -140,6 +144,24 @@ class Outputs(Task):
             distance += float(errors.sum() / squares.sum().clamp_min(_TINY))
         explained = 1 - sum(unexplained) / len(unexplained)
         return Measurement("explained variance", 100 * explained, distance)
+
+    def sample_scores(self, output: Any, reference: Any, batch: Batch) -> Tensor:
+        """Squared errors and variation, each over the batch's. An output with no row for each
+        sample is shared out evenly."""
+        sums = torch.zeros(len(batch), 2)
+        for new, old in zip(float_outputs(output), float_outputs(reference), strict=True):
+            counted = self.counted(old, batch)
+            mean = counted.mean(0) if old.ndim == 2 and len(old) > 1 else counted.mean()
+            squares = torch.stack([new - old, old - mean], -1).square()
+            if (real := self.real_positions(old, batch)) is not None:
+                squares = squares.flatten(2, -2).sum(2).where(real[..., None], 0)
+            rows = len(batch) if batch.is_per_sample(old) else 1
+            squares = squares.reshape(rows, squares.numel() // (2 * rows), 2).sum(1).cpu()
+            sums += (squares + torch.tensor([0, _TINY])) / (squares[:, 1].mean() + _TINY)
+        return sums
+
+    def slope(self, value: float, mean_score: float) -> float:
+        return (100 - value) / max(mean_score, _TINY)
 
     def _values(self, output: Any, batch: Batch) -> list[Tensor]:
         return [self.counted(x, batch) for x in float_outputs(output)]

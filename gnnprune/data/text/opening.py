@@ -1,5 +1,6 @@
 """From `--data` and its options to the training and the test batches of a model of text."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +10,7 @@ from gnnprune.data.rows import split_rows
 from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.columns import has_column, label_column, text_columns
 from gnnprune.data.text.examples import has_labels, read_examples, running_text
-from gnnprune.data.text.roles import choose_splits
+from gnnprune.data.text.roles import choose_splits, validation_split
 from gnnprune.data.text.tables import Table, find_tables
 from gnnprune.data.text.tokenizing import Tokenizing
 from gnnprune.settings import Common
@@ -36,8 +37,11 @@ class TextUse:
         return windows if isinstance(self.task, LanguageModel) else TextBatches.unit
 
 
-def open_texts(settings: Common, use: TextUse) -> tuple[TextBatches, TextBatches, str]:
-    """The training and the test split, and where in the data they lie."""
+def open_texts(
+    settings: Common, use: TextUse
+) -> tuple[TextBatches, TextBatches, str, Callable[[], TextBatches] | None]:
+    """The training and the test split, where in the data they lie, and what opens a validation
+    split, if there is one besides them."""
     if settings.label_column and not use.classes:
         raise InputError(f"--label-column has no use: the task '{use.task.name}' has no labels.")
     tables = find_tables(str(settings.data))
@@ -62,7 +66,12 @@ def open_texts(settings: Common, use: TextUse) -> tuple[TextBatches, TextBatches
     if not (table := splits[names[1]]).is_plain_text:
         columns = (*_texts(table, settings), _label(table, settings, use))
         place += f" (columns: {', '.join(filter(None, columns))})"
-    return train, test, place
+    third = validation_split(tables, names)
+
+    def open_third() -> TextBatches:
+        return _within_memory([_batches(tables[str(third)](), settings, use)], use)[0]
+
+    return train, test, place, open_third if third else None
 
 
 def _texts(table: Table, settings: Common) -> tuple[str, ...]:

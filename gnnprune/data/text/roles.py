@@ -19,8 +19,7 @@ def choose_splits(
     test = _given(names, settings.test_split, "--test-split", settings)
 
     def called(words: set[str]) -> list[str]:
-        free = (name for name in names if name not in (train, test))
-        return [name for name in free if words & set(re.findall("[a-z]+", name.lower()))]
+        return _called(words, names, (train, test))
 
     def only(found: list[str], option: str) -> str | None:
         if len(found) > 1:
@@ -46,6 +45,16 @@ def choose_splits(
         f"{settings.data} holds {', '.join(names)}, and none is called train, validation or test. "
         "Give --train-split and --test-split, or one file."
     )
+
+
+def validation_split(names: Collection[str], taken: Collection[str]) -> str | None:
+    """The first, if there are several."""
+    return min(_called(_VALIDATION, names, taken), default=None)
+
+
+def _called(words: set[str], names: Collection[str], taken: Collection[str | None]) -> list[str]:
+    free = (name for name in names if name not in taken)
+    return [name for name in free if words & set(re.findall("[a-z]+", name.lower()))]
 
 
 def _given(names: Collection[str], given: str | None, option: str, settings: Common) -> str | None:

@@ -1,0 +1,1 @@
+"""The search for the cheapest file within an allowed loss of quality."""

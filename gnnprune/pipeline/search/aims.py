@@ -1,0 +1,40 @@
+"""What a search can minimize."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Meters:
+    """Each takes a module, and its exported file."""
+
+    milliseconds: Callable[[Path], float]
+    picojoules: Callable[[nn.Module], float]
+
+
+@dataclass(frozen=True)
+class Aim:
+    """Cuts are made by a budget of the kind `cut_by`. Bits below 8 are tried from the `narrower`
+    ones, the fewest first. One that is no whole number is a mixture of the `precisions`."""
+
+    cost: Callable[[Meters, nn.Module, Path], float]
+    cut_by: str
+    narrower: tuple[float, ...] = ()
+    precisions: tuple[int, ...] = (8,)
+
+
+def _file_bytes(_: Meters, __: nn.Module, file: Path) -> float:
+    return sum(part.stat().st_size for part in file.parent.glob(f"{file.name}*"))
+
+
+AIMS = {
+    "latency": Aim(lambda meters, _, file: meters.milliseconds(file), "latency"),
+    # A file holds no weight in fewer than 4 bits.
+    "size": Aim(_file_bytes, "params", (4, 4.5, 5.5), (8, 4)),
+    "energy": Aim(
+        lambda meters, model, _: meters.picojoules(model), "macs", (3.5, 4, 5.5), (8, 4, 3, 2)
+    ),
+}

@@ -1,0 +1,66 @@
+"""Judging a result as its exported file, in ONNX Runtime."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from energy import HardwareModel, onnx_stopwatch, time_interleaved
+from energy.timers.kit import Timing, open_session
+from gnnprune.pipeline.measure_stage import typical_signature
+from gnnprune.pipeline.search.aims import Aim, Meters
+from gnnprune.results import Result
+from gnnprune.results.profiling import count_costs
+from graphs import run_session
+from trainloop import Batch, Comparison, Yardstick, check_time, tensors_in, with_tensors
+
+
+@dataclass
+class FileJudge:
+    """Times are taken at `latency_batch`, on a typical sample, in turns with the `original` file.
+    They are scaled to that file's first time, so that a change in load does not reorder them."""
+
+    yardstick: Yardstick
+    aim: Aim
+    sample: Sequence[Batch]
+    hardware: HardwareModel
+    latency_batch: int
+    original: Path
+    original_ms: float | None = None
+    _export_seconds: float = field(default=0.0, init=False)
+
+    def export(self, result: Result, file: Path) -> None:
+        check_time(self._export_seconds)
+        start = time.monotonic()
+        result.export_onnx(file)
+        self._export_seconds = time.monotonic() - start
+
+    def quality(self, file: Path, yardstick: Yardstick | None = None) -> Comparison:
+        """With the runtime's default settings, as a user would open it."""
+        session = open_session(file, torch.get_num_threads())
+
+        def run(batch: Batch, reference: Any) -> Any:
+            pairs = zip(run_session(session, batch), tensors_in(reference), strict=True)
+            return with_tensors(reference, [new.to(old.device) for new, old in pairs])
+
+        return (yardstick or self.yardstick).of_runner(run, "judging the file")
+
+    def cost(self, result: Result, file: Path) -> float:
+        meters = Meters(
+            self.milliseconds,
+            lambda model: count_costs(model, self.sample, self.hardware).energy_pj,
+        )
+        return self.aim.cost(meters, result.model, file)
+
+    def timings(self, file: Path) -> list[Timing]:
+        """Of the original's file, and of this one."""
+        batch = typical_signature(self.sample).example.resized(self.latency_batch)
+        return time_interleaved([onnx_stopwatch(one, batch) for one in (self.original, file)])
+
+    def milliseconds(self, file: Path) -> float:
+        before, after = (timing.median for timing in self.timings(file))
+        self.original_ms = self.original_ms or before
+        return self.original_ms * (1 if file == self.original else after / before)

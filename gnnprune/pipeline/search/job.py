@@ -1,0 +1,93 @@
+"""Setting a search up, for the API and for the command alike."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from energy import Bench, HardwareModel
+from gnnprune.pipeline.calibration import Calibration
+from gnnprune.pipeline.deployment import Deployment
+from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
+from gnnprune.pipeline.quality import yardstick_for
+from gnnprune.pipeline.search.aims import AIMS
+from gnnprune.pipeline.search.files import FileJudge
+from gnnprune.pipeline.search.searching import Searcher, file_of
+from gnnprune.pipeline.search.trials import Workshop
+from gnnprune.reports.search import Search
+from gnnprune.results import Result
+from gnnprune.results.saved import Origin
+from gnnprune.settings import QuantizationSettings
+from graphs import Signature
+from pruning import Analysis, LayerRatios, Scorer, WidthRules
+from pruning.removal.protection import Protection
+from trainloop import Validation, working_copy
+
+
+@dataclass(frozen=True)
+class CutRules:
+    """What every cut of a search keeps to."""
+
+    scorer: Scorer
+    widths: WidthRules = field(default_factory=WidthRules)
+    keep: Sequence[str] = ()
+    max_layer_ratio: LayerRatios = None
+
+    def check(self, model: nn.Module) -> None:
+        """Now, since the search would only note a mistake here, and go on without cuts."""
+        Protection.of(model, self.keep, self.max_layer_ratio)
+
+
+@dataclass(frozen=True)
+class SearchJob:
+    """`train` is for retraining. Of `rounding`, the search sets the precisions and compression.
+    Without an `analysis`, it makes one when it first needs it."""
+
+    model: nn.Module
+    calibration: Calibration
+    train: Iterable[Any]
+    validation: Validation
+    rules: CutRules
+    rounding: QuantizationSettings
+    hardware: HardwareModel
+    latency_batch: int = 1
+    origin: Origin = field(default_factory=Origin)
+    analysis: Analysis | None = None
+
+    def searcher(
+        self,
+        search: Search,
+        folder: Path,
+        time_limit: float,
+        started: float,
+        tell: Callable[[str], None] | None = None,
+    ) -> Searcher:
+        """With someone to `tell`, it is a run that can be resumed from its `folder`."""
+        drawn, signature = self.calibration, Signature.of(self.calibration.sample)
+        judge = FileJudge(
+            yardstick_for(self.model, signature.example, drawn.task, self.validation),
+            AIMS[search.minimize],
+            drawn.sample,
+            self.hardware,
+            self.latency_batch,
+            file_of(folder, 0),
+        )
+        workshop = Workshop(
+            Result(working_copy(self.model), signature, self.origin),
+            drawn,
+            self.train,
+            judge,
+            self.rounding,
+            lambda name: folder / f"{name}.safetensors" if tell else None,
+        )
+        return Searcher(search, workshop, self._stage, folder, time_limit, started, tell)
+
+    def _stage(self) -> PruneStage:
+        rules, bench = self.rules, Bench(batch=self.latency_batch)
+        analysis = self.analysis or analyse_model(
+            self.model, self.calibration, rules.keep, rules.max_layer_ratio
+        )
+        deployment = Deployment(bench, None, self.hardware, self.rounding)
+        return PruneStage(analysis, rules.scorer, rules.widths, deployment, self.origin)

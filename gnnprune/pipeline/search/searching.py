@@ -1,0 +1,222 @@
+"""The loop of the search. Whatever stops it, the best so far stands."""
+
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from gnnprune.pipeline.prune_stage import PruneStage
+from gnnprune.pipeline.search.promise import too_few_samples, with_bounds
+from gnnprune.pipeline.search.steps import Step, cut_bits, next_step
+from gnnprune.pipeline.search.trials import Workshop
+from gnnprune.reports.search import FLOAT, Candidate, Search
+from gnnprune.results import Result
+from gnnprune.results.saved import ONNX_FILE
+from pruning import seconds_per_epoch
+from trainloop import (
+    InputError,
+    OutOfTime,
+    deadline,
+    explain,
+    led,
+    progress_bar,
+    read_json,
+    reading,
+    write_json,
+)
+
+Value = TypeVar("Value")
+_STATE_FILE = "search.json"
+# Beyond this, more passes over the same samples gain little.
+_MOST_EPOCHS = 30
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """`reason` is None if the time ran out."""
+
+    reason: str | None
+
+
+@dataclass
+class Searcher:
+    """It has `time_limit` seconds from when the caller `started`, by `time.monotonic`. Candidates'
+    files go into `folder`. If there is someone to `tell` of each, so does all that a later process
+    needs to go on. `analyse` is called only once plain 8 bits are judged."""
+
+    search: Search
+    workshop: Workshop
+    analyse: Callable[[], PruneStage]
+    folder: Path
+    time_limit: float
+    started: float
+    tell: Callable[[str], None] | None = None
+    results: dict[int, Result] = field(default_factory=dict, init=False)
+    """By place, those of this process that could still be chosen."""
+    interrupted: bool = field(default=False, init=False)
+    _why_uncut: str = field(default="", init=False)
+    _longest: float = field(default=0.0, init=False)
+
+    def run(self) -> Search:
+        pending, notes = led(self._begin), []
+        self.search = led(lambda: self.search)
+        try:
+            with progress_bar("searching", round(self.time_limit), timed=True) as bar:
+                while step := pending or led(self._plan):
+                    bar.set_description_str(f"best so far, {self.search.headline}", False)
+                    bar.update(min(self._spent, self.time_limit) - bar.n)
+                    self._try(step)
+                    self.search, pending = led(lambda: self.search), None
+        except OutOfTime:
+            notes.append("The time limit ended the search, so this is the best so far.")
+        except KeyboardInterrupt:
+            self.interrupted = True
+            notes.append("The search was interrupted, so this is the best so far.")
+        search = replace(self.search, seconds=self._spent)
+        notes += [self._why_uncut, _why_unchanged(search), too_few_samples(search)]
+        return replace(search, notes=tuple(filter(None, notes)))
+
+    @property
+    def _spent(self) -> float:
+        return time.monotonic() - self.started
+
+    def _begin(self) -> Step | None:
+        """Measure the original, or take up the search and the step that were left."""
+        judge, original = self.workshop.judge, self.workshop.original
+        if self.tell and (path := self.folder / _STATE_FILE).exists():
+            state = read_json(path)
+            with reading(path):
+                self.search, judge.original_ms = Search.from_json(state), state["original_ms"]
+                self.started -= self.search.seconds
+                return state["step"] and Step(**state["step"])
+        quality = judge.yardstick.of_original()
+        if not (quality.in_percent or quality.before):
+            raise InputError(f"The original's {quality.name} is 0, so no drop is a percent of it.")
+        judge.export(original, judge.original)
+        cost = judge.cost(original, judge.original)
+        self._record(
+            Candidate(quality=quality, cost=cost, exported=True), replace(original, quality=quality)
+        )
+        return None
+
+    def _plan(self) -> Step | None:
+        """Whether a cut is possible, and how long retraining takes, show only at the first one."""
+        is_known = self.workshop.stage or self._why_uncut
+        return next_step(
+            self.search,
+            self.workshop.judge.aim.narrower,
+            can_cut=not self._why_uncut,
+            left=self.time_limit - self._spent,
+            longest=self._longest if is_known else self.time_limit,
+        )
+
+    def _try(self, step: Step) -> None:
+        workshop, place = self.workshop, len(self.search.tried)
+        self._save(step)
+        if step.kept < 1 and not self._is_ready():
+            return
+        start, choice = time.monotonic(), None
+        if step.kept < 1:
+            choice = self._attempt(lambda: workshop.cut(step, place))
+        if step.seconds and choice and not isinstance(choice, _Failure):
+            start -= time.monotonic()
+            try:
+                workshop.retrain(step, place, choice)
+            except (InputError, RuntimeError) as error:
+                choice = _Failure(explain(error))
+            start += time.monotonic()
+
+        def finish() -> None:
+            candidate, result = workshop.finish(step, file_of(self.folder, place))
+            self._record(replace(candidate, seconds=time.monotonic() - start), result)
+
+        if failure := choice if isinstance(choice, _Failure) else self._attempt(finish):
+            seconds = time.monotonic() - start
+            failed = Candidate(step.kept, step.bits, step.seconds, error=failure.reason)
+            led(lambda: self._record(replace(failed, seconds=seconds), None))
+
+    def _is_ready(self) -> bool:
+        """Analyse and score, the first time."""
+        workshop = self.workshop
+        if workshop.stage:
+            return True
+
+        def prepare() -> float:
+            workshop.stage = stage = self.analyse()
+            stage.analysis.check_prunable()
+            if stage.analysis.program.parts:
+                raise InputError(stage.analysis.program.why_parts)
+            bits = cut_bits(self.search)
+            base = next(i for i, x in enumerate(self.search.tried) if x.bits == bits)
+            workshop.score(file_of(self.folder, base), integer=bits < FLOAT)
+            if not any(x.requires_grad for x in stage.analysis.model.parameters()):
+                return 0.0
+            batches = (task := stage.analysis.task).batches(workshop.train)
+            return _MOST_EPOCHS * seconds_per_epoch(stage.analysis.model, batches, task)
+
+        if isinstance(longest := self._attempt(prepare), _Failure):
+            workshop.stage, self._why_uncut = None, f"No cut was tried: {longest.reason}"
+            return False
+        workshop.stage, self._longest = workshop.stage or self.analyse(), longest
+        return True
+
+    def _attempt(self, work: Callable[[], Value]) -> Value | _Failure:
+        """On rank 0, within the time limit."""
+
+        def guarded() -> Value | _Failure:
+            try:
+                with deadline(self.started + self.time_limit):
+                    return work()
+            except OutOfTime:
+                return _Failure(None)
+            except OSError:
+                raise
+            except Exception as error:  # It is listed with its reason, and the search goes on.
+                return _Failure(str(error) if isinstance(error, InputError) else explain(error))
+
+        if isinstance(outcome := led(guarded), _Failure) and outcome.reason is None:
+            raise OutOfTime
+        return outcome
+
+    def _record(self, candidate: Candidate, result: Result | None) -> None:
+        search, place = self.search, len(self.search.tried)
+        if candidate.quality and not candidate.exported:
+            uncut = next(x for x in search.tried if x.bits == candidate.bits)
+            candidate = replace(candidate, cost=candidate.kept * (uncut.cost or 0))
+        if result and result.quality and result.quality.drop <= search.max_drop:
+            self.results[place] = result
+            if self.tell:
+                result.save(file_of(self.folder, place).parent)
+        elif candidate.kept < 1:
+            shutil.rmtree(file_of(self.folder, place).parent, ignore_errors=True)
+        self.search = search = replace(search, tried=with_bounds((*search.tried, candidate)))
+        self._save(None)
+        if self.tell:
+            quality, left = candidate.quality, max(0.0, self.time_limit - self._spent)
+            outcome = quality.show(quality.after) if quality else f"failed: {candidate.error}"
+            self.tell(
+                f"{candidate.name}: {outcome}. {left:.0f} s left. Best so far, {search.headline}."
+            )
+
+    def _save(self, step: Step | None) -> None:
+        if self.tell:
+            state = replace(self.search, seconds=self._spent).to_json()
+            state |= {"step": step and asdict(step), "original_ms": self.workshop.judge.original_ms}
+            write_json(self.folder / _STATE_FILE, state)
+
+
+def file_of(folder: Path, place: int) -> Path:
+    """A candidate's ONNX file. In a run, its saved result lies beside that."""
+    return folder / f"candidate-{place}" / ONNX_FILE
+
+
+def _why_unchanged(search: Search) -> str:
+    if search.chosen:
+        return ""
+    if any(x.is_within(search.max_drop) for x in search.tried[1:]):
+        return (
+            f"Nothing within the budget has less {search.minimize}, so the result is the original."
+        )
+    return f"Nothing is surely within a drop of {search.max_drop:g}, so the result is the original."

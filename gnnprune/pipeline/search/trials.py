@@ -1,0 +1,152 @@
+"""Making one candidate: cut, retrain, round, export and measure. The stages do the work."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from energy import Bench, measure_table, onnx_stopwatch
+from gnnprune.pipeline.calibration import Calibration
+from gnnprune.pipeline.prune_stage import PruneStage
+from gnnprune.pipeline.quality import quick_copy
+from gnnprune.pipeline.quantize_stage import QuantizeStage
+from gnnprune.pipeline.retrain_stage import retrain_cut
+from gnnprune.pipeline.search.files import FileJudge
+from gnnprune.pipeline.search.steps import PLAIN_BITS, Step
+from gnnprune.reports.search import FLOAT, Candidate
+from gnnprune.results import Pruned, Result
+from gnnprune.settings import QuantizationSettings
+from pruning import Budget, Choice, retraining_schedule
+from trainloop import Batch, Comparison, adopt_leaders_tensors, draw_sample, is_leader
+
+# 8 bits gain nothing from more.
+_PLAIN_SAMPLES = 128
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A float network, with its quality after refit and after so many seconds of retraining."""
+
+    pruned: Pruned
+    refitted: Comparison
+    retrained: float = 0.0
+
+
+@dataclass
+class Workshop:
+    """`stage` is None until the network is analysed. Only rank 0 makes candidates, and the others
+    join it in `retrain`."""
+
+    original: Result
+    calibration: Calibration
+    train: Iterable[Any]
+    judge: FileJudge
+    rounding: QuantizationSettings
+    checkpoint: Callable[[str], Path | None]
+    stage: PruneStage | None = None
+    _latest: _Cut | None = field(default=None, init=False)
+
+    def score(self, base_file: Path, *, integer: bool) -> None:
+        """Once for all cuts. Under a budget of time, widths follow the `base_file`'s layers."""
+        stage = self._stage
+        if self.judge.aim.cut_by == "latency":
+            bench = Bench(batch=self.judge.latency_batch)
+            whole = onnx_stopwatch(base_file, stage.analysis.signature.example.resized(bench.batch))
+            table = measure_table(stage.analysis.program, bench, whole, integer)
+            self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
+        stage.planner(self._budget(1.0))
+
+    def cut(self, step: Step, place: int) -> Choice:
+        """The float network that the step starts from becomes the latest."""
+        latest, budget = self._latest, self._budget(step.kept)
+        if latest and step.continues:
+            return latest.pruned.cut.choice
+        choice = self._stage.choice(budget, self.checkpoint(f"candidate-{place}-choice"))
+        # Widths move in steps, so two aims may give one network.
+        if not (latest and not latest.retrained and _same(latest.pruned.cut.choice, choice)):
+            self._latest = None
+            pruned = self._stage.cut(budget, choice if budget.is_measured else None)
+            pruned = replace(pruned, validation=self.judge.yardstick.validation)
+            self._latest = latest = _Cut(pruned, self._quality(pruned))
+        return latest.pruned.cut.choice
+
+    def retrain(self, step: Step, place: int, choice: Choice) -> None:
+        """On every rank."""
+        latest, validation = self._latest, self.judge.yardstick.validation
+        if latest and is_leader():
+            adopt_leaders_tensors((pruned := latest.pruned).model)
+        else:
+            pruned = self._stage.cut(self._budget(step.kept), choice, refit=False)
+        pruned = retrain_cut(
+            replace(pruned, validation=validation),
+            self.train,
+            self.calibration,
+            retraining_schedule(seconds=step.seconds),
+            checkpoint=self.checkpoint(f"candidate-{place}"),
+        )
+        if latest:
+            self._latest = _Cut(pruned, latest.refitted, latest.retrained + step.seconds)
+
+    def finish(self, step: Step, file: Path) -> tuple[Candidate, Result | None]:
+        """The candidate, and its result if it was worth a file."""
+        candidate, result = Candidate(step.kept, step.bits), self.original
+        if step.kept < 1:
+            assert self._latest
+            result, refitted, retrained = (x := self._latest).pruned, x.refitted, x.retrained
+            quality = self._quality(result) if retrained else refitted
+            distances = (refitted.distance, quality.distance)
+            if not all(map(math.isfinite, distances)):
+                raise ArithmeticError("its outputs cannot be compared with the original's")
+            candidate = replace(
+                candidate, retrained=retrained, distances=distances, quality=quality
+            )
+            if step.reach is not None and quality.distance > step.reach:
+                return candidate, None
+        if step.bits < FLOAT:
+            result = self._rounded(result, step.bits)
+        self.judge.export(result, file)
+        quality, cost = self.judge.quality(file), self.judge.cost(result, file)
+        candidate = replace(candidate, quality=quality, cost=cost, exported=True)
+        return candidate, replace(result, quality=quality)
+
+    def _rounded(self, source: Result, bits: float) -> Result:
+        drawn, is_mixed = self.calibration, bits != int(bits)
+        settings = replace(
+            self.rounding,
+            precisions=self.judge.aim.precisions if is_mixed else (int(bits),),
+            compression=bits / FLOAT if is_mixed else None,
+        )
+        stage = QuantizeStage.start(
+            source if isinstance(source, Pruned) else source.model,
+            _from_each(drawn.sample, _PLAIN_SAMPLES) if bits == PLAIN_BITS else drawn.sample,
+            settings,
+            origin=source.origin,
+            seed=drawn.seed,
+            task=drawn.task,
+        )
+        return stage.build(stage.best_policy())
+
+    def _quality(self, pruned: Pruned) -> Comparison:
+        return self.judge.yardstick.of_module(quick_copy(pruned.model, pruned.signature.example))
+
+    def _budget(self, kept: float) -> Budget:
+        return Budget(self.judge.aim.cut_by, kept)
+
+    @property
+    def _stage(self) -> PruneStage:
+        assert self.stage
+        return self.stage
+
+
+def _from_each(sample: Sequence[Batch], count: int) -> list[Batch]:
+    """About `count` samples, of every size that the sample has."""
+    share = count / sum(map(len, sample))
+    some = [batch.take(slice(max(2, round(share * len(batch))))) for batch in sample]
+    return draw_sample(some, sum(map(len, some)))
+
+
+def _same(one: Choice, other: Choice) -> bool:
+    return one.branches == other.branches and torch.equal(one.kept, other.kept)

@@ -1,0 +1,138 @@
+"""What a search for `max_drop` tried and chose, as data and in words."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from gnnprune.reports.text import align
+from trainloop import Comparison
+
+FLOAT = 32
+COST_UNITS = {"latency": ("ms", 1), "size": ("MB", 1e6), "energy": ("µJ", 1e6)}
+"""By `minimize`, the unit that a candidate's cost is shown in."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A cut that aims at the fraction `kept` of the cost, `retrained` for so many seconds, with a
+    mean of `bits` for a weight.
+
+    `cost` is in milliseconds, bytes or picojoules. If it was `exported`, that and `quality` are its
+    file's. If not, `quality` is the float cut's, which was too low to be worth a file, and `cost`
+    is an estimate. One with an `error` has neither. `bound` is the most that it may lose, with the
+    margin. `distances` are from the original, after refit and after any retraining, in float.
+    `seconds` is what it took, besides retraining.
+    """
+
+    kept: float = 1.0
+    bits: float = FLOAT
+    retrained: float = 0.0
+    quality: Comparison | None = None
+    cost: float | None = None
+    exported: bool = False
+    error: str | None = None
+    bound: float | None = None
+    distances: tuple[float, ...] = ()
+    seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        steps = [
+            f"cut to {self.kept:.0%}" * (self.kept < 1),
+            f"retrained {self.retrained:.0f} s" * bool(self.retrained),
+            f"{self.bits:g} bits" * (self.bits < FLOAT),
+        ]
+        if self.kept == 1:
+            return f"plain {steps[2]}" if steps[2] else "original"
+        return ", ".join(filter(None, steps))
+
+    def is_within(self, max_drop: float) -> bool:
+        return self.exported and self.bound is not None and self.bound <= max_drop
+
+
+@dataclass(frozen=True)
+class Search:
+    """The original is the first that was `tried`. `notes` are for the user."""
+
+    max_drop: float
+    minimize: str
+    tried: tuple[Candidate, ...] = ()
+    notes: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+    @property
+    def chosen(self) -> int:
+        """The place of the cheapest one within the budget, or else of the original."""
+        within = [i for i, x in enumerate(self.tried) if not i or x.is_within(self.max_drop)]
+        return min(within, key=lambda place: self.tried[place].cost or 0)
+
+    @property
+    def best(self) -> Candidate:
+        return self.tried[self.chosen]
+
+    @property
+    def headline(self) -> str:
+        best, (unit, size) = self.best, COST_UNITS[self.minimize]
+        share = (best.cost or 0) / (self.tried[0].cost or 1)
+        return f"{best.name}: {(best.cost or 0) / size:.3g} {unit}, {share:.1%} of the original's"
+
+    def verdict(self, place: int) -> str:
+        candidate = self.tried[place]
+        if candidate.error:
+            return f"failed: {candidate.error}"
+        if place == self.chosen:
+            return "chosen"
+        if not place or candidate.is_within(self.max_drop):
+            return "within"
+        return "too far" if candidate.exported else "too far, no file"
+
+    def rows(self) -> list[list[str]]:
+        """A table of the candidates, under its titles."""
+        (unit, size), first = COST_UNITS[self.minimize], self.tried[0].quality
+        assert first
+        rows = [["candidate", first.name, "drop", "at most", unit]]
+        for x in self.tried:
+            figures = ["", "", "", ""]
+            if x.quality and x.cost is not None:
+                bound = "" if x.bound is None else f"{x.bound:.2f}"
+                cost = f"{'' if x.exported else 'about '}{x.cost / size:.3g}"
+                figures = [
+                    x.quality.show(x.quality.after),
+                    f"{x.quality.drop + 0:.2f}",
+                    bound,
+                    cost,
+                ]
+            rows.append([x.name, *figures])
+        return rows
+
+    def __str__(self) -> str:
+        first, lines = self.tried[0].quality, align(self.rows()).splitlines()
+        assert first
+        verdicts = ["", *map(self.verdict, range(len(self.tried)))]
+        table = zip(lines, verdicts, strict=True)
+        return "\n".join(
+            [
+                f"The least {self.minimize} for a drop of at most {self.max_drop:g} "
+                f"{first.drop_unit}, after {self.seconds:.0f} s, is {self.headline}.",
+                "",
+                *(f"{line:{len(lines[0])}}  {word}".rstrip() for line, word in table),
+                *([""] * bool(self.notes)),
+                *self.notes,
+            ]
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        tried = [
+            asdict(replace(x, quality=None)) | {"quality": x.quality and x.quality.to_json()}
+            for x in self.tried
+        ]
+        return asdict(replace(self, tried=())) | {"tried": tried}
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "Search":
+        def candidate(own: Mapping[str, Any]) -> Candidate:
+            quality = own["quality"] and Comparison.from_json(own["quality"])
+            return Candidate(**{**own, "quality": quality, "distances": tuple(own["distances"])})
+
+        tried, notes = tuple(map(candidate, content["tried"])), tuple(content["notes"])
+        return cls(content["max_drop"], content["minimize"], tried, notes, content["seconds"])

@@ -1,0 +1,163 @@
+"""`compress` and `--max-drop`, from end to end."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gnnprune
+from gnnprune.pipeline.search import searching, trials
+from gnnprune.reports.record import Record
+from tests.gnnprune.commands import EVALUATE, WEIGHTS, command
+from tests.helpers import convnet, images, run_onnx, same_weights, trained_convnet
+from trainloop import clone, progress
+
+SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
+
+
+@pytest.fixture(autouse=True)
+def short(monkeypatch):
+    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 3)
+    monkeypatch.setattr(searching, "_MOST_EPOCHS", 3)
+
+
+def test_the_smallest_file_within_the_budget_is_chosen(tmp_path):
+    model, data = trained_convnet()
+    before, scored = clone(model), []
+
+    def scorer(analysis, price):
+        return scored.append(price) or analysis.statistics.residual_fisher.log()
+
+    best = gnnprune.compress(
+        model, data[:8], max_drop=4, validation=data[8:], minimize="size", scorer=scorer
+    )
+    assert same_weights(model, before) and len(scored) == 1
+    original, plain, *others = best.tried
+    assert (original.name, plain.name) == ("original", "plain 8 bits")
+    assert any(x.retrained for x in others)
+    chosen = best.search.best
+    assert chosen.cost == min(x.cost for x in best.tried if x.is_within(4)) < plain.cost
+
+    best.export_onnx(path := tmp_path / "model.onnx")
+    x, y = map(torch.cat, zip(*data[8:], strict=True))
+    accuracy = 100 * (run_onnx(path, input=x).argmax(1) == y).float().mean()
+    assert best.quality.after == pytest.approx(float(accuracy), abs=0.01)
+    assert best.quality.drop <= chosen.bound <= 4
+    assert path.stat().st_size == chosen.cost
+
+    best.save(tmp_path / "saved")
+    opened = gnnprune.open(tmp_path / "saved", model)
+    assert torch.equal(opened.model(x), best.model(x)) and opened.quality == best.quality
+    assert repr(best).startswith("Accuracy:") and chosen.name in repr(best)
+    for page in (best._repr_html_(), opened._repr_html_()):
+        assert all(word in page for word in ("<svg", "budget", "plain 8 bits", chosen.name))
+
+
+def test_a_failure_is_listed_and_the_search_goes_on(monkeypatch):
+    rounded = trials.Workshop._rounded
+
+    def fails_at_eight(self, source, bits):
+        if bits == 8:
+            raise RuntimeError("no <such> kernel")
+        return rounded(self, source, bits)
+
+    monkeypatch.setattr(trials.Workshop, "_rounded", fails_at_eight)
+    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 1)
+    model, data = trained_convnet()
+    best = gnnprune.compress(model, data, max_drop=10, minimize="energy")
+    assert "failed: no <such> kernel" in repr(best)
+    assert "failed: no &lt;such&gt; kernel" in best._repr_html_()
+    assert best.search.chosen > 1 and best.quality.measured_on == "set-aside"
+
+
+@pytest.mark.parametrize("stop", ["interrupted", "time limit"])
+def test_a_stop_gives_the_best_so_far(stop):
+    def scorer(analysis, price):
+        if stop == "interrupted":
+            raise KeyboardInterrupt
+        with progress.deadline(0):
+            return list(progress.track(price, "scoring"))
+
+    model, data = trained_convnet()
+    with pytest.warns(UserWarning, match=f"{stop}.* best so far"):
+        best = gnnprune.compress(model, data, max_drop=5, minimize="energy", scorer=scorer)
+    assert [x.name for x in best.tried] == ["original", "plain 8 bits"]
+    assert best.search.chosen == 1
+
+
+def test_too_few_samples_give_the_original_and_say_how_many_would_do():
+    model, data = trained_convnet()
+    dev = [(x[:20], y[:20]) for x, y in data[:1]]
+    with pytest.warns(UserWarning) as caught:
+        best = gnnprune.compress(model, data, max_drop=0.01, validation=dev, keep=[".*"])
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "so the result is the original" in said and "samples would do" in said
+    assert "No cut was tried: Sequential has no channel" in said
+    assert same_weights(best.model, model) and best.model is not model
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_drop": -1}, "max_drop= is 0 or more"),
+        ({"max_drop": float("nan")}, "max_drop= is 0 or more"),
+        ({"minimize": "lattency"}, "Did you mean latency"),
+        ({"time_limit": 0}, "time_limit= is a number"),
+        ({"keep": ["nothing"]}, "nothing"),
+        ({"hardware": "asic"}, "only with minimize"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_data_is_read(options, cause):
+    with pytest.raises(gnnprune.InputError, match=cause):
+        gnnprune.compress(convnet(), (1 / 0 for _ in "x"), **options)
+
+
+def test_it_never_chooses_on_samples_that_it_fits():
+    with pytest.raises(gnnprune.InputError, match="Give validation="):
+        gnnprune.compress(convnet(), images())
+    with pytest.raises(gnnprune.InputError, match=r"Call gnnprune\.compress"):
+        gnnprune.prune(nn.Sequential(*convnet()), images(), max_drop=1)
+
+
+def test_the_command_resumes_and_never_chooses_on_the_test_split(home, tmp_path, monkeypatch):
+    with np.load("small.npz") as data:
+        # With these test labels, any choice made on them would be blind.
+        np.savez(tmp_path / "data.npz", **{**data, "y_test": 0 * data["y_test"]})
+    source = SOURCE.replace("small.npz", str(tmp_path / "data.npz"))
+    run = f"{EVALUATE} {source} --max-drop 15 --minimize size --out {tmp_path}/out"
+    with monkeypatch.context() as patch:
+        patch.setattr(trials.Workshop, "cut", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        assert command(run) == 130
+    [early] = Record.read(tmp_path / "out").runs
+    assert early.search.best.name == "plain 8 bits"
+    assert Path(tmp_path, "out/drop-15.0/quantized/model.onnx").exists()
+
+    assert command(f"{run} --resume") == 0
+    record = Record.read(tmp_path / "out")
+    [late] = record.runs
+    assert late.budget.kind == "drop"
+    assert [x.quality for x in late.search.tried[:2]] == [x.quality for x in early.search.tried]
+    assert late.search.tried[0].quality.before > 50 > record.original.accuracy
+    file = tmp_path / "out/drop-15.0/quantized/model.onnx"
+    assert file.stat().st_size == late.search.best.cost < early.search.best.cost
+    assert "The search" in (tmp_path / "out/report.html").read_text()
+    shutil.rmtree(tmp_path / "out/checkpoints")
+    assert gnnprune.open(file.parent).quality == late.search.best.quality
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--max-drop -1", "--max-drop must be 0 or more"),
+        ("--max-drop 1 --minimize speed", "--minimize must be latency or size or energy"),
+        ("--max-drop 1 --prune 0.5", "Give only one"),
+        ("--max-drop 1 --precisions 4", "--precisions does not go with --max-drop"),
+        ("--time-limit 60", "--time-limit has a use only with --max-drop"),
+    ],
+)
+def test_the_command_names_a_mistake(options, cause, capsys):
+    assert command(f"evaluate {options}") == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,164 @@
+"""Every result says what it lost, on samples that no stage fitted."""
+
+import json
+import math
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import gnnprune
+from pruning import all_fingerprints
+from tests.helpers import convnet, images, trained_convnet
+from trainloop import Batch, Batches, Classification, Comparison, Validation, Yardstick, find_task
+
+
+def hits(model, data):
+    return torch.cat([model(x).argmax(1) == y for x, y in data]).double()
+
+
+def test_the_figures_are_those_of_the_validation_data():
+    model, data = trained_convnet()
+    train, dev = data[:8], data[8:]
+    small = gnnprune.prune(model, train, max_macs=0.1, validation=iter(dev), scorer="l2")
+    for result in (
+        small,
+        trained := gnnprune.retrain(small, train),
+        gnnprune.quantize(trained, train),
+    ):
+        old, new = 100 * hits(model, dev), 100 * hits(result.model, dev)
+        quality, change = result.quality, (new - old).numpy()
+        assert (quality.name, quality.samples) == ("accuracy", len(old))
+        assert (quality.before, quality.after) == pytest.approx(
+            (old.mean().item(), new.mean().item())
+        )
+        margin = 1.96 * change.std() / math.sqrt(len(old))
+        assert quality.interval == pytest.approx(
+            (change.mean() - margin, change.mean() + margin), abs=0.1
+        )
+        assert repr(result).startswith(
+            f"Accuracy: {old.mean():.2f}% before, {new.mean():.2f}% after"
+        )
+
+
+def test_no_stage_fits_the_samples_that_are_set_aside():
+    model, seen = convnet(), []
+    data = images(batches=16)
+    small = gnnprune.prune(model, data, max_macs=0.5)
+    aside = small.validation.reserved
+    assert small.quality.samples == len(aside) == 32
+    assert "set aside" in repr(small) and not aside & small.fitted
+
+    def spy(output, target):
+        return 0 * output.sum()
+
+    def record(module, inputs):
+        if torch.is_grad_enabled():
+            seen.append(Batch(inputs))
+
+    small.model.register_forward_pre_hook(record)
+    trained = gnnprune.retrain(small, data, loss=spy)
+    fitted = set(all_fingerprints(seen, small.task))
+    assert len(fitted) > 150 and not fitted & aside
+    assert trained.quality.before == small.quality.before
+
+
+def test_quantization_leaves_them_out_too():
+    small = gnnprune.prune(convnet(), images(batches=16), max_macs=0.5)
+    with pytest.raises(gnnprune.InputError, match="Every sample"):
+        gnnprune.quantize(small, small.validation.batches)
+
+
+def test_too_few_samples_to_spare_are_called_so():
+    small = gnnprune.prune(convnet(), images(), max_macs=0.5)
+    assert small.quality.samples == 64 and "too few to spare" in repr(small)
+
+
+def test_a_metric_replaces_the_measure_and_is_passed_on():
+    model, data = convnet(), images()
+    loss = nn.functional.cross_entropy
+    small = gnnprune.prune(
+        model, data, ratio=0.3, validation=data[:3], metric=loss, higher_is_better=False
+    )
+    tiny = gnnprune.quantize(small, data)
+    before, after = (
+        sum(loss(m(x), y).item() for x, y in data[:3]) / 3 for m in (model, tiny.model)
+    )
+    assert (tiny.quality.before, tiny.quality.after) == pytest.approx((before, after), rel=1e-4)
+    assert tiny.quality.drop == pytest.approx(100 * (after - before) / before, abs=0.01)
+
+
+def test_only_a_large_loss_is_warned_of():
+    model, data = trained_convnet()
+    with pytest.warns(UserWarning, match="accuracy went from .* Retrain it"):
+        gnnprune.prune(model, data, max_macs=0.1, scorer="random", refit=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*went from")
+        gnnprune.prune(model, data, max_macs=0.9)
+
+
+def test_it_is_saved_and_shown(tmp_path):
+    model = convnet()
+    small = gnnprune.prune(model, images(), max_macs=0.5)
+    small.save(tmp_path)
+    assert gnnprune.open(tmp_path, model).quality == small.quality
+    small.write_report(tmp_path / "report.html")
+    figure = f"{small.quality.after:.2f}% after"
+    assert figure in (tmp_path / "report.html").read_text()
+    assert figure in small._repr_html_() and "<style>" not in small._repr_html_()
+
+
+def test_a_figure_that_is_not_finite_is_saved_too():
+    quality = Comparison(
+        "perplexity", 20.0, math.inf, 1, (-math.inf, math.inf), math.inf, 1, "test", loss=2
+    )
+    assert (
+        Comparison.from_json(json.loads(json.dumps(quality.to_json(), allow_nan=False))) == quality
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"validation": []}, "validation= cannot be used. It gave no batches"),
+        ({"validation": torch.zeros(4, 3, 8, 8)}, "validation= cannot be used"),
+        ({"validation": [torch.zeros(4, 5)]}, "validation data does not fit"),
+        ({"higher_is_better": False}, "only with metric="),
+        ({"metric": "accuracy"}, "metric= is a function"),
+        ({"metric": lambda output, _: output}, "must return one number"),
+    ],
+)
+def test_a_mistake_is_named_before_any_scoring(options, cause):
+    with pytest.raises(gnnprune.InputError, match=cause):
+        gnnprune.prune(convnet(), images(), ratio=0.5, scorer=lambda *_: 1 / 0, **options)
+
+
+def test_samples_that_all_agree_claim_no_certainty():
+    model, data = convnet(), Batches(images(batches=2))
+    yardstick = Yardstick(model, Classification(), Validation(data))
+    quality = yardstick.of_runner(lambda _, reference: 1.01 * reference, "")
+    assert quality.after == quality.before and quality.interval[0] < -300 / 32 / 1.1
+
+
+class Causal(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(12, 8), nn.Linear(8, 12))
+
+
+@pytest.mark.parametrize(
+    "task", ["classification", "tokens", "language-model", "embedding", "outputs"]
+)
+def test_the_standard_error_is_the_spread_over_fresh_samples(task):
+    model = Causal() if task in ("tokens", "language-model") else nn.Linear(8, 5)
+    qualities, found = [], None
+    for _ in range(80):
+        x = torch.randint(12, (200, 6)) if isinstance(model, Causal) else torch.randn(200, 8)
+        sample = [Batch((part,)) for part in x.split(100)]
+        found = found or find_task(model, sample, task)
+        noise = torch.randn(200, *model(x).shape[1:]).split(100)
+        noisy = iter(noise)
+        yardstick = Yardstick(model, found, Validation(sample))
+        qualities.append(yardstick.of_runner(lambda _, old, n=noisy: old + 0.3 * next(n), ""))
+    spread = torch.tensor([q.after - q.before for q in qualities]).std()
+    assert sum(q.error for q in qualities) / 80 == pytest.approx(spread, rel=0.25)
