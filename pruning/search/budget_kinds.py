@@ -78,7 +78,8 @@ class LatencyBudget(Budget):
     def choose(
         self, planner: Planner, coupling: Coupling, instruments: Instruments, refit: bool
     ) -> Choice:
-        return planner.for_latency(self, instruments.bench, instruments.table)
+        rounded = bool(instruments.precisions)
+        return planner.for_latency(self, instruments.bench, instruments.table, rounded=rounded)
 
     def check(self, planner: Planner, instruments: Instruments) -> None:
         if instruments.table:

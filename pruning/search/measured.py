@@ -16,9 +16,15 @@ _MACS_PER_VALUE = 20
 _LEAST_REMAINDER = 0.02
 
 
-def latency_terms(table: LatencyTable, program: Program, coupling: Coupling) -> list[Term]:
-    """Weighted layers take their times from the table, and the rest share what is left."""
-    layers, others = [], []
+def latency_terms(
+    table: LatencyTable, program: Program, coupling: Coupling, integer: LatencyTable | None = None
+) -> list[Term]:
+    """Weighted layers take their times from the table, and the rest share what is left.
+
+    With an `integer` table too, the terms are the float file's time plus the 8-bit file's. The rest
+    is taken to be as slow in both.
+    """
+    layers, rounded, others = [], [], []
     for op in program.ops:
         if (probe := Probe.of(op, program, table.batch, table.integer)) and (
             layout := weight_layout(op, program)
@@ -26,6 +32,8 @@ def latency_terms(table: LatencyTable, program: Program, coupling: Coupling) -> 
             names = (op.args[0].name, op.name)
             axes = tuple(_sets_on(name, layout.channel_axis, program, coupling) for name in names)
             layers.append(Term(op.name, axes, table.cost_of(probe)))
+            if integer and (probe := Probe.of(op, program, table.batch, integer=True)):
+                rounded.append(Term(op.name, axes, integer.cost_of(probe)))
         elif op.name in program.activations and op.kind not in RESHAPES | COPIES:
             written = sum(x.numel() for x in tensors_in(program.examples[op.name]))
             values = written / len(program.signature.example)
@@ -38,8 +46,12 @@ def latency_terms(table: LatencyTable, program: Program, coupling: Coupling) -> 
                 for macs, axes in mac_products(op, program, coupling)
             ]
     left = max(table.whole_ms - sum(t.full for t in layers), _LEAST_REMAINDER * table.whole_ms)
-    unit = left / max(1, sum(amount for _, amount, _ in others))
-    return layers + [Term.product(owner, unit * amount, axes) for owner, amount, axes in others]
+    unit = (2 if integer else 1) * left / max(1, sum(amount for _, amount, _ in others))
+    return (
+        layers
+        + rounded
+        + [Term.product(owner, unit * amount, axes) for owner, amount, axes in others]
+    )
 
 
 def energy_terms(

@@ -69,9 +69,15 @@ class Planner:
         return choice
 
     def for_latency(
-        self, budget: Budget, bench: Bench, table: LatencyTable | None = None
+        self,
+        budget: Budget,
+        bench: Bench,
+        table: LatencyTable | None = None,
+        *,
+        rounded: bool = False,
     ) -> Choice:
-        """Times the real result on `bench`, unless a `table` from another machine stands for it."""
+        """Times the real result on `bench`, unless a `table` from another machine stands for it.
+        If it will be `rounded` to 8 bits, the widths follow its layers' times in those too."""
         analysis = self.analysis
         if table:
             table.check_covers(analysis.program)
@@ -91,7 +97,10 @@ class Planner:
                     break
             return worst
 
-        terms = latency_terms(table, analysis.program, analysis.coupling)
+        integer = None
+        if rounded and bench.runtime == "onnxruntime":
+            integer = measure_table(analysis.program, bench, original, integer=True)
+        terms = latency_terms(table, analysis.program, analysis.coupling, integer)
         choice = self.meet(budget, terms, timed, margin=_TIMING_MARGIN)
         return replace(choice, basis=f"measured in {bench}")
 

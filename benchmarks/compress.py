@@ -1,0 +1,131 @@
+"""`gnnprune.compress` beside the quantizers of ONNX Runtime and of NNCF, at the same drop.
+
+The test split is halved at random. The search and NNCF choose on one half, and the table is of the
+other. Every file runs in ONNX Runtime alone, on one thread, one sample at a time.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import nncf
+import onnx
+import onnxruntime
+import torch
+from latency import quantize_statically
+from text_files import dynamic_peers, export_original, milliseconds
+
+import gnnprune
+from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.data import ImageBatches
+from gnnprune.settings import Common
+from graphs import Signature, export_onnx, run_session
+from graphs.export.conversion import input_names
+from trainloop import Batch, Comparison, Validation, Yardstick, first_samples, split
+
+_TIMED_SAMPLES = 32
+_NNCF_SAMPLES = 300
+
+
+def named(batch: Batch) -> dict[str, torch.Tensor]:
+    return dict(zip(input_names(batch), batch.inputs, strict=True))
+
+
+def judge(inputs: NetworkAndData, batches: Sequence[Batch]) -> Callable[[Any], Comparison]:
+    yardstick = Yardstick(inputs.model.eval(), inputs.calibration(2).task, Validation(batches))
+
+    def quality(file: Path | bytes) -> Comparison:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(file, options)
+        return yardstick.of_runner(lambda batch, _: run_session(session, batch), "testing")
+
+    return quality
+
+
+def with_nncf(original: Path, inputs: NetworkAndData, dev: list[Batch], drop: float) -> Path:
+    """Its ranking of layers scores single samples, for which it calls `accuracy` on each."""
+    task, sample = inputs.task, split(first_samples(inputs.sample(), _NNCF_SAMPLES), 1)
+
+    def feed(batch: Batch) -> dict[str, Any]:
+        return {name: x.numpy() for name, x in named(batch).items()}
+
+    def accuracy(model: onnx.ModelProto, batches: Any) -> tuple[float, list[float]]:
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        outputs = ((run_session(session, batch), batch) for batch in batches)
+        hits = [float(task.sample_scores(x, None, batch)[0, 0]) for x, batch in outputs]
+        return sum(hits) / len(hits), hits
+
+    quantized = nncf.quantize_with_accuracy_control(
+        onnx.load(original),
+        nncf.Dataset(sample, feed),
+        nncf.Dataset(split(dev, 1), feed),
+        accuracy,
+        max_drop=drop,
+        model_type=None if isinstance(inputs.test, ImageBatches) else nncf.ModelType.TRANSFORMER,
+    )
+    onnx.save(quantized, path := original.with_name("nncf.onnx"))
+    return path
+
+
+def peers(inputs: NetworkAndData, folder: Path) -> dict[str, Path]:
+    files, sample = {"Original": folder / "original.onnx"}, inputs.sample()
+    if not isinstance(inputs.test, ImageBatches):
+        export_original(inputs.model, named(Signature.of(sample).example), files["Original"])
+        return files | dynamic_peers(files["Original"])
+    export_onnx(inputs.model, Signature.of(sample), files["Original"])
+    quantize_statically(files["Original"], folder / "static.onnx", sample)
+    return files | {"`quantize_static`": folder / "static.onnx"}
+
+
+def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
+    """A finished search is not run again."""
+    train, whole = inputs.train.for_training(given.batch_size), inputs.test
+    half = whole.sample(len(whole.rows) // 2, 0)
+    dev, test, ours = list(half), split(whole.without(half), 1), given.out / "ours.onnx"
+    if not ours.exists():
+        start = time.monotonic()
+        best = gnnprune.compress(
+            inputs.model,
+            replace(train, labels=None) if given.no_labels else train,
+            max_drop=given.max_drop,
+            validation=dev,
+            minimize=given.minimize,
+            time_limit=given.time_limit,
+            task=inputs.task.name,
+        )
+        print(f"{best}\ncompress took {time.monotonic() - start:.0f} s.", flush=True)
+        best.export_onnx(ours)
+        best.write_report(given.out / "report.html")
+    files = peers(inputs, given.out)
+    if given.nncf:
+        files["NNCF"] = with_nncf(files["Original"], inputs, dev, given.max_drop)
+    files["`compress`"] = ours
+    timed = [named(batch) for batch in test[:: len(test) // _TIMED_SAMPLES]]
+    quality, times = judge(inputs, test), milliseconds(list(files.values()), timed)
+    for (name, file), ms in zip(files.items(), times, strict=True):
+        cells = [
+            name,
+            f"{quality(file).after:.2f}",
+            f"{ms:.3g}",
+            f"{file.stat().st_size / 1e6:.3g}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("--net", "--weights", "--data"):
+        parser.add_argument(name)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--max-drop", type=float, default=1)
+    parser.add_argument("--minimize", default="latency")
+    parser.add_argument("--time-limit", type=float, default=1800)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--no-labels", action="store_true", help="for the training split")
+    parser.add_argument("--nncf", action="store_true", help="needs a labelled classifier")
+    given = parser.parse_args()
+    report(open_inputs(Common(given.net, given.weights, given.data)), given)
