@@ -38,9 +38,10 @@ from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
 from gnnprune.pipeline.quality import (
     SET_ASIDE_TO_CHOOSE,
     QualityRequest,
+    checked_yardstick,
+    warn_if_augmented,
     warn_of_large_loss,
     with_quality,
-    yardstick_for,
 )
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut, without_samples
@@ -123,6 +124,7 @@ def compress(
             raise InputError(
                 "The data has too few samples to set some aside and choose on. Give validation=."
             )
+        warn_if_augmented(data, drawn.task, judged)
         job = SearchJob(model, drawn, data, judged, rules, QuantizationSettings((8,)), chip, batch)
         searcher = job.searcher(
             Search(float(max_drop), minimize), Path(folder), time_limit, started
@@ -226,8 +228,7 @@ def prune(
         for budget in budgets:
             stage.check(budget)
         parts, example = analysis.program.parts, analysis.signature.example
-        yardstick = yardstick_for(model, example, analysis.task, judged, parts)
-        yardstick.of_original()  # What is wrong with the validation data shows before the work.
+        yardstick = checked_yardstick(model, example, analysis.task, judged, parts)
 
         results = {}
         # The tightest goes first: if only a clock shows it out of reach, no other work is lost.
@@ -316,9 +317,9 @@ def retrain(
         task, original, parts = _task_of(result, task), result.original, result.parts
         drawn, judged = request.draw(result.model, data, size, task=task, unpack=unpack, seed=seed)
         measured = task_of_parts(drawn.task, loss, result.cut.why_parts) if parts else drawn.task
-        yardstick = yardstick_for(original, result.signature.example, measured, judged, parts)
+        warn_if_augmented(data, drawn.task, judged)
         checked = time.monotonic()
-        yardstick.of_original()
+        yardstick = checked_yardstick(original, result.signature.example, measured, judged, parts)
         # Measuring the result will take about as long again.
         started -= time.monotonic() - checked
         result = replace(result, validation=judged)
@@ -415,17 +416,21 @@ def quantize(
             task=drawn.task,
         )
         example = stage.quantizing.program.signature.example
-        yardstick = yardstick_for(original, example, drawn.task, judged)
-        yardstick.of_original()
+        yardstick = checked_yardstick(original, example, drawn.task, judged)
         training = None
         if checked.training_epochs:
+            warn_if_augmented(data, drawn.task, judged)
             batches = without_samples(data, drawn.task, judged.reserved, seed)
             training = Training(batches, drawn.sample)
         result = with_quality(stage.build(stage.agreed_policy(), training), yardstick)
         warn_of_large_loss(
             result.quality, "Give it more bits or qat_epochs=" + ", cut less" * bool(pruned)
         )
-    return replace(result, sizes=opened.details | result.sizes) if opened else result
+    return (
+        replace(result, sizes=opened.details | result.sizes, opened_with=opened.quality)
+        if opened
+        else result
+    )
 
 
 def profile(

@@ -26,7 +26,7 @@ from trainloop.io.files import (
 from trainloop.io.tables import Row, read_table, write_table
 from trainloop.io.text import read_text
 from trainloop.io.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
-from trainloop.loop import EpochBatches, EpochObserver, Objective, Step, fit
+from trainloop.loop import EpochBatches, EpochObserver, Objective, Step, fit, length_or_infinity
 from trainloop.modules import (
     clone,
     count_parameters,
@@ -54,6 +54,7 @@ from trainloop.progress import (
 from trainloop.ranks import (
     adopt_leaders_tensors,
     agreed,
+    alone,
     is_leader,
     joined,
     launched_ranks,
@@ -66,6 +67,7 @@ from trainloop.sampling import (
     draw_sample,
     first_samples,
     split,
+    varies_at_random,
     with_largest_samples,
 )
 from trainloop.tasks.class_scores import DISTILLATION_TEMPERATURE, Classification, ClassScores
@@ -123,6 +125,7 @@ __all__ = [
     "Yardstick",
     "adopt_leaders_tensors",
     "agreed",
+    "alone",
     "atomic",
     "both_ends",
     "check_format",
@@ -151,6 +154,7 @@ __all__ = [
     "label_loss",
     "launched_ranks",
     "led",
+    "length_or_infinity",
     "match_state",
     "measure_metric",
     "measure_quality",
@@ -179,6 +183,7 @@ __all__ = [
     "trim_padding",
     "unpack_for",
     "user_loss",
+    "varies_at_random",
     "with_largest_samples",
     "with_tensors",
     "working_copy",

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from trainloop.errors import InputError
+from trainloop.progress import track
 
 Unpack = Callable[[Any], Any]
 """Turns a user's batch into `inputs` or `(inputs, target)`."""
@@ -158,7 +159,7 @@ class Batches:
         try:
             return len(self.data)  # type: ignore[arg-type]
         except TypeError:
-            return sum(1 for _ in self.data)
+            return sum(1 for _ in track((x for x in self.data), "counting the batches"))
 
 
 def unpack_for(model: nn.Module, unpack: Unpack | None) -> Unpack | None:

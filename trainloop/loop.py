@@ -1,6 +1,7 @@
 """The one training loop: originals, scorers and pruned networks all go through it."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -19,7 +20,7 @@ from trainloop.errors import InputError
 from trainloop.modules import device_of, in_mode, named_tensors
 from trainloop.optimizing.pace import ClockPace, StepPace
 from trainloop.optimizing.schedule import Schedule
-from trainloop.progress import progress_bar
+from trainloop.progress import OutOfTime, deadline, progress_bar
 from trainloop.ranks import adopt_leaders_tensors, agreed, rank_count, total
 from trainloop.threads import muted
 
@@ -40,6 +41,15 @@ class EpochBatches(Protocol):
     def __len__(self) -> int: ...
 
     def __iter__(self) -> Iterator[Batch]: ...
+
+
+def length_or_infinity(batches: EpochBatches, patience: float) -> float:
+    """A stream that cannot be counted in `patience` seconds may have no end."""
+    try:
+        with deadline(time.monotonic() + patience):
+            return len(batches)
+    except OutOfTime:
+        return math.inf
 
 
 Objective = Callable[[Batch, Step], Mapping[str, Tensor]]

@@ -97,17 +97,19 @@ def agreed(decide: Callable[[], Value]) -> Value:
     return outcome[0]
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """The block acts as one process, and waits for no other rank."""
+    token = _PLACE.set((0, 1))
+    try:
+        yield
+    finally:
+        _PLACE.reset(token)
+
+
 def led(decide: Callable[[], Value]) -> Value:
     """As `agreed`, for work that would otherwise wait for the other ranks: it sees only its own."""
-
-    def alone() -> Value:
-        token = _PLACE.set((0, 1))
-        try:
-            return decide()
-        finally:
-            _PLACE.reset(token)
-
-    return agreed(alone)
+    return agreed(alone()(decide))
 
 
 @torch.no_grad()

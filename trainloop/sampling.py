@@ -13,6 +13,7 @@ from trainloop.errors import InputError
 from trainloop.ranks import own_rows
 
 BATCH_SIZE = 32
+_LOOKS_AT_ONE_SAMPLE = 12
 
 
 @runtime_checkable
@@ -109,6 +110,22 @@ class RandomBatches:
     def __iter__(self) -> Iterator[Batch]:
         for index in RandomSampler(self.sample, num_samples=self.steps):
             yield self.sample[index].take(own_rows(len(self.sample[index]), at_least=2))
+
+
+def varies_at_random(data: Iterable[Any], unpack: Unpack | None = None) -> bool:
+    """Whether a loader with random access gives other inputs for the same sample each time."""
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return False
+    with seeded(0):
+        is_batched = data.batch_sampler is not None
+        index = (
+            next(iter(data.batch_sampler))[0] if data.batch_sampler else next(iter(data.sampler))
+        )
+        items = (data.dataset[index] for _ in range(_LOOKS_AT_ONE_SAMPLE))
+        first, *others = Batches(
+            [data.collate_fn([x, x] if is_batched else x) for x in items], unpack
+        )
+    return not all(all(map(torch.equal, first.inputs, other.inputs)) for other in others)
 
 
 def _in_random_order(data: Iterable[Any]) -> Iterable[Any]:

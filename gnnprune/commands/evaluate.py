@@ -31,7 +31,7 @@ from gnnprune.runs.inheritance import with_training_run
 from gnnprune.settings import EvaluateSettings
 from gnnprune.settings.evaluation import SGD_SETTINGS
 from pruning import Budget, UnreachableBudget, WidthRules
-from trainloop import InputError, agreed, is_leader, led
+from trainloop import InputError, agreed, alone, is_leader, led
 
 _REPORT_SHARE = 0.02
 _DEMO_NOTE = """
@@ -101,7 +101,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
                 train,
                 inputs.validation,
                 CutRules(scorer, rules, settings.keep, settings.max_layer_ratio),
-                settings,
+                settings.quantization,
                 hardware,
                 settings.latency_batch,
                 inputs.origin,
@@ -138,13 +138,17 @@ def _search(
     asked = Search(settings.max_drop[0], settings.minimize)
     searcher = job.searcher(asked, this.checkpoint("search").parent, left, started, say)
     search = searcher.run()
-    record = led(lambda: with_outcome(record, search, searcher, measuring, this.folder))
-    record.write(this.folder)
-    if searcher.interrupted:
-        _report(this.folder, record, settings)
-        say(f"\n{closing_table(record)}\nReport:  {this.folder / REPORT_FILE}")
-        raise KeyboardInterrupt
-    return record
+    conclude = partial(with_outcome, record, search, searcher, measuring, this.folder)
+    if not searcher.interrupted:
+        (record := led(conclude)).write(this.folder)
+        return record
+    # Each rank stopped at another place, so they can no longer exchange anything.
+    if is_leader():
+        with alone():
+            (record := conclude()).write(this.folder)
+            _report(this.folder, record, settings)
+            say(f"\n{closing_table(record)}\nReport:  {this.folder / REPORT_FILE}")
+    raise KeyboardInterrupt
 
 
 def _report(folder: Path, record: Record, settings: EvaluateSettings) -> None:

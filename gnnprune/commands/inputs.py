@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -258,7 +257,7 @@ def _with_images(
         return replace(own, labels=own.labels if names else None, keyword=architecture.keyword)
 
     train, test = batches(dataset.train), batches(dataset.test)
-    third = partial(batches, dataset.validation) if dataset.validation else None
+    third = (lambda: batches(opened())) if (opened := dataset.validation) else None
     origin = Origin(None if is_user_code(spec.name) else spec, names, preprocessing)
     return NetworkAndData(model, weights, train, test, origin, settings, task, third=third)
 

@@ -33,7 +33,7 @@ def read_npz(path: Path, seed: int = 0) -> Dataset:
     if not (trained := present(("train", ""))):
         raise InputError(f"{path} lacks x_train. It has {keys}.")
     # After the test split comes any validation split.
-    names = [trained[0], *present(TEST_NAMES)[:2]]
+    names, spare = [trained[0], *present(TEST_NAMES)[:1]], present(TEST_NAMES)[1:]
     found = {name: (find(_IMAGES, name), find(_LABELS, name)) for name in names}
     images = [np.asarray(x) for x, _ in found.values()]
     top = _pixel_range(images, path)
@@ -41,16 +41,25 @@ def read_npz(path: Path, seed: int = 0) -> Dataset:
         as_split(x, y, f"{path}, {name or 'only'} split", top)
         for x, (name, (_, y)) in zip(images, found.items(), strict=True)
     ]
-    train, test = splits[:2] if splits[1:] else hold_out(splits[0], seed, str(path))
+    train, test = splits if splits[1:] else hold_out(splits[0], seed, str(path))
     if train.images[0].shape != test.images[0].shape:
         raise InputError(f"{path}: the training and the test images differ in shape.")
     count = max((int(s.labels.max()) + 1 for s in splits if s.labels is not None), default=0)
     classes = tuple(np.asarray(arrays.get("classes", range(count))).astype(str).ravel().tolist())
     if len(classes) < count:
         raise InputError(f"{path} has {len(classes)} class names, but labels up to {count - 1}.")
-    return Dataset(
-        train, test, classes, normalised=top is None, validation=next(iter(splits[2:]), None)
-    )
+
+    def validation() -> Split:
+        where, pixels = f"{path}, {spare[0]} split", np.asarray(find(_IMAGES, spare[0]))
+        split = as_split(pixels, find(_LABELS, spare[0]), where, top)
+        if _pixel_range([*images, pixels], path) != top:
+            raise InputError(f"{where}: its pixels have another range than the training split's.")
+        if split.labels is not None and 0 < len(classes) <= split.labels.max():
+            raise InputError(f"{where}: its labels go beyond the {len(classes)} classes.")
+        return split
+
+    third = validation if spare else None
+    return Dataset(train, test, classes, normalised=top is None, validation=third)
 
 
 def _pixel_range(images: list[np.ndarray], path: Path) -> int | None:

@@ -47,11 +47,11 @@ def read_folder(root: Path, seed: int = 0, order: Sequence[str] = ()) -> Dataset
     """Classes are the training split's subfolders, sorted, unless `order` lists them."""
     parts = {path.name.lower(): path for path in _subfolders(root)}
     # The test split comes first, and then any validation split.
-    others = [name for name in TEST_NAMES if name in parts][:2]
+    others = [name for name in TEST_NAMES if name in parts]
     test_name = next(iter(others), None)
     if test_name and "train" not in parts:
         raise InputError(f"{root} has the folder {parts[test_name].name}, but none called train.")
-    folders = [parts.get("train", root), *(parts[name] for name in others)]
+    folders = [parts.get("train", root), *(parts[name] for name in others[:1])]
     listings = [_list_images(folder) for folder in folders]
     classes = tuple(order or sorted(name for name in listings[0] if name))
     if not classes and test_name and any(listings[1]):
@@ -63,10 +63,15 @@ def read_folder(root: Path, seed: int = 0, order: Sequence[str] = ()) -> Dataset
         Split(_Files(part, mode), len(part), _labels(listing, classes, folder))
         for part, listing, folder in zip(paths, listings, folders, strict=True)
     ]
-    train, test = splits[:2] if test_name else hold_out(splits[0], seed, str(root))
-    return Dataset(
-        train, test, classes, mixed_sizes=mixed_sizes, validation=next(iter(splits[2:]), None)
-    )
+    train, test = splits if test_name else hold_out(splits[0], seed, str(root))
+
+    def validation() -> Split:
+        listing = _list_images(folder := parts[others[1]])
+        _check_images(own := [path for found in listing.values() for path in found])
+        return Split(_Files(own, mode), len(own), _labels(listing, classes, folder))
+
+    third = validation if others[1:] else None
+    return Dataset(train, test, classes, mixed_sizes=mixed_sizes, validation=third)
 
 
 def _is_stray(name: str) -> bool:

@@ -1,6 +1,6 @@
 """Data sets as they are stored, before any preprocessing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -41,7 +41,8 @@ def hold_out(whole: Split, seed: int, where: str) -> tuple[Split, Split]:
 @dataclass(frozen=True)
 class Dataset:
     """`mirror` says that a mirrored image is known to keep its class. `normalised` images are the
-    network's inputs already, and no pixels. A `validation` split needs a test one."""
+    network's inputs already, and no pixels. `validation` opens a third split, which only a
+    search reads."""
 
     train: Split
     test: Split
@@ -49,7 +50,7 @@ class Dataset:
     mirror: bool = False
     normalised: bool = False
     mixed_sizes: bool = False
-    validation: Split | None = None
+    validation: Callable[[], Split] | None = None
 
     def batches(self, preprocessing: Preprocessing) -> tuple[ImageBatches, ImageBatches]:
         """Of the training and of the test split."""
@@ -68,7 +69,7 @@ class Dataset:
             return split if split.labels is None else replace(split, labels=table[split.labels])
 
         train, test = changed(self.train), changed(self.test)
-        validation = self.validation and changed(self.validation)
+        validation = (lambda: changed(third())) if (third := self.validation) else None
         return replace(self, train=train, test=test, validation=validation, classes=classes)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.results import Result
+from gnnprune.results.networks import is_settled
 from graphs import Part, as_captured, parts_inputs
 from pruning import all_fingerprints
 from quant import QuantizedNetwork
@@ -22,8 +23,10 @@ from trainloop import (
     Unpack,
     Validation,
     Yardstick,
+    find_task,
     prefer_channels_last,
     seeded,
+    varies_at_random,
     working_copy,
 )
 
@@ -80,6 +83,7 @@ class QualityRequest:
         )
         if self.data is not None:
             chosen = Validation(_rereadable(self.data, drawn.task))
+            drawn = replace(drawn, task=_task_shown_by(chosen.batches, model, drawn.task))
         elif self.earlier:
             chosen = self.earlier
         elif drawn.spare:
@@ -87,9 +91,9 @@ class QualityRequest:
             chosen = Validation(drawn.spare, "set-aside", reserved=reserved)
         else:
             chosen = Validation(drawn.sample, "fitted")
-        stated = (
-            self.earlier if self.earlier and not self.metric else Validation((), metric=self.metric)
-        )
+        stated = Validation((), metric=self.metric)
+        if self.earlier and self.metric in (None, self.earlier.metric):
+            stated = self.earlier
         higher = stated.higher_is_better if self.higher_is_better is None else self.higher_is_better
         return drawn, replace(chosen, metric=stated.metric, higher_is_better=higher)
 
@@ -103,6 +107,51 @@ def _rereadable(data: Iterable[Any], task: Task) -> Iterable[Batch]:
     except InputError as error:
         raise InputError(f"validation= cannot be used. {error}") from error
     return batches
+
+
+def _task_shown_by(validation: Iterable[Batch], model: nn.Module, known: Task) -> Task:
+    """Only the validation data may have the labels that make a task evident."""
+    with seeded(0):
+        batch = next(filter(len, validation))
+    if is_settled(known) or batch.target is None:
+        return known
+    try:
+        found = find_task(model, [batch], unpack=known.unpack)
+    except InputError as error:
+        raise InputError(f"The validation data does not fit the network. {error}") from error
+    return replace(found, padding=known.padding) if is_settled(found) else known
+
+
+def warn_if_augmented(data: Iterable[Any], task: Task, validation: Validation) -> None:
+    """Before training on `data`."""
+    if validation.reserved and varies_at_random(data, task.unpack):
+        warnings.warn(
+            "The data changes its samples at random, so training sees other views of those that "
+            "were set aside, which flatters the quality. Give validation=.",
+            stacklevel=3,
+        )
+
+
+def checked_yardstick(
+    original: nn.Module,
+    example: Batch,
+    task: Task,
+    validation: Validation,
+    parts: Sequence[Part] = (),
+) -> Yardstick:
+    """It has measured the original, so what is wrong with the samples shows before the work. No
+    stage needs the labels of its own data, so those may be of another task."""
+    yardstick = yardstick_for(original, example, task, validation, parts)
+    try:
+        yardstick.of_original()
+    except InputError as error:
+        if validation.source == "validation" or validation.metric:
+            raise
+        bare = [replace(batch, target=None) for batch in validation.batches]
+        yardstick = yardstick_for(original, example, task, replace(validation, batches=bare), parts)
+        name = yardstick.of_original().name
+        warnings.warn(f"{error} So the quality is {name}, with no labels.", stacklevel=3)
+    return yardstick
 
 
 def yardstick_for(

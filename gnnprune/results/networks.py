@@ -1,7 +1,7 @@
 """What `prune`, `retrain`, `quantize`, `compress` and `open` return."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +107,10 @@ class Pruned(Result):
     retraining: Verdict | None = None
     validation: Validation | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A metric is often a lambda, which cannot be pickled."""
+        return vars(self) | {"validation": (x := self.validation) and replace(x, metric=None)}
+
     @property
     def achieved(self) -> float | None:
         """Under a measured budget, the fraction of the original's time or energy. None while that
@@ -174,7 +178,8 @@ class Pruned(Result):
 class Quantized(Result):
     """`model` is a `QuantizedNetwork`, or with no bits at all a copy of the module.
 
-    `asked` is the compression, and `sizes` are those of the float network.
+    `asked` is the compression, and `sizes` are those of the float network. If that was a saved
+    result, `quality` is beside it, and `opened_with` says what it had lost already.
     """
 
     quantization: BitReport
@@ -183,6 +188,7 @@ class Quantized(Result):
     sizes: dict[str, Any]
     cut: PruningReport | None
     task: Task | None = None
+    opened_with: Comparison | None = None
 
     @property
     def achieved(self) -> float | None:
@@ -208,6 +214,9 @@ class Quantized(Result):
             "" if report.set_bits is None else f", with {report.set_bits:.2f} set bits per weight"
         )
         title = f"Quantized to {report.achieved:.4f} of the fp32 {report.unit}{asked}{ones}"
+        if self.opened_with:
+            earlier = f"That is beside the saved network. Beside its original:\n{self.opened_with}"
+            title = f"{earlier}\n\n{title}"
         return f"{title}\n\n{align(rows)}"
 
 

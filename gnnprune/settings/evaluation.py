@@ -164,6 +164,12 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
             )
         self._check_search()
 
+    @property
+    def quantization(self) -> QuantizationSettings:
+        """Those settings alone, so that a search can vary them."""
+        own = {x.name: getattr(self, x.name) for x in fields(QuantizationSettings)}
+        return QuantizationSettings(**own)
+
     def _check_search(self) -> None:
         defaults = {x.name: x.default for x in fields(self)}
         misplaced = _NOT_FOR_A_SEARCH if self.max_drop else _SEARCH_SETTINGS

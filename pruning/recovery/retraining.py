@@ -31,6 +31,7 @@ from trainloop import (
     device_of,
     fit,
     has_fast_bfloat16,
+    length_or_infinity,
     match_state,
     prefer_channels_last,
     seeded,
@@ -46,6 +47,7 @@ _AMPLE_SAMPLES = 2e-3
 _LEAST_WARM_UP, _LEAST_SOAP_WARM_UP = 100, 20
 _LARGEST_GRADIENT = 25.0
 _REBASING_BATCHES = 4
+_COUNTING_SHARE, _COUNTING_SECONDS = 0.05, 5.0
 _LOOKS, _LAST_LOOKS = 4, 3
 # Below these, the timer's noise would choose the arithmetic.
 _SLOW_STEP_SECONDS, _WORTHWHILE_SPEED_UP = 0.2, 1.25
@@ -113,7 +115,7 @@ def retrain(
 
     schedule = replace(
         schedule,
-        lr=schedule.lr * (_boldness(student, batches) if matches else 1),
+        lr=schedule.lr * (_boldness(student, batches, schedule.seconds) if matches else 1),
         mixed_precision=agreed(lambda: _is_faster_in_bfloat16(lesson, batches)),
         least_warm_up=_LEAST_SOAP_WARM_UP if matches else _LEAST_WARM_UP,
         largest_gradient=None if matches else _LARGEST_GRADIENT,
@@ -148,7 +150,7 @@ def seconds_per_epoch(
         batch = next(iter(batches)).to(device_of(original))
         lesson = _lesson(original, original, batch, task=task)
         _Student(lesson.student, frozen=False).train().requires_grad_()
-        return _step_seconds(lesson, batch) * len(batches)
+        return _step_seconds(lesson, batch) * length_or_infinity(batches, _COUNTING_SECONDS)
 
 
 class _Student(nn.Module):
@@ -203,12 +205,13 @@ def _lesson(
     return Distillation(student, teacher, parts, taps, loss, task)
 
 
-def _boldness(student: nn.Module, batches: EpochBatches) -> float:
+def _boldness(student: nn.Module, batches: EpochBatches, limit: float | None) -> float:
     """The share of the rate that the amount of data can bear."""
     weights = sum(x.numel() for x in student.parameters() if x.requires_grad)
     with seeded(0):
         size = total(torch.tensor(len(next(filter(len, batches), [0]))))
-    return min(1.0, math.sqrt(len(batches) * int(size) / weights / _AMPLE_SAMPLES))
+        steps = length_or_infinity(batches, _COUNTING_SHARE * (limit or math.inf))
+    return min(1.0, math.sqrt(steps * int(size) / weights / _AMPLE_SAMPLES))
 
 
 def _is_faster_in_bfloat16(lesson: Distillation, batches: EpochBatches) -> bool:

@@ -73,6 +73,18 @@ def test_a_failure_is_listed_and_the_search_goes_on(monkeypatch):
     assert best.search.chosen > 1 and best.quality.measured_on == "set-aside"
 
 
+def test_an_error_in_retraining_is_listed_too(monkeypatch):
+    monkeypatch.setattr(trials, "retrain_cut", lambda *_, **__: Path("/no/image").read_bytes())
+    model, data = trained_convnet()
+    best = gnnprune.compress(model, data[:8], max_drop=4, validation=data[8:], minimize="size")
+    assert any(x.retrained and "/no/image" in x.error for x in best.tried) and best.search.chosen
+
+
+def test_a_metric_that_is_no_number_is_refused():
+    with pytest.raises(gnnprune.InputError, match="metric is nan"):
+        gnnprune.compress(convnet(), images(), validation=images(), metric=lambda *_: float("nan"))
+
+
 @pytest.mark.parametrize("stop", ["interrupted", "time limit"])
 def test_a_stop_gives_the_best_so_far(stop):
     def scorer(analysis, price):
@@ -139,6 +151,8 @@ def test_the_command_resumes_and_never_chooses_on_the_test_split(home, tmp_path,
     record = Record.read(tmp_path / "out")
     [late] = record.runs
     assert late.budget.kind == "drop"
+    assert [x.error for x in late.search.tried if x.error] == []
+    assert any(x.bits < 8 for x in late.search.tried)
     assert [x.quality for x in late.search.tried[:2]] == [x.quality for x in early.search.tried]
     assert late.search.tried[0].quality.before > 50 > record.original.accuracy
     file = tmp_path / "out/drop-15.0/quantized/model.onnx"

@@ -1,12 +1,15 @@
 """Every result says what it lost, on samples that no stage fitted."""
 
+import itertools
 import json
 import math
+import pickle
 import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import gnnprune
 from pruning import all_fingerprints
@@ -162,3 +165,61 @@ def test_the_standard_error_is_the_spread_over_fresh_samples(task):
         qualities.append(yardstick.of_runner(lambda _, old, n=noisy: old + 0.3 * next(n), ""))
     spread = torch.tensor([q.after - q.before for q in qualities]).std()
     assert sum(q.error for q in qualities) / 80 == pytest.approx(spread, rel=0.25)
+
+
+def test_labels_in_the_validation_data_alone_show_the_task():
+    model, data = trained_convnet()
+    small = gnnprune.prune(model, [x for x, _ in data[:4]], max_macs=0.7, validation=data[4:])
+    assert small.task.name == "classification"
+    assert small.quality.after == pytest.approx(100 * hits(small.model, data[4:]).mean().item())
+
+
+@pytest.mark.parametrize("label", [-1, 99])
+def test_labels_of_no_class_stop_only_the_validation_data(label):
+    model, data = convnet(), [(x, torch.full_like(y, label)) for x, y in images()]
+    with pytest.warns(UserWarning, match=f"label {label}.* agreement, with no labels"):
+        tiny = gnnprune.quantize(gnnprune.prune(model, data, ratio=0.3), data, precisions=(8,))
+    assert tiny.quality.name == "top-1 agreement"
+    with pytest.raises(gnnprune.InputError, match=f"label {label}"):
+        gnnprune.prune(model, data, ratio=0.3, validation=data)
+
+
+def test_a_loader_that_augments_is_said_to_flatter():
+    rows = [row for x, y in images(batches=16) for row in zip(x, y, strict=True)]
+
+    def mirrored(items):
+        return default_collate([(x.flip(-1) if torch.rand(()) < 0.5 else x, y) for x, y in items])
+
+    small = gnnprune.prune(convnet(), DataLoader(rows, 32), max_macs=0.8)
+    with pytest.warns(UserWarning, match="other views"):
+        gnnprune.retrain(small, DataLoader(rows, 32, collate_fn=mirrored))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*other views")
+        gnnprune.retrain(small, DataLoader(rows, 32, shuffle=True))
+
+
+def test_a_metric_keeps_its_direction_and_does_not_stop_pickling():
+    def error(output, target):
+        return nn.functional.cross_entropy(output, target)
+
+    data = images()
+    small = gnnprune.prune(convnet(), data, ratio=0.3, metric=error, higher_is_better=False)
+    assert not gnnprune.retrain(small, data, metric=error).quality.higher_is_better
+    assert pickle.loads(pickle.dumps(small)).quality == small.quality
+
+
+def test_quantizing_a_saved_cut_still_shows_what_the_cut_lost(tmp_path):
+    model, data = convnet(), images()
+    (small := gnnprune.prune(model, data, max_macs=0.3)).save(tmp_path)
+    tiny = gnnprune.quantize(gnnprune.open(tmp_path, model), data, precisions=(8,))
+    assert str(small.quality) in repr(tiny)
+
+
+def test_a_time_limit_ends_an_endless_stream():
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return ((torch.randn(8, 3, 8, 8), torch.zeros(8).long()) for _ in itertools.count())
+
+    stream = DataLoader(Endless(), batch_size=None)
+    small = gnnprune.prune(convnet(), stream, ratio=0.3, calibration=64)
+    assert gnnprune.retrain(small, stream, time_limit=1).retraining

@@ -31,6 +31,21 @@ def test_a_folder_and_an_npz_give_the_same_batches(tmp_path):
         assert batch.target.tolist() == labels.tolist()
 
 
+def test_a_validation_split_is_read_only_when_it_is_asked_for(tmp_path):
+    pixels, labels = np.zeros((4, 8, 8), np.uint8), np.arange(4) // 2
+    arrays = {f"{k}_{n}": v for n in ("train", "test") for k, v in (("x", pixels), ("y", labels))}
+    np.savez(tmp_path / "set.npz", **arrays, x_val=pixels, y_val=labels + 1)
+    for split, classes in (("train", "ab"), ("test", "ab"), ("val", "bc")):
+        for name in classes:
+            (tmp_path / split / name).mkdir(parents=True)
+            Image.fromarray(pixels[0]).save(tmp_path / split / name / "0.png")
+    for source in (tmp_path, tmp_path / "set.npz"):
+        dataset = open_dataset(str(source), Path())
+        assert len(dataset.classes) == 2
+        with pytest.raises(InputError, match=r"val.* classes"):
+            dataset.validation()
+
+
 def test_the_demo_is_balanced_and_its_weights_are_trained():
     inputs = open_inputs(Common(net="wrn_40_2", data="demo"))
     assert inputs.train.labels.bincount().tolist() == [600] * 10

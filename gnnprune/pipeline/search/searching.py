@@ -1,5 +1,6 @@
 """The loop of the search. Whatever stops it, the best so far stands."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -92,6 +93,10 @@ class Searcher:
                 self.started -= self.search.seconds
                 return state["step"] and Step(**state["step"])
         quality = judge.yardstick.of_original()
+        if not math.isfinite(quality.before):
+            raise InputError(
+                f"The original's {quality.name} is {quality.before}, so no drop is known."
+            )
         if not (quality.in_percent or quality.before):
             raise InputError(f"The original's {quality.name} is 0, so no drop is a percent of it.")
         judge.export(original, judge.original)
@@ -121,10 +126,11 @@ class Searcher:
         if step.kept < 1:
             choice = self._attempt(lambda: workshop.cut(step, place))
         if step.seconds and choice and not isinstance(choice, _Failure):
+            step = led(lambda: self._in_time(step))
             start -= time.monotonic()
             try:
                 workshop.retrain(step, place, choice)
-            except (InputError, RuntimeError) as error:
+            except Exception as error:  # The user's loader may raise anything.
                 choice = _Failure(explain(error))
             start += time.monotonic()
 
@@ -136,6 +142,11 @@ class Searcher:
             seconds = time.monotonic() - start
             failed = Candidate(step.kept, step.bits, step.seconds, error=failure.reason)
             led(lambda: self._record(replace(failed, seconds=seconds), None))
+
+    def _in_time(self, step: Step) -> Step:
+        """The cut may have been slower than planned, and a resumed run has scored again."""
+        left = self.time_limit - self._spent - self.search.tried[1].seconds
+        return replace(step, seconds=min(step.seconds, max(round(left, 3), 1e-3)))
 
     def _is_ready(self) -> bool:
         """Analyse and score, the first time."""
