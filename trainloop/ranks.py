@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from trainloop.errors import InputError
-from trainloop.modules import named_tensors
 
 Value = TypeVar("Value")
 # Not torch's own state: a user's process group must not turn our library calls into collectives.
@@ -115,7 +114,7 @@ def led(decide: Callable[[], Value]) -> Value:
 @torch.no_grad()
 def adopt_leaders_tensors(module: nn.Module) -> None:
     """A GPU's sums are not reproducible, so ranks that did the same work may still differ."""
-    for tensor in named_tensors(module).values() if rank_count() > 1 else ():
+    for tensor in (*module.parameters(), *module.buffers()) if rank_count() > 1 else ():
         shared = tensor.cpu().contiguous()
         dist.broadcast(shared, 0)
         tensor.copy_(shared)

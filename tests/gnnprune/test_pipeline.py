@@ -28,6 +28,7 @@ def lenet():
 def test_the_api_and_the_command_give_the_same_networks(home, tmp_path):
     assert command(f"{EVALUATE} {SOURCE} --max-macs 0.5 --seed 3 --out {tmp_path}/command") == 0
     inputs, options = lenet(), {"calibration": 96, "seed": 3}
+    options["validation"] = inputs.test
     small = gnnprune.prune(inputs.model, inputs.train, max_macs=0.5, **options)
     small = gnnprune.retrain(small, inputs.train.for_training(64), seed=3)
     small.save(tmp_path / "api/pruned")

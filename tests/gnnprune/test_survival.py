@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 import gnnprune
 from gnnprune.commands import quantize
 from gnnprune.commands.inputs import open_inputs
+from gnnprune.reports.record import Record
 from gnnprune.settings import Common
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command, results_in, same_files
 from tests.helpers import relative_error
@@ -184,6 +185,16 @@ def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
         quality = measure_quality(model, inputs.test)
         assert quality.accuracy == pytest.approx(stages[stage]["accuracy"])
         assert quality.loss == pytest.approx(stages[stage]["loss"], rel=1e-3)
+
+
+def test_two_ranks_search_as_one(home, tmp_path):
+    source = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
+    search = f"--max-drop 10 --minimize size --time-limit 25 --out {tmp_path}"
+    assert torchrun("evaluate.py", f"{EVALUATE} {source} {search}").count("plain 8 bits: ") >= 1
+    [run] = Record.read(tmp_path).runs
+    assert [x.error for x in run.search.tried if x.error] == []
+    [file] = tmp_path.glob("drop-10.0/*/model.onnx")
+    assert file.stat().st_size == run.search.best.cost < run.search.tried[0].cost
 
 
 def test_an_interrupted_compression_sweep_skips_its_finished_results(

@@ -34,7 +34,7 @@ def clock(monkeypatch):
 def test_retraining_that_does_harm_gives_its_start_back_and_says_so():
     data = list(torch.randn(8, 32, 6))
     small = gnnprune.prune(mlp(), data, ratio=0.5)
-    with pytest.warns(UserWarning, match="did not lower the loss of .* on 32 held-out samples"):
+    with pytest.warns(UserWarning, match="did not lower the loss of .* on 28 held-out samples"):
         trained = gnnprune.retrain(small, data, lr=30.0)
     assert trained.retraining.kept_start and "kept as it was" in repr(trained)
     assert same_weights(trained.model, small.model)
@@ -59,8 +59,9 @@ def test_the_judge_gets_samples_that_neither_refit_nor_training_fits():
         {one for batch in own for one in fingerprints(batch, small.task)}
         for own in (judge._samples, batches)
     )
-    assert (len(judged), len(trained), refitted_on_all) == (32, 224, True)
+    assert (len(judged), len(trained), refitted_on_all) == (28, 196, True)
     assert not judged & trained and not judged & small.fitted
+    assert len(small.validation.reserved - judged - trained) == 32
     assert [len(batch) for batch in batches] == [32] * 8
 
 
@@ -222,7 +223,7 @@ def test_targets_that_are_not_tensors_stay_with_their_inputs(spell):
 
 def test_the_judge_gets_no_batch_of_one():
     data = list(torch.randn(33, 8, 6))
-    small = gnnprune.prune(mlp(), data, ratio=0.5)
+    small = gnnprune.prune(mlp(), data, ratio=0.5, validation=[torch.randn(8, 6)])
     assert [len(x) for x in _hold_out(data, small, small.task, 0)[1]._samples] == [8, 8, 8, 8, 2]
 
 

@@ -94,8 +94,8 @@ def test_quantized_training_moves_towards_the_float_network():
         list(torch.randn(40, 32, 8)),
     )
     options = {"precisions": (3,), "no_reconstruction": True, "layer_activations": True}
+    options["validation"] = [x := torch.randn(512, 8)]
     before, after = (gnnprune.quantize(model, data, qat_epochs=n, **options) for n in (0, 8))
-    x = torch.randn(512, 8)
     assert relative_error(after.model(x), model(x)) < 0.95 * relative_error(
         before.model(x), model(x)
     )
