@@ -31,7 +31,15 @@ from energy import (
     write_kit,
 )
 from gnn import GNNScorer
-from gnnprune.arguments import check_keywords, check_search, entered, kind_of_budget, rereadable
+from gnnprune.arguments import (
+    bits_asked,
+    check_keywords,
+    check_search,
+    entered,
+    kind_of_budget,
+    rereadable,
+    task_of,
+)
 from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
@@ -51,12 +59,10 @@ from gnnprune.portable.planner import check_portable
 from gnnprune.reports.search import Search
 from gnnprune.results import Compressed, Opened, Pruned, Quantized, Result, float_module
 from gnnprune.results.inspection import Inspection
-from gnnprune.results.networks import is_settled
 from gnnprune.results.profiling import Profile, count_costs, with_times
 from gnnprune.settings import (
     DEFAULT_CALIBRATION,
     DEFAULT_TIME_LIMIT,
-    ENERGY_PRECISIONS,
     QuantizationSettings,
     ScorerSettings,
     default_precisions,
@@ -314,7 +320,7 @@ def retrain(
     request = QualityRequest(validation, metric, higher_is_better, result.validation)
     with entered(progress):
         size = DEFAULT_CALIBRATION if metric else INSPECTED_SAMPLES
-        task, original, parts = _task_of(result, task), result.original, result.parts
+        task, original, parts = task_of(result, task), result.original, result.parts
         drawn, judged = request.draw(result.model, data, size, task=task, unpack=unpack, seed=seed)
         measured = task_of_parts(drawn.task, loss, result.cut.why_parts) if parts else drawn.task
         warn_if_augmented(data, drawn.task, judged)
@@ -372,20 +378,9 @@ def quantize(
     request = QualityRequest(
         validation, metric, higher_is_better, pruned.validation if pruned else None
     )
-    if max_energy is not None and compression is not None:
-        raise InputError("Give max_energy= or compression=, and not both.")
-    if hardware and max_energy is None:
-        raise InputError("hardware= has a use only with max_energy=.")
-    if precisions is None and not quantizer and compression is None:
-        inherited = pruned.precisions if pruned and (pruned.energy or not max_energy) else ()
-        precisions = inherited or (ENERGY_PRECISIONS if max_energy else None)
-    energy = pruned.energy if pruned and compression is None else None
-    if energy or max_energy is not None:
-        compression = 1.0
-    if precisions is None:
-        precisions = () if quantizer else QuantizationSettings.precisions
-    elif not precisions:
-        raise InputError("precisions= needs at least one bit width.")
+    precisions, compression, energy = bits_asked(
+        pruned, precisions, compression, max_energy, hardware, quantizer
+    )
     if overrides is not None:
         if quantizer:
             raise InputError("Give the overrides to the quantizer, or give no quantizer.")
@@ -394,10 +389,10 @@ def quantize(
     with entered(progress):
         # Any override may change the smallest compression, which the settings then leave open.
         source = "from Python" if quantizer else None
-        checked = QuantizationSettings(tuple(precisions), compression, overrides=source, **settings)
+        checked = QuantizationSettings(precisions, compression, overrides=source, **settings)
         if checked.training_epochs:
             data = rereadable(data, checked.training_epochs)
-        task, module = _task_of(model, task), float_module(model)
+        task, module = task_of(model, task), float_module(model)
         drawn, judged = request.draw(module, data, calibration, task=task, unpack=unpack, seed=seed)
         original = pruned.original if pruned else module
         if max_energy is not None:
@@ -426,11 +421,9 @@ def quantize(
         warn_of_large_loss(
             result.quality, "Give it more bits or qat_epochs=" + ", cut less" * bool(pruned)
         )
-    return (
-        replace(result, sizes=opened.details | result.sizes, opened_with=opened.quality)
-        if opened
-        else result
-    )
+    if not opened:
+        return result
+    return replace(result, sizes=opened.details | result.sizes, opened_with=opened.quality)
 
 
 def profile(
@@ -474,11 +467,3 @@ def export_kit(
     model, batch = float_module(model), Bench(batch=latency_batch).batch
     with entered():
         write_kit(Path(folder), model, draw_sample(data, INSPECTED_SAMPLES, unpack=unpack), batch)
-
-
-def _task_of(source: Result | nn.Module, stated: str | Task | None) -> str | Task | None:
-    """A result passes its task on."""
-    known = source.task if isinstance(source, Pruned) else None
-    if stated is None and known and is_settled(known):
-        return replace(known, unpack=None, padding=None)
-    return source.task_name if stated is None and isinstance(source, Opened) else stated

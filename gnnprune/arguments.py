@@ -1,14 +1,26 @@
-"""Checks on the Python API's arguments, and the state that each call runs in."""
+"""Checks and defaults for the Python API's arguments, and the state that each call runs in."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from inspect import signature
 from typing import Any
 
-from gnnprune.settings import AIM_NAMES, SettingsError, did_you_mean
+from torch import nn
+
+from gnnprune.results import Opened, Pruned, Result
+from gnnprune.results.networks import is_settled
+from gnnprune.settings import (
+    AIM_NAMES,
+    ENERGY_PRECISIONS,
+    QuantizationSettings,
+    SettingsError,
+    did_you_mean,
+)
 from pruning import Budget
-from trainloop import InputError, exclusive, progress_if
+from quant import EnergyLimit, Quantizer
+from trainloop import InputError, Task, exclusive, progress_if
 
 
 def kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[type[Budget], Any]:
@@ -34,6 +46,40 @@ def check_search(max_drop: Any, minimize: Any, time_limit: Any, hardware: Any) -
         raise InputError(f"time_limit= is a number of seconds above 0, not {time_limit!r}.")
     if hardware and minimize != "energy":
         raise InputError('hardware= has a use only with minimize="energy".')
+
+
+def bits_asked(
+    pruned: Pruned | None,
+    precisions: Sequence[int] | None,
+    compression: float | None,
+    max_energy: float | None,
+    hardware: Any,
+    quantizer: Quantizer | None,
+) -> tuple[tuple[int, ...], float | None, EnergyLimit | None]:
+    """`quantize`'s precisions and compression, and the limit of energy that `pruned` passes on."""
+    if max_energy is not None and compression is not None:
+        raise InputError("Give max_energy= or compression=, and not both.")
+    if hardware and max_energy is None:
+        raise InputError("hardware= has a use only with max_energy=.")
+    if precisions is None and not quantizer and compression is None:
+        inherited = pruned.precisions if pruned and (pruned.energy or not max_energy) else ()
+        precisions = inherited or (ENERGY_PRECISIONS if max_energy else None)
+    energy = pruned.energy if pruned and compression is None else None
+    if energy or max_energy is not None:
+        compression = 1.0
+    if precisions is None:
+        precisions = () if quantizer else QuantizationSettings.precisions
+    elif not precisions:
+        raise InputError("precisions= needs at least one bit width.")
+    return tuple(precisions), compression, energy
+
+
+def task_of(source: Result | nn.Module, stated: str | Task | None) -> str | Task | None:
+    """A result passes its task on."""
+    known = source.task if isinstance(source, Pruned) else None
+    if stated is None and known and is_settled(known):
+        return replace(known, unpack=None, padding=None)
+    return source.task_name if stated is None and isinstance(source, Opened) else stated
 
 
 class _UnknownKeyword(TypeError, InputError):

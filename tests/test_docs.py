@@ -15,7 +15,7 @@ from energy import find_hardware
 from gnnprune.former_names import RENAMED
 from gnnprune.parser import COMMANDS, parse
 from tests import hub_folders
-from tests.helpers import convnet, images, relative_error, run_onnx
+from tests.helpers import convnet, images, relative_error, run_onnx, trained_convnet
 from trainloop import TASKS
 
 ROOT = Path(__file__).parent.parent
@@ -92,10 +92,21 @@ def test_the_tasks_are_listed_in_the_order_in_which_they_are_tried():
     assert re.findall(r"^\| `([\w-]+)`", section, re.MULTILINE) == list(TASKS)
 
 
+def test_the_readmes_first_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 1)
+    model, data = trained_convnet()
+    names = {"gnnprune": gnnprune, "model": model, "data": data[:8], "dev": data[8:]}
+    exec(blocks("README.md", "python")[0], names)
+    x = data[0][0]
+    assert relative_error(run_onnx("model.onnx", input=x), names["best"].model(x)) < 0.05
+    assert names["best"].quality.drop <= 1
+
+
 def test_the_readmes_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     hub_folders.save("classifier", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
-    exec(blocks("README.md", "python")[0], names := {"texts": hub_folders.sentences(64)})
+    exec(blocks("README.md", "python")[1], names := {"texts": hub_folders.sentences(64)})
     x = names["tokenizer"](["a good film"], return_tensors="pt")
     assert relative_error(run_onnx("model.onnx", **x), names["tiny"].model(**x).logits) < 0.05
 

@@ -82,8 +82,9 @@ class QualityRequest:
             reserved=self.reserved,
         )
         if self.data is not None:
-            chosen = Validation(_rereadable(self.data, drawn.task))
-            drawn = replace(drawn, task=_task_shown_by(chosen.batches, model, drawn.task))
+            batches, first = _opened(self.data, drawn.task)
+            chosen = Validation(batches)
+            drawn = replace(drawn, task=_task_shown_by(first, model, drawn.task))
         elif self.earlier:
             chosen = self.earlier
         elif drawn.spare:
@@ -98,21 +99,20 @@ class QualityRequest:
         return drawn, replace(chosen, metric=stated.metric, higher_is_better=higher)
 
 
-def _rereadable(data: Iterable[Any], task: Task) -> Iterable[Batch]:
+def _opened(data: Iterable[Any], task: Task) -> tuple[Iterable[Batch], Batch]:
+    """The batches, which can be read again, and the first of them."""
     try:
         batches = Batches(list(data) if isinstance(data, Iterator) else data, task.unpack)
         with seeded(0):
-            if next(filter(len, batches), None) is None:
+            if (first := next(filter(len, batches), None)) is None:
                 raise InputError("It gave no batches. A generator can be read only once.")
     except InputError as error:
         raise InputError(f"validation= cannot be used. {error}") from error
-    return batches
+    return batches, first
 
 
-def _task_shown_by(validation: Iterable[Batch], model: nn.Module, known: Task) -> Task:
+def _task_shown_by(batch: Batch, model: nn.Module, known: Task) -> Task:
     """Only the validation data may have the labels that make a task evident."""
-    with seeded(0):
-        batch = next(filter(len, validation))
     if is_settled(known) or batch.target is None:
         return known
     try:
