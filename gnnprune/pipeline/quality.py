@@ -166,7 +166,7 @@ def yardstick_for(
     if parts and not validation.metric:
         batches = _PartsInputs(original, parts, validation.batches)
         return Yardstick(as_captured(original, parts), task, replace(validation, batches=batches))
-    return Yardstick(original, task, validation)
+    return Yardstick(original, task, validation, example)
 
 
 @dataclass(frozen=True)

@@ -223,3 +223,16 @@ def test_a_time_limit_ends_an_endless_stream():
     stream = DataLoader(Endless(), batch_size=None)
     small = gnnprune.prune(convnet(), stream, ratio=0.3, calibration=64)
     assert gnnprune.retrain(small, stream, time_limit=1).retraining
+
+
+def test_a_batch_with_large_outputs_is_measured_in_pieces(monkeypatch):
+    model, data = trained_convnet()
+    dev = [tuple(torch.cat(x)[:33] for x in zip(*data[8:], strict=True))]
+    whole = gnnprune.prune(model, data[:4], max_macs=0.3, validation=dev).quality
+    monkeypatch.setattr("trainloop.tasks.yardstick._OUTPUT_BYTES", 1)
+    sizes, see = [], Yardstick._see
+    monkeypatch.setattr(Yardstick, "_see", lambda *args: sizes.append(len(args[3])) or see(*args))
+    pieces = gnnprune.prune(model, data[:4], max_macs=0.3, validation=dev).quality
+    assert set(sizes) == {2, 3} and pieces.samples == 33
+    for name in ("before", "after", "interval", "distance"):
+        assert getattr(pieces, name) == pytest.approx(getattr(whole, name), rel=1e-4)

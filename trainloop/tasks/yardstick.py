@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from trainloop.tasks.metrics import Metric, user_metric
 from trainloop.tasks.task import Measurement, Task
 
 _REMEMBERED_BYTES = 2**29
+# A comparison holds about ten copies of an output, which may score every word for every token.
+_OUTPUT_BYTES = 2**26
 
 Runner = Callable[[Batch, Any], Any]
 """From a batch and the original's output for it to another network's output."""
@@ -49,10 +53,14 @@ class _Seen:
 
 class Yardstick:
     """The `original` is in eval mode. Its outputs are remembered if they are few enough. Under
-    `torchrun`, each rank has its own share of the batches."""
+    `torchrun`, each rank has its own share of the batches. An `example` shows how large outputs
+    are, so that a batch with large ones runs in pieces. A metric always gets whole batches."""
 
-    def __init__(self, original: nn.Module, task: Task, validation: Validation) -> None:
+    def __init__(
+        self, original: nn.Module, task: Task, validation: Validation, example: Batch | None = None
+    ) -> None:
         self.original, self.task, self.validation = original, task, validation
+        self._example = None if validation.metric else example
         self._remembered: list[tuple[Batch, Any]] | None = None
 
     def of_original(self, label: str = "testing the original") -> Comparison:
@@ -105,7 +113,8 @@ class Yardstick:
             yield from track(self._remembered, label)
             return
         pairs, size = [], 0
-        for batch in filter(len, track(self.validation.batches, label)):
+        batches = filter(len, track(self.validation.batches, label))
+        for batch in chain.from_iterable(map(self._pieces, batches)):
             # A loader may reuse its buffers.
             pairs.append((batch := batch.map(torch.clone), self._reference(batch)))
             size += sum(x.nbytes for x in [*batch.inputs, *tensors_in(pairs[-1][1])])
@@ -113,6 +122,21 @@ class Yardstick:
             if size > _REMEMBERED_BYTES:
                 pairs.clear()
         self._remembered = pairs if size <= _REMEMBERED_BYTES else None
+
+    def _pieces(self, batch: Batch) -> list[Batch]:
+        """No piece is a lone sample, which breaks many a `squeeze()`."""
+        output_bytes = self._output_bytes_per_input * sum(x.numel() for x in batch.inputs)
+        if (count := min(math.ceil(output_bytes / _OUTPUT_BYTES), len(batch) // 2)) < 2:
+            return [batch]
+        return [batch.take(rows) for rows in torch.arange(len(batch)).tensor_split(count)]
+
+    @cached_property
+    def _output_bytes_per_input(self) -> float:
+        if not (example := self._example):
+            return 0.0
+        with seeded(0):
+            outputs = tensors_in(self._reference(example))
+        return sum(x.nbytes for x in outputs) / sum(x.numel() for x in example.inputs)
 
     def _reference(self, batch: Batch) -> Any:
         try:
