@@ -11,9 +11,17 @@ from energy.counts import (
 )
 from energy.hardware import ASICModel, BitAwareModel, HardwareModel, ShiftAddModel
 from energy.hardware_files import find_hardware
-from energy.macs import count_macs, mac_terms, samples_in
+from energy.macs import (
+    count_macs,
+    example_macs,
+    mac_terms,
+    samples_in,
+    unpriced_products,
+    with_loads,
+)
 from energy.meters import METERS, read_meters
 from energy.products import set_bits
+from energy.real_macs import NoFastPaths, real_macs
 from energy.timers.kit import Stopwatch, Timing, describe_processor, time_interleaved
 from energy.timers.latency import KIT_FILES, LatencyTable, measure_table, write_kit
 from energy.timers.layer_times import time_operators
@@ -32,6 +40,7 @@ __all__ = [
     "HardwareModel",
     "LatencyTable",
     "LayerCounts",
+    "NoFastPaths",
     "Probe",
     "Runtime",
     "ShiftAddModel",
@@ -41,6 +50,7 @@ __all__ = [
     "count_macs",
     "count_operations",
     "describe_processor",
+    "example_macs",
     "find_hardware",
     "mac_terms",
     "measure_table",
@@ -48,10 +58,13 @@ __all__ = [
     "natural_step",
     "onnx_stopwatch",
     "read_meters",
+    "real_macs",
     "samples_in",
     "set_bits",
     "time_interleaved",
     "time_operators",
     "torch_stopwatch",
+    "unpriced_products",
+    "with_loads",
     "write_kit",
 ]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from graphs import Op, Program, weight_layout
+from trainloop import in_float64
 
 
 def set_bits(codes: Tensor) -> Tensor:
@@ -28,5 +29,5 @@ def summed_products(op: Op, program: Program, x: Tensor, weight: Tensor) -> floa
     layout = weight_layout(op, program)
     assert layout
     x = x.sum(0, keepdim=True) if x.ndim > -layout.channel_axis else x
-    outputs = op.target(x.double(), weight.double(), None, *op.args[3:], **op.kwargs)
+    outputs = op.target(in_float64(x), in_float64(weight), None, *op.args[3:], **op.kwargs)
     return float(outputs.sum())

@@ -466,4 +466,5 @@ def export_kit(
     results there against this original. It needs only NumPy and ONNX Runtime."""
     model, batch = float_module(model), Bench(batch=latency_batch).batch
     with entered():
-        write_kit(Path(folder), model, draw_sample(data, INSPECTED_SAMPLES, unpack=unpack), batch)
+        sample = draw_sample(data, INSPECTED_SAMPLES, unpack=unpack_for(model, unpack))
+        write_kit(Path(folder), model, sample, batch)

@@ -20,7 +20,7 @@ from gnnprune.settings import (
 )
 from pruning import Budget
 from quant import EnergyLimit, Quantizer
-from trainloop import InputError, Task, exclusive, progress_if
+from trainloop import InputError, Task, plain_torch, progress_if
 
 
 def kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[type[Budget], Any]:
@@ -113,7 +113,7 @@ def rereadable(data: Iterable[Any], epochs: int | None) -> Iterable[Any]:
 def entered(progress: bool | None = None) -> Iterator[None]:
     """Settings cannot import `InputError`, which comes with torch. Callers catch only that one."""
     try:
-        with exclusive(), progress_if(progress):
+        with plain_torch(), progress_if(progress):
             yield
     except SettingsError as error:
         raise InputError(str(error)) from None

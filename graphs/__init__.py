@@ -48,7 +48,8 @@ from graphs.ir.padding import find_padding, real_positions, real_rows, with_padd
 from graphs.ir.program import Op, Part, Program, Ref, substitute
 from graphs.ir.runner import Execution, Hook, Override, run
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.capture import capture
+from graphs.ir.tracing.agreement import difference
+from graphs.ir.tracing.capture import NotCapturable, capture, checked_on
 from graphs.ir.tracing.free_axes import capture_freely
 from graphs.ir.tracing.parts import as_captured, capture_whole_or_parts, parts_inputs, task_of_parts
 from graphs.pyg.graph import build_graph
@@ -81,6 +82,7 @@ __all__ = [
     "Execution",
     "Hook",
     "NoRule",
+    "NotCapturable",
     "Op",
     "Override",
     "Part",
@@ -102,8 +104,10 @@ __all__ = [
     "capture",
     "capture_freely",
     "capture_whole_or_parts",
+    "checked_on",
     "contraction_of",
     "couple",
+    "difference",
     "explain",
     "export_onnx",
     "find_branches",

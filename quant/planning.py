@@ -6,8 +6,8 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from energy import FLOAT_BITS, Counts, count_operations, metering_batch, set_bits
-from graphs import Program, Signature, capture_freely, micro_batches, with_padding
+from energy import FLOAT_BITS, Counts, count_operations, metering_batch, set_bits, with_loads
+from graphs import Program, Signature, capture_freely, checked_on, micro_batches, with_padding
 from quant.bits.allocation import Problem
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
@@ -18,8 +18,10 @@ from quant.network.layers import Layer, find_layers
 from quant.network.module import QuantizedNetwork
 from quant.network.placement import RUN_TIME
 from quant.network.quantizer import QBits, Quantizer
+from quant.rounding.drift import describe_drift
 from quant.rounding.reconstruction import reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
+from quant.rounding.sparing import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
 from trainloop import (
     Batch,
@@ -34,6 +36,7 @@ from trainloop import (
 )
 
 _PER_ROW = Grids()
+_DRIFT_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,15 @@ class LayerBits:
 class BitReport:
     """What each layer got. `achieved` is a fraction of the fp32 network's `unit`.
 
-    `history` has the meters of each epoch of training.
+    `history` has the meters of each epoch of training. `drift` says where the network parts from
+    the float one, if it is far from that.
     """
 
     unit: str
     achieved: float
     layers: tuple[LayerBits, ...]
     history: Sequence[Mapping[str, float]] = ()
+    drift: str = ""
 
     @property
     def bits(self) -> dict[str, int]:
@@ -95,14 +100,15 @@ class BitPlanner:
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
         self.task = find_task(model, sample, task)
-        captured = capture_freely(working_copy(model), Signature.of(sample))
-        self.program = fold(with_padding(captured, self.task))
+        captured = capture_freely(plain := working_copy(model), Signature.of(sample))
+        self.program = fold(with_padding(checked_on(sample, plain, captured), self.task))
         if self.program.fixed_batch:
             raise InputError(
                 f"{type(model).__name__} cannot be quantized: its forward turns the batch size "
                 "into a Python number, as a loop over the samples does."
             )
         self.sample = micro_batches(self.program, sample)
+        self.program = with_loads(self.program, self.sample)
         # Run-time scales and blocks are for 8-bit inputs, and the energy models know neither.
         self._may_vary = not (
             energy or objective.layer_activations or _has_narrow_inputs(quantizer)
@@ -117,6 +123,8 @@ class BitPlanner:
             raise InputError(
                 f"{type(model).__name__} has no convolution, linear layer or embedding to quantize."
             )
+        self.layers = spared(self.layers, self.program, self.sample)
+        warn_of_float_weights(self.layers, self.program)
         if not reconstruction:
             self.layers = _only_rounded(self.layers)
         self.choices = {
@@ -175,6 +183,13 @@ class BitPlanner:
             # A policy for energy is checked by building it, just before it is built for use.
             self._latest = None if training else (policy, network, report)
         return network, report
+
+    def drift(self, network: nn.Module) -> str:
+        """A sentence on where a network that was built parts from the float one, if it does."""
+        if not isinstance(network, QuantizedNetwork):
+            return ""
+        [batch] = first_samples(self.sample[:1], _DRIFT_SAMPLES)
+        return describe_drift(network.program, self.program, batch, self.task)
 
     def _bits(self, policy: Mapping[str, int]) -> dict[str, QBits]:
         bits = {layer.name: layer.quantizer.bits for layer in self.layers}

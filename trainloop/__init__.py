@@ -3,14 +3,23 @@
 from trainloop.batches import (
     Batch,
     Batches,
+    Layout,
     Unpack,
+    arranged_like,
     float_outputs,
     tensors_in,
-    unpack_for,
     with_tensors,
 )
-from trainloop.devices import has_fast_bfloat16, pick_device, seeded
+from trainloop.devices import (
+    has_fast_bfloat16,
+    in_float64,
+    pick_device,
+    plain_torch,
+    seeded,
+    without_autocast,
+)
 from trainloop.errors import InputError, explain, short_source
+from trainloop.graph_inputs import OpenGraph
 from trainloop.io.files import (
     FORMAT,
     TEMPORARY_PREFIX,
@@ -36,9 +45,11 @@ from trainloop.modules import (
     in_mode,
     integer_attributes,
     match_state,
+    moved,
     named_tensors,
     prefer_channels_last,
     set_integer_attributes,
+    unwrapped,
     working_copy,
 )
 from trainloop.optimizing.schedule import Schedule
@@ -61,6 +72,7 @@ from trainloop.ranks import (
     led,
     own_rows,
 )
+from trainloop.readers import unpack_for
 from trainloop.sampling import (
     RandomBatches,
     both_ends,
@@ -107,10 +119,12 @@ __all__ = [
     "EpochBatches",
     "EpochObserver",
     "InputError",
+    "Layout",
     "Loss",
     "Measurement",
     "Metric",
     "Objective",
+    "OpenGraph",
     "OutOfTime",
     "Outputs",
     "Quality",
@@ -126,6 +140,7 @@ __all__ = [
     "adopt_leaders_tensors",
     "agreed",
     "alone",
+    "arranged_like",
     "atomic",
     "both_ends",
     "check_format",
@@ -147,6 +162,7 @@ __all__ = [
     "fit",
     "float_outputs",
     "has_fast_bfloat16",
+    "in_float64",
     "in_mode",
     "integer_attributes",
     "is_leader",
@@ -158,10 +174,12 @@ __all__ = [
     "match_state",
     "measure_metric",
     "measure_quality",
+    "moved",
     "muted",
     "named_tensors",
     "own_rows",
     "pick_device",
+    "plain_torch",
     "prefer_channels_last",
     "progress_bar",
     "progress_if",
@@ -182,10 +200,12 @@ __all__ = [
     "track",
     "trim_padding",
     "unpack_for",
+    "unwrapped",
     "user_loss",
     "varies_at_random",
     "with_largest_samples",
     "with_tensors",
+    "without_autocast",
     "working_copy",
     "write_json",
     "write_table",

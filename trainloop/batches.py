@@ -1,19 +1,18 @@
 """One form for the many ways in which users spell a batch."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from trainloop.errors import InputError
+from trainloop.graph_inputs import OpenGraph, is_graph
 from trainloop.progress import track
 
 Unpack = Callable[[Any], Any]
@@ -21,25 +20,54 @@ Unpack = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
+class Layout:
+    """Where a batch's samples lie: along axis 0, unless `axes` gives the axis of each tensor of the
+    inputs and the target, or None for one that all samples share.
+
+    A batch that states its number of `samples` stays whole, since its rows refer to each other.
+    """
+
+    axes: tuple[int | None, ...] = ()
+    samples: int | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.samples is not None
+
+
+@dataclass(frozen=True)
 class Batch:
-    """A network's arguments, and the target if there is one. Samples lie along axis 0."""
+    """A network's arguments, and the target if there is one."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     target: Any = None
+    layout: Layout = Layout()
 
     def __len__(self) -> int:
-        return len(self.inputs[0])
+        if self.layout.samples is not None:
+            return self.layout.samples
+        return self.inputs[0].shape[self.layout.axes[0] or 0 if self.layout.axes else 0]
 
     @property
     def inputs(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))
 
+    @property
+    def sample_axes(self) -> list[int | None]:
+        return [self.axis_of(tensor) for tensor in self.inputs]
+
     def feed(self, network: Callable[..., Any]) -> Any:
-        return network(*self.args, **self.kwargs)
+        args, kwargs = self.args, self.kwargs
+        if self.layout.is_whole:
+            args, kwargs = tree_map_only(
+                OpenGraph, OpenGraph.closed, (args, kwargs), lambda x: isinstance(x, OpenGraph)
+            )
+        return network(*args, **kwargs)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(*tree_map_only(Tensor, change, (self.args, self.kwargs, self.target)))
+        args, kwargs, target = tree_map_only(Tensor, change, (self.args, self.kwargs, self.target))
+        return Batch(args, kwargs, target, self.layout)
 
     def to(self, device: torch.device) -> "Batch":
         return self.map(lambda tensor: tensor.to(device))
@@ -49,23 +77,46 @@ class Batch:
         return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def take(self, rows: Tensor | slice) -> "Batch":
+        """A batch that stays whole goes with its first row: it gives all of itself, or nothing."""
+        places = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows]
+        if self.layout.is_whole:
+            return self if (places == 0).any() else replace(self, layout=Layout(samples=0))
+
         def taken(item: Any) -> Any:
-            if self.lists_samples(item):
-                places = torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows]
-                if isinstance(item, np.ndarray):
-                    return item[places.numpy()]
-                return type(item)(item[place] for place in places.tolist())
-            return item[rows] if isinstance(item, Tensor) and self.is_per_sample(item) else item
+            if isinstance(item, Tensor) and (axis := self.axis_of(item)) is not None:
+                return item[(*[slice(None)] * axis, rows if isinstance(rows, slice) else places)]
+            if not self.lists_samples(item):
+                return item
+            if isinstance(item, np.ndarray):
+                return item[places.numpy()]
+            return type(item)(item[place] for place in places.tolist())
 
         args, kwargs = tree_map_only(Tensor, taken, (self.args, self.kwargs))
-        return Batch(args, kwargs, tree_map(taken, self.target, is_leaf=self.lists_samples))
+        target = tree_map(taken, self.target, is_leaf=self.lists_samples)
+        return Batch(args, kwargs, target, self.layout)
 
     def resized(self, size: int) -> "Batch":
         """The first `size` samples, repeated if there are too few."""
         return self.take(torch.arange(size) % len(self))
 
+    def undivided(self) -> "Batch":
+        """As one that stays whole. Its samples are the graphs, if a vector gives the graph of each
+        node, and else the rows."""
+        rows = len(self.inputs[0])
+        vectors = (x for x in self.inputs if x.shape == (rows,) and x.dtype == torch.long)
+        owners = (x for x in vectors if rows and x[0] == 0 and (x.diff() >= 0).all())
+        return replace(self, layout=Layout(samples=next((int(x[-1]) + 1 for x in owners), rows)))
+
+    def axis_of(self, tensor: Tensor) -> int | None:
+        """The axis along which one of its tensors can be divided into samples."""
+        if self.layout.is_whole:
+            return None
+        own = tensors_in((self.args, self.kwargs, self.target)) if self.layout.axes else []
+        stated = (axis for x, axis in zip(own, self.layout.axes, strict=False) if x is tensor)
+        return next(stated, 0 if tensor.shape[:1] == (len(self),) else None)
+
     def is_per_sample(self, tensor: Tensor) -> bool:
-        return tensor.ndim > 0 and len(tensor) == len(self)
+        return self.axis_of(tensor) == 0
 
     def lists_samples(self, target: Any) -> bool:
         """Whether it is an array, or a list with an item for each sample. A list of tensors that
@@ -103,8 +154,8 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
     """Join batches whose samples have the same shapes."""
 
     def join(first: Any, *others: Any) -> Any:
-        stacks = isinstance(first, Tensor) and batches[0].is_per_sample(first)
-        return torch.cat([first, *others]) if stacks else first
+        axis = batches[0].axis_of(first) if isinstance(first, Tensor) else None
+        return first if axis is None else torch.cat([first, *others], axis)
 
     def join_targets(first: Any, *others: Any) -> Any:
         if not batches[0].lists_samples(first):
@@ -115,15 +166,30 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
     args, kwargs = tree_map(join, *[(batch.args, batch.kwargs) for batch in batches])
     targets = [batch.target for batch in batches]
-    return Batch(args, kwargs, tree_map(join_targets, *targets, is_leaf=batches[0].lists_samples))
+    target = tree_map(join_targets, *targets, is_leaf=batches[0].lists_samples)
+    return Batch(args, kwargs, target, batches[0].layout)
+
+
+def arranged_like(inputs: Any, form: Any) -> Any:
+    """With the keys of each mapping in the order of `form`'s, and only its graphs' attributes."""
+    if isinstance(form, OpenGraph) and (is_graph(inputs) or isinstance(inputs, OpenGraph)):
+        return (OpenGraph.of(inputs) if is_graph(inputs) else inputs).only(form.attributes)
+    if isinstance(inputs, dict) and isinstance(form, dict) and inputs.keys() == form.keys():
+        arranged = copy.copy(inputs)
+        for key in form:
+            arranged[key] = arranged_like(arranged.pop(key), form[key])
+        return arranged
+    if type(inputs) in (tuple, list) and type(form) is type(inputs) and len(inputs) == len(form):
+        return type(inputs)(map(arranged_like, inputs, form))
+    return inputs
 
 
 def as_batch(raw: Any, unpack: Unpack | None = None) -> Batch:
     """Read `inputs` or `(inputs, target)`. A two-item tuple or list is always the latter."""
+    if unpack and not isinstance(raw, Batch):
+        raw = unpack(raw)
     if isinstance(raw, Batch):
         return raw
-    if unpack:
-        raw = unpack(raw)
     inputs, target = raw if isinstance(raw, tuple | list) and len(raw) == 2 else (raw, None)
     if isinstance(inputs, Mapping):
         kwargs = dict(inputs)
@@ -131,6 +197,13 @@ def as_batch(raw: Any, unpack: Unpack | None = None) -> Batch:
         batch = Batch((), kwargs, labels if target is None else target)
     else:
         batch = Batch(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, target)
+    if graphs := [x for x in tree_leaves((batch.args, batch.kwargs)) if is_graph(x)]:
+        args, kwargs = tree_map_only(is_graph, OpenGraph.of, (batch.args, batch.kwargs))
+        first = OpenGraph.of(graphs[0])
+        batch = Batch(args, kwargs, first.labels if batch.target is None else batch.target)
+        if batch.inputs:
+            whole = Layout(samples=graphs[0].num_graphs if first.batched else graphs[0].num_nodes)
+            return replace(batch, layout=whole)
     if not batch.inputs or batch.inputs[0].ndim == 0:
         raise InputError(
             f"A batch's inputs are a {type(inputs).__name__} with no tensor of samples. A batch is "
@@ -143,11 +216,7 @@ class Batches:
     """A user's iterable, read as fp32 batches each time it is iterated."""
 
     def __init__(self, data: Iterable[Any], unpack: Unpack | None = None) -> None:
-        if isinstance(data, Tensor | Mapping | str) or not isinstance(data, Iterable):
-            raise InputError(
-                f"`data` is a {type(data).__name__}, and must be an iterable of batches, such as "
-                "a DataLoader or a list. For a single batch, pass `[batch]`."
-            )
+        check_iterable(data)
         self.data = data
         self.unpack = unpack
 
@@ -162,46 +231,24 @@ class Batches:
             return sum(1 for _ in track((x for x in self.data), "counting the batches"))
 
 
-def unpack_for(model: nn.Module, unpack: Unpack | None) -> Unpack | None:
-    """The user's `unpack`, or else one that also reads a detector's lists of images, or a data
-    set's column `label`.
-
-    Tensors (3, H, W) for a forward that takes one argument are taken as such a list. They
-    are padded to one size and stacked, as detectors do themselves.
-    """
-    parameters = inspect.signature(model.forward).parameters
-    required = [p.kind for p in parameters.values() if p.default is p.empty]
-    stacks = required == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
-    renames = "labels" in parameters and "label" not in parameters
-    if unpack or not (stacks or renames):
-        return unpack
-    return _Unpacking(stacks, renames)
+def check_iterable(data: Any) -> None:
+    one_batch = Tensor | np.ndarray | Mapping | str
+    if isinstance(data, one_batch) or is_graph(data) or not isinstance(data, Iterable):
+        raise InputError(
+            f"`data` is a {type(data).__name__}, and must be an iterable of batches, such as "
+            "a DataLoader or a list. For a single batch, pass `[batch]`."
+        )
+    if isinstance(data, tuple | list) and len(data) == 2 and _are_inputs_and_targets(*data):
+        raise InputError(
+            "`data` is one pair of inputs and targets, and must be an iterable of batches. Pass "
+            "`[(inputs, targets)]`, or a DataLoader."
+        )
 
 
-@dataclass(frozen=True)
-class _Unpacking:
-    stacks_images: bool
-    renames_label: bool
-
-    def __call__(self, raw: Any) -> Any:
-        if self.renames_label and isinstance(raw, Mapping) and "labels" not in raw:
-            # Hugging Face's collators do this, and torch's does not.
-            return {"labels" if key == "label" else key: value for key, value in raw.items()}
-        return _stack_images(raw) if self.stacks_images else raw
-
-
-def _stack_images(raw: Any) -> Any:
-    images = raw[0] if isinstance(raw, tuple | list) and len(raw) == 2 else raw
-    if isinstance(images, tuple) and len(images) == 1 and isinstance(images[0], list):
-        [images] = images
-    listed = isinstance(images, tuple | list) and len(images) > 0
-    if not listed or not all(_is_image(item) for item in images):
-        return raw
-    height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
-    return torch.stack([F.pad(x, (0, width - x.shape[2], 0, height - x.shape[1])) for x in images])
-
-
-def _is_image(item: Any) -> bool:
-    return (
-        isinstance(item, Tensor) and item.ndim == 3 and len(item) == 3 and min(item.shape[1:]) >= 32
-    )
+def _are_inputs_and_targets(first: Any, second: Any) -> bool:
+    """Two batches of inputs have one rank and type, and as rows of features one width."""
+    if not all(isinstance(x, Tensor | np.ndarray) and x.ndim for x in (first, second)):
+        return False
+    x, y = (torch.as_tensor(one[:1]) for one in (first, second))
+    unlike = (x.ndim, x.is_floating_point()) != (y.ndim, y.is_floating_point())
+    return len(first) == len(second) and (unlike or (y.shape[1:] == (1,) != x.shape[1:]))

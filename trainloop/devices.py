@@ -1,13 +1,16 @@
 """Where tensors live, and the random state that goes with it."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import Tensor
 
 from trainloop.errors import InputError
 from trainloop.ranks import launched_ranks
+from trainloop.threads import exclusive
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -32,7 +35,38 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulation is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def in_float64(tensor: Tensor) -> Tensor:
+    """On the CPU, if its own device may lack the type, as Apple's does."""
+    return (tensor if tensor.is_cuda else tensor.cpu()).double()
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """torch as it starts, whatever the caller has set: fp32 on the CPU by default, with gradients,
+    without autocast, and with compiled modules run as they were written."""
+    with ExitStack() as stack:
+        stack.enter_context(exclusive())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(without_autocast())
+        if (dtype := torch.get_default_dtype()) != torch.float32:
+            torch.set_default_dtype(torch.float32)
+            stack.callback(torch.set_default_dtype, dtype)
+        if torch.empty(0).device.type != "cpu":
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Working on a user's module without changing it."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainloop.batches import Batch
 from trainloop.errors import InputError
@@ -19,6 +21,18 @@ Module = TypeVar("Module", bound=nn.Module)
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers. A tied tensor appears once, under its first name."""
     return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The user's own module inside `DataParallel` or `torch.compile`'s wrapper."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+def parameters_of_forward(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(unwrapped(module).forward).parameters
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -79,7 +93,32 @@ def clone(module: Module, *, share_tensors: bool = False) -> Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     shared = {id(t): t for t in named_tensors(module).values()} if share_tensors else {}
-    return copy.deepcopy(module, cached | shared)
+    try:
+        return copy.deepcopy(module, cached | shared)
+    except TypeError:
+        return copy.deepcopy(module, cached | shared | _handles(module))
+
+
+def _handles(module: nn.Module) -> dict[int, Any]:
+    """Attributes that have no copy, such as a lock or an open file. Copies share them."""
+    found = {}
+    parts = {id(x): x for x in chain(module.modules(), named_tensors(module).values())}
+    for value in chain.from_iterable(vars(part).values() for part in module.modules()):
+        try:
+            copy.deepcopy(value, dict(parts))
+        except TypeError:
+            found[id(value)] = value
+    return found
+
+
+def moved(module: Module, device: torch.device) -> Module:
+    """In place, with the tensors that are plain attributes, which `Module.to` leaves behind."""
+    for part in module.to(device).modules():
+        for name in vars(part).keys() - {"_parameters", "_buffers"}:
+            value = vars(part)[name]
+            if any(isinstance(x, Tensor) and x.device != device for x in tree_leaves(value)):
+                vars(part)[name] = tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
+    return module
 
 
 def working_copy(module: Module) -> Module:

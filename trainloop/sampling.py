@@ -1,19 +1,23 @@
 """The bounded calibration sample that scoring, refit and quantization work from."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from itertools import islice
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
-from trainloop.batches import Batch, Batches, Unpack, concatenate, tensors_in
+from trainloop.batches import Batch, Batches, Unpack, check_iterable, concatenate, tensors_in
 from trainloop.devices import seeded
 from trainloop.errors import InputError
 from trainloop.ranks import own_rows
 
 BATCH_SIZE = 32
 _LOOKS_AT_ONE_SAMPLE = 12
+_MOST_UNCOUNTED = 100_000
 
 
 @runtime_checkable
@@ -32,16 +36,17 @@ def draw_sample(
         data = data.in_random_order(size, seed)
     by_shape: dict[Any, list[Batch]] = defaultdict(list)
     missing = size
+    check_iterable(data)
     with seeded(seed):
-        for batch in Batches(_in_random_order(data), unpack):
+        shuffled, describe = _in_random_order(data)
+        for number, batch in enumerate(Batches(shuffled, unpack)):
             # A loader may reuse its buffers, so the batch is copied.
             batch = batch.take(slice(missing)).map(lambda tensor: tensor.detach().cpu().clone())
-            if any(tensor.isnan().any() for tensor in batch.inputs):
-                raise InputError("The data holds NaN in an input.")
+            if problem := _what_is_no_number(batch):
+                raise InputError(f"The data holds {problem} in an input, in {describe(number)}.")
             if len(batch):
                 by_shape[_sample_shapes(batch)].append(batch)
-            missing -= len(batch)
-            if not missing:
+            if (missing := missing - len(batch)) <= 0:
                 break
         if not by_shape:
             raise InputError("The data gave no batches. A generator can be read only once.")
@@ -49,13 +54,25 @@ def draw_sample(
         return split([batch.take(torch.randperm(len(batch))) for batch in joined], BATCH_SIZE)
 
 
+def _what_is_no_number(batch: Batch) -> str | None:
+    for tensor in batch.inputs:
+        if tensor.is_floating_point() and not tensor.is_sparse and not tensor.isfinite().all():
+            if tensor.isnan().any():
+                return "NaN"
+            is_mask = (tensor.isneginf() | (tensor == 0)).all()
+            if not is_mask:
+                return "infinity"
+    return None
+
+
 def split(batches: Iterable[Batch], size: int) -> list[Batch]:
-    """The same samples in batches of at most `size`."""
-    return [
+    """The same samples in batches of at most `size`, but for those that stay whole."""
+    pieces = (
         batch.take(slice(start, start + size))
         for batch in batches
         for start in range(0, len(batch), size)
-    ]
+    )
+    return list(filter(len, pieces))
 
 
 def first_samples(batches: Iterable[Batch], count: int) -> list[Batch]:
@@ -94,7 +111,14 @@ def with_typical_samples(batches: Sequence[Batch]) -> Batch:
 
 def _sample_size(batch: Batch) -> int:
     """Of all the inputs, since a collator may put a column of row numbers first."""
-    return sum(x.shape[1:].numel() for x in batch.inputs if batch.is_per_sample(x))
+    if batch.layout.is_whole:
+        return sum(x.numel() for x in batch.inputs)
+    pairs = zip(batch.inputs, batch.sample_axes, strict=True)
+    return sum(_shape_without(x, axis).numel() for x, axis in pairs if axis is not None)
+
+
+def _shape_without(tensor: Tensor, axis: int) -> torch.Size:
+    return tensor.movedim(axis, 0).shape[1:]
 
 
 class RandomBatches:
@@ -128,30 +152,40 @@ def varies_at_random(data: Iterable[Any], unpack: Unpack | None = None) -> bool:
     return not all(all(map(torch.equal, first.inputs, other.inputs)) for other in others)
 
 
-def _in_random_order(data: Iterable[Any]) -> Iterable[Any]:
-    """Data is often sorted by class, so a source with random access is not read from its start."""
+def _in_random_order(data: Iterable[Any]) -> tuple[Iterable[Any], Callable[[int], str]]:
+    """Data is often sorted by class, so a source with random access is not read from its start.
+    With it comes a way to say where the n-th batch that it gives lies in the user's own order."""
     if isinstance(data, list | tuple):
-        return [data[index] for index in torch.randperm(len(data)).tolist()]
-    if (
-        type(data) is DataLoader
-        and not isinstance(data.dataset, IterableDataset)
-        and data.batch_size is not None
-    ):
-        indices = list(data.sampler)
-        shuffled = [indices[position] for position in torch.randperm(len(indices)).tolist()]
-        return DataLoader(
-            data.dataset,
-            batch_sampler=BatchSampler(shuffled, data.batch_size, data.drop_last),
-            collate_fn=data.collate_fn,
-            num_workers=data.num_workers,
-            worker_init_fn=data.worker_init_fn,
-        )
-    return data
+        order = torch.randperm(len(data)).tolist()
+        return [data[index] for index in order], lambda n: f"batch {order[n]}"
+    if not isinstance(data, DataLoader) or (groups := _shuffled_indices(data)) is None:
+        return data, lambda n: f"batch {n}"
+    # A subclass may change what it gives in `__iter__`, so it is copied and not built anew.
+    loader = copy.copy(data)
+    vars(loader).update(_iterator=None, persistent_workers=False, generator=None)
+    vars(loader)["sampler" if data.batch_sampler is None else "batch_sampler"] = groups
+    return loader, lambda n: f"a batch of the data set's items {groups[n]}"
+
+
+def _shuffled_indices(loader: DataLoader[Any]) -> list[Any] | None:
+    """For each batch, what the loader asks its data set for. None if that is not ours to choose."""
+    if isinstance(loader.dataset, IterableDataset):
+        return None
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    source = sampler.sampler if type(sampler) is BatchSampler else sampler
+    # One without a length may have no end.
+    items = list(source if isinstance(source, Sized) else islice(source, _MOST_UNCOUNTED))
+    items = [items[place] for place in torch.randperm(len(items)).tolist()]
+    if type(sampler) is BatchSampler:
+        return list(BatchSampler(items, sampler.batch_size, sampler.drop_last))
+    # The user's own groups may be all that can be collated, as with buckets of one length.
+    return items
 
 
 def _sample_shapes(batch: Batch) -> tuple[Any, ...]:
     """A key that is equal for batches that can be joined."""
+    tensors = [*batch.inputs, *tensors_in(batch.target)]
     return tuple(
-        tensor.shape[1:] if batch.is_per_sample(tensor) else id(tensor)
-        for tensor in [*batch.inputs, *tensors_in(batch.target)]
+        id(tensor) if (axis := batch.axis_of(tensor)) is None else _shape_without(tensor, axis)
+        for tensor in tensors
     )

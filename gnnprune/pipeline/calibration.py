@@ -88,5 +88,5 @@ def _set_aside(
 
 def _rows(sample: Sequence[Batch], masks: Sequence[Tensor], seed: int) -> list[Batch]:
     """The marked samples, in full batches again."""
-    taken = [batch.take(mask) for batch, mask in zip(sample, masks, strict=True) if mask.any()]
+    taken = list(filter(len, map(Batch.take, sample, masks)))
     return draw_sample(taken, sum(map(len, taken)), seed=seed) if taken else []

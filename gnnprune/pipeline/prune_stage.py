@@ -1,8 +1,8 @@
 """From a network to its cuts. One analysis, and one set of scores, serve any number of budgets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import nn
@@ -21,11 +21,16 @@ from pruning import (
     LayerRatios,
     Planner,
     Scorer,
+    UnreachableBudget,
     WidthRules,
     analyse,
     prune_by,
 )
 from trainloop import Loss, adopt_leaders_tensors, agreed
+
+_RECOUNTS = 6
+# The two counts treat a few small products differently.
+_SLACK = 1.002
 
 
 def analyse_model(
@@ -78,7 +83,29 @@ class PruneStage:
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
         is_costly = budget.is_measured or self.portable
-        return self.cut(budget, self.choice(budget, checkpoint) if is_costly else None)
+        result = self.cut(budget, self.choice(budget, checkpoint) if is_costly else None)
+        return self._recounted(result, budget)
+
+    def _recounted(self, result: Pruned, budget: Budget) -> Pruned:
+        """A count of the real module has the last word. While it is over, the cut is deepened."""
+        analysis, aim, step = self.analysis, budget.value, 1.0
+        for _ in range(_RECOUNTS):
+            kept = agreed(partial(budget.recount, result.model, analysis))
+            if kept is None or (analysis.does_fixed_work and kept <= budget.value * _SLACK):
+                return replace(result, cut=replace(result.cut, budget=budget))
+            if kept <= budget.value:
+                macs = (round(x * analysis.real_macs_before) for x in (1, kept))
+                return replace(result, cut=replace(result.cut, budget=budget, macs=(*macs,)))
+            # What no cut removes makes a plain correction fall short, so each is bolder.
+            aim, step = aim * (budget.value / kept / _SLACK) ** step, 1.5 * step
+            try:
+                result = self.cut(replace(budget, value=aim))
+            except UnreachableBudget:
+                break
+        raise UnreachableBudget(
+            f"The budget of {budget} cannot be met: counted as the network runs, the deepest cut "
+            f"that was tried keeps {kept:.4g}. {analysis.program.why_parts}".strip()
+        )
 
     def choice(self, budget: Budget, checkpoint: Path | None = None) -> Choice:
         """A resumed run must go on with the widths that it had, whatever a new measurement says."""

@@ -100,6 +100,7 @@ class QuantizeStage:
             training = replace(training, epochs=epochs, bit_sparsity=penalty, seed=quantizing.seed)
         network, report = quantizing.build(policy, training)
         adopt_leaders_tensors(network)
+        report = replace(report, drift=quantizing.drift(network))
         if quantizing.energy and report.achieved > quantizing.energy.fraction:
             message = f"Training raised the energy to {report.achieved:.4g}, which is over budget."
             warnings.warn(message, stacklevel=2)

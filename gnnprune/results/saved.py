@@ -137,6 +137,7 @@ def _rebuild(
     replace_tensors(
         model, {name: torch.ones(shape, dtype=own[name].dtype) for name, shape in shapes.items()}
     )
-    program = fold(capture(working_copy(model), Signature.from_json(recipe["inputs"])))
     plan, params = Plan.from_json(recipe["quantization"]), count_parameters(model)
+    signature = Signature.from_json(recipe["inputs"])
+    program = fold(capture(working_copy(model), signature, rewrites=plan.rewrites))
     return QuantizedNetwork.from_packed(program, plan, tensors, params)

@@ -15,8 +15,9 @@ from graphs.export.running import run_session
 from graphs.ir.module import ProgramModule
 from graphs.ir.program import Ref
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.agreement import difference, lifelike, output_if_it_runs
 from graphs.ir.tracing.capture import capture
-from graphs.ir.tracing.free_axes import difference, lifelike, other_batches, output_if_it_runs
+from graphs.ir.tracing.free_axes import other_batches
 from trainloop import Batch, Outputs, Task, Trial, clone, explain, feed_copy, seeded, tensors_in
 
 _TOLERANCE = 1e-3

@@ -12,7 +12,7 @@ from torch import nn
 from graphs.ir.module import ProgramModule
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
-from trainloop import Batch, InputError, explain, feed_copy, tensors_in
+from trainloop import Batch, InputError, OpenGraph, clone, explain, feed_copy, tensors_in
 
 OPSET = 21
 # A protocol buffer holds less than 2 GiB, and the graph needs some of that.
@@ -24,12 +24,14 @@ def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
     """`network` is in fp32 and eval mode, on the CPU. `name` is for messages."""
     example = signature.example.to(torch.device("cpu"))
     with torch.no_grad():
-        output = feed_copy(network, example)
+        output = feed_copy(clone(network, share_tensors=True), example)
     if isinstance(network, ProgramModule):
         network = ProgramModule(network.for_runtime())
     free = tuple(
-        {axis: f"size{index}_{axis}" if axis else "batch" for axis in axes}
-        for index, axes in enumerate(signature.free_axes)
+        {axis: "batch" if axis == own else f"size{index}_{axis}" for axis in axes}
+        for index, (axes, own) in enumerate(
+            zip(signature.free_axes, example.sample_axes, strict=True)
+        )
     )
     inputs = input_names(example)
     try:
@@ -62,7 +64,9 @@ def save(model: ir.Model, path: Path) -> None:
 
 
 def input_names(example: Batch) -> list[str]:
-    """A tensor that is passed by keyword keeps that name."""
+    """A tensor that is passed by keyword keeps that name, and so does a lone graph's attribute."""
+    if len(example.args) == 1 and isinstance(graph := example.args[0], OpenGraph):
+        return _by_key({"_".join(k): x for k, x in graph.attributes.items()} | example.kwargs)
     return _numbered("input", example.args) + _by_key(example.kwargs)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from onnxscript import ir
 from torch import nn
 
@@ -14,9 +15,10 @@ from graphs.export.conversion import convert, save
 from graphs.ir.module import ProgramModule
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.free_axes import widen
-from trainloop import InputError, atomic, working_copy
+from trainloop import InputError, atomic, moved, plain_torch, working_copy
 
 
+@plain_torch()
 def export_onnx(
     model: nn.Module,
     signature: Signature,
@@ -30,7 +32,7 @@ def export_onnx(
 
     Without `check`, the file is not run, so only the signature's own axes are known to be free.
     """
-    network, name = working_copy(model).cpu(), type(model).__name__
+    network, name = moved(working_copy(model), torch.device("cpu")), type(model).__name__
     # A program may hold sizes as constants, so that it runs at others proves nothing.
     wide = (
         widen(network, signature) if check and not isinstance(model, ProgramModule) else signature

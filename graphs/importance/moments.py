@@ -30,7 +30,7 @@ class Moments:
 
     def unpredictable(self, activations: Tensor) -> Tensor:
         """The activations, less their best linear prediction from the more important sets."""
-        x = activations.movedim(self.site.axis, -1)
+        x = activations.movedim(self.site.axis, -1).nan_to_num(0, 0, 0)
         if len(self.blocks) == 1:
             return self.blocks[0].residual(x).movedim(-1, self.site.axis)
         result = torch.empty_like(x)
@@ -48,6 +48,11 @@ class _Block:
         self.matrix = torch.zeros(len(sets), len(sets))
         """Sums of products, until `summarise` puts the residual's linear map in their place."""
 
+    @property
+    def _count(self) -> int:
+        """An expert that no row chose has moments of zero."""
+        return max(1, self.rows)
+
     def add(self, values: Tensor) -> None:
         self.rows += len(values)
         self.sums += values.sum(0).cpu()
@@ -56,13 +61,13 @@ class _Block:
 
     def residual(self, x: Tensor) -> Tensor:
         self.matrix = self.matrix.to(x.device)
-        return (x - (self.sums / self.rows).to(x.device)) @ self.matrix.T
+        return (x - (self.sums / self._count).to(x.device)) @ self.matrix.T
 
     def summarise(self, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The block's n sets; their mean, deviation, active fraction and redundancy (4, n); and
         correlated pairs (2, E). `importance` (S,) orders the sets for `residual`."""
-        mean = self.sums / self.rows
-        covariance = self.matrix / self.rows - mean.outer(mean)
+        mean = self.sums / self._count
+        covariance = self.matrix / self._count - mean.outer(mean)
         self.matrix = self._residual_map(covariance, importance)
 
         sets = self.sets[self.sets != PINNED].unique()
@@ -80,7 +85,7 @@ class _Block:
         values = [
             averaged(mean),
             deviation,
-            averaged(self.active / self.rows),
+            averaged(self.active / self._count),
             strength[:, :1].flatten(),
         ]
         return sets, torch.stack(values), pairs[:, strength > 0]
@@ -94,8 +99,8 @@ class _Block:
         order = torch.where(self.sets == PINNED, -1, rank[self.sets]).argsort(stable=True)
         ordered = covariance[order][:, order].double()
         # With few rows for its width, a block would seem to predict itself.
-        ridge = _RIDGE + 0.1 * (len(order) / self.rows) ** 2
-        typical = (self.sums / self.rows).square().mean() * 1e-3 + ordered.diagonal().mean()
+        ridge = _RIDGE + 0.1 * (len(order) / self._count) ** 2
+        typical = (self.sums / self._count).square().mean() * 1e-3 + ordered.diagonal().mean()
         ordered.diagonal().add_(ridge * typical + 1e-20)
         lower, failed = torch.linalg.cholesky_ex(ordered)
         if failed:

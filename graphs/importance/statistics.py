@@ -139,7 +139,7 @@ class _Probe:
             placed = []
             for site in self.sites[op.name]:
                 x = operand_of(site, op, args)
-                gate = self._gate(site, x, len(batch))
+                gate = self._gate(site, x, batch)
                 placed.append((site, _for_each_row(gate, site, x)))
                 gates.append((site, gate, (0,) if op in self.restored else (0, 1)))
             if op in self.restored and with_residuals:
@@ -163,6 +163,8 @@ class _Probe:
             projection = len(batch) * user_loss(self.loss, output, target)
         else:
             projection = self.task.projection(output, batch)
+        if not projection.isfinite():
+            raise InputError("The network gives NaN or infinity on the calibration data.")
         if not projection.requires_grad:
             return total
         try:
@@ -177,14 +179,16 @@ class _Probe:
             total[list(kinds), : len(rows)] += rows
         return total
 
-    def _gate(self, site: Site, x: Tensor, samples: int) -> Tensor:
+    def _gate(self, site: Site, x: Tensor, batch: Batch) -> Tensor:
         # Where samples have no axis of their own they share a gate. Their random directions
         # are independent, so the square of the summed gradient has the same expectation.
-        per_sample = site.operand in self.program.activations and len(x) == samples
-        own_axes = (0, site.axis) if per_sample else (site.axis,)
-        shape = [size if index in own_axes else 1 for index, size in enumerate(x.shape)]
-        if site.axis and holds_flattened_samples(self.program, site.operand):
-            shape[0] = samples
+        shape = [size if index == site.axis else 1 for index, size in enumerate(x.shape)]
+        if site.operand in self.program.activations:
+            by_rows = batch.layout.is_whole or holds_flattened_samples(self.program, site.operand)
+            axes = (1, 0) if batch.sample_axes[0] == 1 else (0,)
+            own = (a for a in axes if a < site.axis and x.shape[a] == len(batch))
+            if (axis := next(own, 0 if site.axis and by_rows else None)) is not None:
+                shape[axis] = len(batch)
         return x.new_ones(shape, requires_grad=True)
 
 
@@ -193,6 +197,12 @@ def _in_bfloat16(product: Callable[..., Tensor], *operands: Tensor | None) -> Te
 
 
 def _for_each_row(gate: Tensor, site: Site, x: Tensor) -> Tensor:
-    """From a gate for each sample, where `x` has several rows for each."""
-    spans_rows = site.axis and len(gate) not in (1, len(x))
-    return gate.repeat_interleave(len(x) // len(gate), 0) if spans_rows else gate
+    """From a gate for each sample, where `x` has several rows for each. Graphs of unlike sizes
+    get equal shares of the rows, which is near enough."""
+    if site.axis and len(gate) not in (1, len(x)):
+        gate = gate[torch.arange(len(x)) * len(gate) // max(1, len(x))]
+    if not x.detach().sum().isfinite():
+        # A position that the network masks later gives 0 times NaN, which must stay out of the sum.
+        gate = gate.expand_as(x)
+        gate.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+    return gate

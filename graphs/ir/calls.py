@@ -8,14 +8,15 @@ import math
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphs.ir.sizes import SIZE_LOG, Attribute, Dimension, Formula, SizeLog, plain, traced
@@ -23,6 +24,16 @@ from trainloop import clone, integer_attributes, named_tensors, tensors_in
 
 _SHAPE_READERS = (Tensor.shape.__get__, Tensor.size)  # type: ignore[attr-defined]
 _SCALING = {"mul", "mul_", "div", "div_", "true_divide", "__rmul__", "__truediv__"}
+
+Place = tuple[str, int, str]
+"""A file, a line in it, and the name of a function that it calls."""
+
+# torch's own function, less the check that hands it to a mode, so that the calls inside it show.
+_ATTENTION = FunctionType(
+    F.multi_head_attention_forward.__code__,
+    vars(F) | {"has_torch_function": lambda _: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +43,17 @@ class Call:
     function: str
     numbers: tuple[Any, ...]
     shape: tuple[int, ...]
+
+    def at_shape(self, shape: tuple[int, ...], recorded: tuple[int, ...]) -> "Call":
+        """For a result whose `recorded` shape came from the data. Those sizes count as unstated."""
+        if recorded != self.shape:
+            return self
+        unknown = {axis for axis, size in enumerate(shape) if size != recorded[axis]}
+        numbers = (
+            -1 if axis in unknown and plain(number) == recorded[axis] else number
+            for axis, number in enumerate(self.numbers)
+        )
+        return Call(self.function, tuple(numbers), shape)
 
 
 @dataclass(frozen=True)
@@ -44,31 +66,45 @@ class Result:
 
 
 class KeyedCalls(TorchFunctionMode):
-    """Keys each call by its line outside torch, its function, and how often both were seen."""
+    """Keys each call by its line outside torch, its function, and how often both were seen.
 
-    def __init__(self) -> None:
+    At the `forced` places, a tensor's truth is the one given.
+    """
+
+    def __init__(self, forced: Mapping[Place, bool]) -> None:
         super().__init__()
-        self._seen: Counter[Hashable] = Counter()
+        self._seen: Counter[Place] = Counter()
+        self._forced = forced
+
+    @property
+    def count(self) -> int:
+        return self._seen.total()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.multi_head_attention_forward:
             # Its reshapes are the ones that use `num_heads`.
             with self:
-                return redispatch_function(func, types, args, kwargs or {})
+                return _ATTENTION(*args, **(kwargs or {}))
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
             frame = frame.f_back
         place = (frame.f_code.co_filename, frame.f_lineno, getattr(func, "__name__", ""))
         self._seen[place] += 1
-        return self.handle((*place, self._seen[place]), func, args, kwargs or {})
+        key = (*place, self._seen[place])
+        if place in self._forced:
+            return self.decide(key)
+        return self.handle(key, func, args, kwargs or {})
+
+    def decide(self, key: Any) -> bool:
+        return self._forced[key[:3]]
 
     def handle(self, key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
 class CallRecord(KeyedCalls):
-    def __init__(self, stored: dict[str, Tensor]) -> None:
-        super().__init__()
+    def __init__(self, stored: dict[str, Tensor], forced: Mapping[Place, bool]) -> None:
+        super().__init__(forced)
         self.calls: dict[Hashable, Call] = {}
         self.log = SizeLog()
         self._names = WeakIdKeyDictionary()
@@ -114,7 +150,9 @@ class CallRecord(KeyedCalls):
 
 
 @torch.no_grad()
-def record_calls(model: nn.Module, feed: Callable[[nn.Module], Any]) -> CallRecord:
+def record_calls(
+    model: nn.Module, feed: Callable[[nn.Module], Any], forced: Mapping[Place, bool]
+) -> CallRecord:
     """Run `feed` on a stand-in for `model` whose integer attributes are traced."""
     stand_in = clone(model, share_tensors=True)
     for path, attributes in integer_attributes(stand_in).items():
@@ -125,7 +163,7 @@ def record_calls(model: nn.Module, feed: Callable[[nn.Module], Any]) -> CallReco
             else:
                 items = [traced(n, Attribute(path, name, index)) for index, n in enumerate(value)]
                 vars(module)[name] = type(value)(items)
-    record = CallRecord(named_tensors(stand_in))
+    record = CallRecord(named_tensors(stand_in), forced)
     token = SIZE_LOG.set(record.log)
     try:
         with record:

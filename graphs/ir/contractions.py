@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from graphs.ir.program import Op, Program, Ref
 
-PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "vdot", "addmm", "baddbmm", "einsum"}
+PRODUCTS = {
+    *("matmul", "linalg_matmul", "mm", "bmm", "mv", "dot", "vdot", "addmm", "baddbmm"),
+    *("einsum", "tensordot", "inner"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class Contraction:
 def contraction_of(op: Op, program: Program) -> Contraction | None:
     if op.kind == "einsum":
         return _einsum(op.args[0], op.args[1], program)
+    if op.kind in ("tensordot", "inner"):
+        return _tensordot(op, program)
     if op.kind == "linear":
         left, right, addend = op.args
     elif op.kind in ("addmm", "baddbmm"):
@@ -33,6 +38,16 @@ def contraction_of(op: Op, program: Program) -> Contraction | None:
     second = f"{columns}k" if op.kind == "linear" else f"k{columns}"
     product = _einsum(f"...{rows}k,...{second}->...{rows}{columns}", [left, right], program)
     return Contraction(product.operands, product.result, addend)
+
+
+def _tensordot(op: Op, program: Program) -> Contraction:
+    ranks = [x.ndim for x in program.example(op.args[:2])]
+    left, right = ([f"{side}{axis}" for axis in range(ranks[side])] for side in (0, 1))
+    axes = op.args[2:4] if op.kind == "tensordot" else [[-1] * (min(ranks) > 0)] * 2
+    for own, other in zip(*axes, strict=True):
+        right[other] = left[own]
+    result = [label for label in (*left, *right) if (label in left) != (label in right)]
+    return Contraction([(op.args[0], left), (op.args[1], right)], result)
 
 
 def _einsum(equation: str, operands: list[Ref], program: Program) -> Contraction:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from graphs.ir.program import Program
 from graphs.ir.runner import run
-from trainloop import named_tensors
+from trainloop import named_tensors, without_autocast
 
 
 class ProgramModule(nn.Module):
@@ -38,6 +38,8 @@ class ProgramModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         batch = self._operators.signature.arrange(args, kwargs)
-        output = run(self.program, batch.cast(torch.float32))
+        self._operators.signature.check_constants(batch)
+        with without_autocast():
+            output = run(self.program, batch.cast(torch.float32))
         dtype = next((x.dtype for x in batch.inputs if x.is_floating_point()), torch.float32)
         return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, output)

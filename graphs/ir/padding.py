@@ -55,6 +55,12 @@ def holds_flattened_samples(program: Program, name: str) -> bool:
 def real_rows(
     program: Program, batch: Batch, name: str, channel_axis: int, rows: Tensor
 ) -> Tensor | None:
-    """`real_positions` of the value `name`, if `rows` (..., C) has the same positions."""
+    """The positions of `rows` (..., C) that count, or None for all. They are the `real_positions`
+    of the value `name`, if it has the same ones, less any that hold no numbers: where the output
+    is finite, the network has masked those."""
     real = real_positions(program, batch, name, channel_axis)
-    return real if real is not None and real.shape == rows.shape[:-1] else None
+    real = real.to(rows.device) if real is not None and real.shape == rows.shape[:-1] else None
+    if rows.detach().sum().isfinite():
+        return real
+    finite = rows.isfinite().all(-1)
+    return finite if real is None else real & finite

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import TreeSpec
@@ -26,7 +28,8 @@ class Op:
     """One call. `args` holds every positional argument, defaults included.
 
     `name` is `layer:kind:n` for the layer's n-th call of that kind. Saved files refer to it, so
-    it depends on the user's code and not on how torch numbers its nodes.
+    it depends on the user's code and not on how torch numbers its nodes. The real call takes
+    only widths that are a `multiple` of some number.
     """
 
     name: str
@@ -37,6 +40,18 @@ class Op:
     layer: str = ""
     source: str = ""
     call: Call | None = None
+    multiple: int = 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch's operators cannot be pickled, so they go by name."""
+        is_operator = isinstance(self.target, torch._ops.OperatorBase)
+        name = f"{getattr(self.target, 'namespace', '')}.{self.target.__name__}"
+        return vars(self) | {"target": name if is_operator else self.target}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["target"], str):
+            vars(self)["target"] = attrgetter(state["target"])(torch.ops)
 
     @cached_property
     def reads(self) -> list[str]:
@@ -97,6 +112,10 @@ class Program:
     have read, and `equalities` are the sizes that it compared. `padding` is from the task.
     With `fixed_batch`, it runs only at the signature's batch size.
     With `parts`, the program is that of `Parts`, for the reason `why_parts`.
+
+    The `varying` values have a size that depends on the data, for which their examples hold a
+    stand-in. `loads` gives the real work of such an operator, over that of its example. The trace
+    `has_assumed` something of the data if it took one side of a decision for both.
     """
 
     ops: tuple[Op, ...]
@@ -113,6 +132,9 @@ class Program:
     fixed_batch: bool = False
     parts: tuple[Part, ...] = ()
     why_parts: str = ""
+    varying: frozenset[str] = frozenset()
+    loads: Mapping[str, float] = field(default_factory=dict)
+    has_assumed: bool = False
 
     @cached_property
     def position(self) -> dict[str, int]:
@@ -138,6 +160,18 @@ class Program:
             if names.intersection(op.reads):
                 names.add(op.name)
         return names
+
+    @cached_property
+    def routed(self) -> set[str]:
+        """The varying values whose rows the weights choose. A changed network has other rows."""
+        learned, routed = set(self.tensors), set[str]()
+        for op in self.ops if self.varying else ():
+            if learned.intersection(op.reads):
+                learned.add(op.name)
+            chooses = op.name in learned and self.varying.isdisjoint(op.reads)
+            if op.name in self.varying and (chooses or routed.intersection(op.reads)):
+                routed.add(op.name)
+        return routed
 
     @cached_property
     def last_reads(self) -> dict[str, list[str]]:

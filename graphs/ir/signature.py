@@ -1,13 +1,14 @@
 """The shape of a network's inputs, with no data in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainloop import Batch, InputError, with_largest_samples
+from trainloop import Batch, InputError, Layout, OpenGraph, arranged_like, with_largest_samples
 
 # Export takes a size of 1 for a constant.
 EXAMPLE_BATCH_SIZE = 2
@@ -29,12 +30,18 @@ class Signature:
         """The batch axis is free, and so is any axis whose size differs within the sample."""
         largest = with_largest_samples(sample)
         free_axes = []
-        for index, tensor in enumerate(largest.inputs):
-            shapes = [batch.inputs[index].shape for batch in sample]
-            varying = [axis for axis in range(1, tensor.ndim) if len({s[axis] for s in shapes}) > 1]
-            free_axes.append((0, *varying) if largest.is_per_sample(tensor) else tuple(varying))
-        example = Batch(largest.args, largest.kwargs).resized(EXAMPLE_BATCH_SIZE)
+        for index, own in enumerate(largest.sample_axes):
+            shapes = zip(*(batch.inputs[index].shape for batch in sample), strict=True)
+            varying = {axis for axis, sizes in enumerate(shapes) if len(set(sizes)) > 1}
+            free_axes.append(tuple(sorted(varying if own is None else {own, *varying})))
+        example = replace(largest, target=None).resized(EXAMPLE_BATCH_SIZE)
         return cls(example, tuple(free_axes))
+
+    @property
+    def other_free_axes(self) -> list[tuple[int, int]]:
+        """Those that hold no samples, each as the index of an input and one of its axes."""
+        pairs = enumerate(zip(self.free_axes, self.example.sample_axes, strict=True))
+        return [(index, axis) for index, (axes, own) in pairs for axis in axes if axis != own]
 
     @property
     def as_seen(self) -> "Signature":
@@ -49,7 +56,21 @@ class Signature:
                 f"The network was captured with {len(expected.args)} positional arguments and the "
                 f"keywords {list(expected.kwargs)}, not with {len(args)} and {list(kwargs)}."
             )
-        return Batch(args, {name: kwargs[name] for name in expected.kwargs})
+        args, kwargs = arranged_like((args, kwargs), (expected.args, expected.kwargs))
+        return Batch(args, kwargs, layout=expected.layout)
+
+    def check_constants(self, call: Batch) -> None:
+        """A capture holds every flag and number at the value that it had."""
+        given, captured = (
+            {**{f"argument {i + 1}": x for i, x in enumerate(batch.args)}, **batch.kwargs}
+            for batch in (call, self.example)
+        )
+        for name, value in captured.items():
+            if (old := _constants(value)) != (new := _constants(given[name])):
+                raise InputError(
+                    f"The network was captured with {name} = {old}, and cannot take {new}. Pass "
+                    "what varies as a tensor, or make a result for each value."
+                )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -57,16 +78,35 @@ class Signature:
             "kwargs": _describe(self.example.kwargs),
             "free_axes": self.free_axes,
             "seen_axes": self.seen_axes,
+            "layout": asdict(self.example.layout),
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Signature":
-        example = Batch(_rebuild(content["args"]), _rebuild(content["kwargs"]))
+        stated = content.get("layout", {})
+        layout = Layout(tuple(stated.get("axes", ())), stated.get("samples"))
+        example = Batch(_rebuild(content["args"]), _rebuild(content["kwargs"]), layout=layout)
         seen = tuple(map(tuple, content.get("seen_axes") or ())) or None
         return cls(example, tuple(map(tuple, content["free_axes"])), seen)
 
 
+def _constants(value: Any) -> str:
+    """The value, less what a capture does not hold: tensors, and lists of names."""
+    if isinstance(value, OpenGraph | dict):
+        items = value.attributes if isinstance(value, OpenGraph) else value
+        return "{" + ", ".join(f"{key}: {_constants(item)}" for key, item in items.items()) + "}"
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(_constants(item) for item in value if not isinstance(item, str))}]"
+    if isinstance(value, int | float):
+        return str(value if isinstance(value, bool) or value % 1 else int(value))
+    return repr(value) if value is None or isinstance(value, str | Enum) else "a tensor"
+
+
 def _describe(value: Any) -> Any:
+    if isinstance(value, OpenGraph):
+        return {"graph": _describe(list(value.attributes.items())), "batched": value.batched}
+    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        return {"items": _describe(list(value.items()))}
     if isinstance(value, Tensor):
         return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
     if isinstance(value, dict):
@@ -82,6 +122,10 @@ def _rebuild(described: Any) -> Any:
     match described:
         case {"shape": shape, "dtype": dtype}:
             return torch.zeros(shape, dtype=getattr(torch, dtype))
+        case {"graph": items, "batched": batched}:
+            return OpenGraph.stock(dict(_rebuild(items)), batched)
+        case {"items": items}:
+            return dict(_rebuild(items))
         case {"dict": items}:
             return {key: _rebuild(item) for key, item in items.items()}
         case {"tuple": items}:

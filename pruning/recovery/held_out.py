@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainloop import Batch, EpochBatches, Task
+from trainloop import Batch, EpochBatches, Task, tensors_in
 
 _EVERY = 8
 _FEWEST_JUDGED = 2
@@ -20,15 +20,25 @@ def is_held_out(places: Tensor) -> Tensor:
 
 def fingerprints(batch: Batch, task: Task) -> list[bytes]:
     """A hash of each sample's inputs, which is the same in any batch and with any padding."""
+    tensors = tensors_in((batch.args, [batch.kwargs[name] for name in sorted(batch.kwargs)]))
+    if batch.layout.is_whole:
+        return [_hash(tensors)] * len(batch)
     real = task.padding.real(batch) if task.padding else None
-    inputs = [batch.kwargs[name] for name in sorted(batch.kwargs)]
-    tensors = [x for x in Batch((batch.args, inputs)).inputs if batch.is_per_sample(x)]
-    hashes = [hashlib.blake2b(digest_size=8) for _ in range(len(batch))]
-    for x in tensors:
-        for row, hashed in enumerate(hashes):
-            own = x[row][real[row]] if real is not None and x.shape[:2] == real.shape else x[row]
-            hashed.update(own.detach().cpu().numpy().tobytes())
-    return [hashed.digest() for hashed in hashes]
+
+    def own(x: Tensor, axis: int, row: int) -> Tensor:
+        if real is None or x.shape[:2] != real.shape:
+            return x.select(axis, row)
+        return x.select(axis, row)[real.select(axis, row)]
+
+    divided = [(x, axis) for x in tensors if (axis := batch.axis_of(x)) is not None]
+    return [_hash(own(x, axis, row) for x, axis in divided) for row in range(len(batch))]
+
+
+def _hash(tensors: Iterable[Tensor]) -> bytes:
+    hashed = hashlib.blake2b(digest_size=8)
+    for tensor in tensors:
+        hashed.update(tensor.detach().cpu().to_dense().numpy().tobytes())
+    return hashed.digest()
 
 
 def all_fingerprints(batches: Iterable[Batch], task: Task) -> list[bytes]:
@@ -69,4 +79,4 @@ class Without:
     def __iter__(self) -> Iterator[Batch]:
         for batch in self.batches:
             rest = batch.take(~among(batch, self.task, self.prints))
-            yield rest.resized(len(batch)) if len(rest) else rest
+            yield rest.resized(max(2, len(batch))) if len(rest) else rest

@@ -60,7 +60,8 @@ def masked_columns(x: Tensor, mask: Tensor) -> Tensor:
 
 def random_places(shape: Sequence[int], count: int, allowed: Tensor | None) -> tuple[Tensor, ...]:
     """At most `count` distinct indices into a tensor of this shape, where `allowed` is true."""
-    order = torch.randperm(torch.Size(shape).numel())
+    if not (order := torch.randperm(torch.Size(shape).numel())).numel():
+        return (order,) * len(shape)
     if allowed is not None:
         order = order[allowed.cpu().flatten()[order]]
     return torch.unravel_index(order[:count].sort().values, tuple(shape))

@@ -75,6 +75,9 @@ def refit(
             for index, batch in enumerate(sample):
                 original = originals[index].advance(program, position)
                 cuts[index] = pruned = cuts[index].advance(fitted, position, gates)
+                if site.op.name in program.routed:
+                    # The cut network sends other rows here, which have no match in the original.
+                    pruned = original
                 at_aim = problem.observe(batch, original, pruned, fitted, gates, len(sample))
                 originals[index] = at_aim if at_aim.position <= following else original
             if correction := problem.solve(fitted):
@@ -169,6 +172,8 @@ class _Problem:
         actual = self._channels_last(pruned.advance(fitted, stop, gates).values[name])
         real = real_rows(fitted, batch, op.args[0].name, axis, wanted)
         places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
+        if not len(places[0]):
+            return at_aim
         rows = input_rows(op, pruned.resolve(fitted, op.args[0]), self.kernel, places, self.inputs)
         # The first axis may hold several rows for each sample. A lone sample has to share its own.
         by_sample = len(wanted) % len(batch) == 0 and batches * len(batch) > 1
@@ -178,7 +183,7 @@ class _Problem:
         wanted, actual = (masked_columns(x[places], self.outputs) for x in (wanted, actual))
         healthy = original.resolve(self.original, op.args[0])
         if self.kernel:
-            healthy = healthy[:4]
+            healthy = healthy[:4].nan_to_num(0, 0, 0)
         else:
             scales = _shrink_huge_rows(wanted)
             healthy, rows = healthy[places] * scales, rows * scales[..., None]

@@ -1,5 +1,7 @@
 """New images from a few, for the original to label."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,12 +16,12 @@ def holds_images(batch: Batch) -> bool:
     """Only a lone input can change without falling out of step with the others."""
     x, *others = batch.inputs
     is_image = x.is_floating_point() and x.ndim == 4 and min(x.shape[2:]) >= _SMALLEST_SIDE
-    return is_image and not others
+    return is_image and not others and batch.is_per_sample(x)
 
 
 def mixed_views(batch: Batch) -> Batch:
     """Each image is shifted, perhaps mirrored, and blended with another. No label holds for it."""
-    return Batch(batch.args, batch.kwargs).map(lambda images: _blended(_moved(images)))
+    return replace(batch, target=None).map(lambda images: _blended(_moved(images)))
 
 
 def _moved(images: Tensor) -> Tensor:

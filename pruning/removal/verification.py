@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from energy import NoFastPaths
 from graphs import Coupling, Program, as_captured, explain, gate_hook, run, survivors
 from pruning.removal.surgery import cut
 from trainloop import Batch, InputError, clone, device_of, feed_copy, float_outputs, seeded
@@ -134,13 +134,6 @@ class _ConstantNoise(TorchDispatchMode):
         return result.fill_(0.5) if draws and result.is_floating_point() else result
 
 
-class _NoFastPaths(TorchFunctionMode):
-    """Attention's fast path gives zeros at padding. It stands aside for any mode of this thread."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
-
-
 @contextmanager
 def _exact(program: Program) -> Iterator[None]:
     draws = any(op.kind.startswith(_RANDOM) for op in program.ops)
@@ -148,5 +141,5 @@ def _exact(program: Program) -> Iterator[None]:
     # cuDNN's TF32 convolutions differ by more than a small wiring fault would.
     on_gpu = any(tensor.is_cuda for tensor in program.tensors.values())
     kernels = torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
-    with kernels, _NoFastPaths(), seeded(0), noise:
+    with kernels, NoFastPaths(), seeded(0), noise:
         yield

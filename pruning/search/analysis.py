@@ -1,11 +1,13 @@
 """All that is known of a network before a budget is chosen."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import Tensor, nn
 
+from energy import real_macs, unpriced_products, with_loads
 from graphs import (
     ChannelStatistics,
     Coupling,
@@ -38,7 +40,7 @@ from trainloop import (
 )
 
 _FEWEST_SCORED = 320
-_SCORING_MACS = 5 * 10**11
+_SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +50,7 @@ class Analysis:
     `signature` is the model's own. It differs from the program's if only parts were captured.
     `loss` is the user's, if scores are to follow that and not the `task`'s distance. Unless the cut
     `refits`, nothing of a removed channel is restored, and the statistics say so. The user has
-    limited what the `protected` layers may lose.
+    limited what the `protected` layers may lose. `given` is the sample as the model takes it.
     """
 
     model: nn.Module
@@ -63,6 +65,7 @@ class Analysis:
     protected: frozenset[str] = frozenset()
     _costs: dict[str, Cost] = field(default_factory=dict)
     task: Task = field(default_factory=Outputs)
+    given: Sequence[Batch] = ()
 
     @cached_property
     def statistics(self) -> ChannelStatistics:
@@ -108,6 +111,25 @@ class Analysis:
         """Inputs for the model itself. `sample` is for the program, which may be only parts."""
         return [self.signature.example] if self.program.parts else self.sample
 
+    def real_macs(self, model: nn.Module) -> float:
+        """Per sample, counted as the module runs. If the sizes alone settle the work, it is that
+        of one of the largest samples, as in `cost`."""
+        if self.does_fixed_work:
+            two, three = (real_macs(model, self.signature.example.resized(n)) for n in (2, 3))
+            return 2 * two - three
+        affordable = _COUNTING_MACS // max(1, self.cost("macs").total)
+        batches = first_samples(self.given or self.whole_sample, max(2, affordable))
+        return sum(real_macs(model, batch) for batch in batches) / sum(map(len, batches))
+
+    @cached_property
+    def real_macs_before(self) -> float:
+        return self.real_macs(self.model)
+
+    @property
+    def does_fixed_work(self) -> bool:
+        program = self.program
+        return not (program.parts or program.loads or self.signature.example.layout.is_whole)
+
     def cost(self, kind: str) -> Cost:
         if kind not in self._costs:
             self._costs[kind] = Cost.of(kind, self.model, self.program, self.coupling)
@@ -144,7 +166,10 @@ def analyse(
         program, inputs = capture_whole_or_parts(model, sample)
     if program.parts:
         task = task_of_parts(task, loss, program.why_parts)
-    program = with_padding(program, task)
+    program = with_loads(with_padding(program, task), micro_batches(program, inputs))
+    if unpriced := ", ".join(dict.fromkeys(map(str, unpriced_products(program)))):
+        message = f"The MACs leave out products that cannot be counted: {unpriced}."
+        warnings.warn(message, stacklevel=2)
     verifier = Verifier(model, program, inputs[0], signature.example)
     coupling = verifier.pin_what_breaks(protection.apply(program, couple(program)))
     inputs = micro_batches(program, inputs)
@@ -159,4 +184,5 @@ def analyse(
         loss,
         protected=protection.layers,
         task=task,
+        given=sample,
     )

@@ -104,6 +104,10 @@ class Budget:
         """Raise `UnreachableBudget` if that shows quickly, without a clock. Any scores serve."""
         self.choose(planner, planner.analysis.coupling, instruments, False)
 
+    def recount(self, model: nn.Module, analysis: "Analysis") -> float | None:
+        """The fraction that the real `model` keeps, if that can differ from what `terms` give."""
+        return None
+
     def limit_for_bits(self, analysis: "Analysis", instruments: Instruments) -> Any:
         """What it leaves for quantization to meet, if the cut alone does not meet it."""
         return None
@@ -150,9 +154,10 @@ class Term:
 def mac_products(op: Op, program: Program, coupling: Coupling) -> list[tuple[int, list[Tensor]]]:
     """The operator's MACs per sample in parts, each with the axes that it is proportional to."""
     samples = samples_in(op, program, len(program.signature.example))
+    load = program.loads.get(op.name, 1)
     return [
         (
-            math.prod(program.examples[name].shape[axis] for name, axis in term) // samples,
+            int(load * math.prod(program.examples[n].shape[axis] for n, axis in term)) // samples,
             [coupling.axes[n][axis] for n, axis in term if axis in coupling.axes.get(n, {})],
         )
         for term in mac_terms(op, program)

@@ -54,6 +54,11 @@ class ChannelBudget(Budget):
 class MacBudget(Budget):
     name, keyword, unit = "macs", "max_macs", "MACs"
 
+    def recount(self, model: nn.Module, analysis: Analysis) -> float | None:
+        """The capture may lack some of the network, and a cut may send rows to other experts."""
+        before = analysis.real_macs_before
+        return analysis.real_macs(model) / before if before > 0 else None
+
 
 class ParameterBudget(Budget):
     name, keyword, unit = "params", "max_params", "parameters"

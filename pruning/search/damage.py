@@ -126,13 +126,13 @@ class _Inputs:
 
     def predictor(self, kept: Tensor) -> Tensor:
         """(kept, removed): the least-squares map between the channels, about their means."""
-        rows = self.covariance[kept]
+        rows = self.covariance[kept.to(self.covariance.device)]
         gram = masked_columns(rows, kept).double()
         gram.diagonal().add_(
             _RIDGE * gram.diagonal().median() + 1e-6 * gram.diagonal().mean() + 1e-20
         )
         lower = torch.linalg.cholesky_ex(gram).L
-        return torch.cholesky_solve(masked_columns(rows, ~kept).double(), lower).float()
+        return torch.cholesky_solve(masked_columns(rows, ~kept).double(), lower).to(self.mean)
 
 
 def _measure(analysis: Analysis, cuts: Sequence[Tensor]) -> list[float]:
@@ -185,6 +185,7 @@ def _inputs(analysis: Analysis, sample: Sequence[Batch]) -> dict[str, _Inputs]:
 
 def _is_repaired(analysis: Analysis, site: Site) -> bool:
     is_matrix = site.is_prunable and site.op.kind in MATRIX_PRODUCTS
+    is_matrix &= site.op.name not in analysis.program.routed
     return analysis.refits and is_matrix and LayerWeight.of(site.op, analysis.program) is not None
 
 

@@ -144,6 +144,8 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor, bits: int = ACTIVATIO
 
 def quantize_at_run_time(x: Tensor) -> Tensor:
     """On the 8-bit grid that covers this very tensor, as DynamicQuantizeLinear does."""
+    if not is_fake(x) and not x.numel():
+        return x
     return quantize(x, *activation_grid(x.detach().amin(), x.detach().amax(), ACTIVATION_BITS))
 
 

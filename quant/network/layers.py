@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from energy import count_macs
+from energy import example_macs
 from graphs import MATRIX_PRODUCTS, Op, Program, Ref, WeightLayout, layer_of, weight_layout
 from quant.network.quantizer import LayerQuantizer, Quantizer
 
@@ -70,7 +70,7 @@ def find_layers(
             message = f"{name} is used {len(ops)} times. It is quantized once, for all of them."
             warnings.warn(message, stacklevel=2)
         matched = name if quantizer.override_for(name) else owner
-        macs = sum(count_macs(op, program, lambda n: program.examples[n].shape) for op in ops)
+        macs = sum(example_macs(op, program) for op in ops)
         own = quantizer.for_layer(modules.get(owner, model), matched)
         layer = Layer(
             name,

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.onnx.ops import symbolic, symbolic_multi_out
 
-from graphs import MATRIX_PRODUCTS, Op, Program, Ref, is_residual
-from quant.network.grids import block_size, in_blocks
+from graphs import MATRIX_PRODUCTS, Op, Program, Ref, is_residual, weight_layout
+from quant.network.grids import block_size, dequantize, in_blocks, quantize
 from quant.network.layers import NIBBLE_BITS
 from quant.network.placement import RUN_TIME, STATIC, Plan
 
@@ -20,12 +20,14 @@ from quant.network.placement import RUN_TIME, STATIC, Plan
 _INTEGER_ACCURACY = 4
 # Minus infinity would give NaN for a token that may attend to nothing.
 _MASKED = -1e30
+# Half of int32, which leaves the rest for the products.
+_LARGEST_BIAS = 2**30
 
 
 def lower(program: Program, plan: Plan) -> Program:
     """It can be exported, and not run. A weight with blocks of scales is stored as `w:packed`."""
     ops: dict[str, Op] = {}
-    tensors = dict(program.tensors)
+    tensors = _with_room_for_biases(program, plan)
 
     def stored(weight: Op) -> tuple[Ref, Ref, int | None]:
         """The codes, the scales, and if there are blocks the bits that a code takes."""
@@ -79,6 +81,31 @@ def lower(program: Program, plan: Plan) -> Program:
             op = replace(op, target=_sum, args=op.args[:2], kwargs={})
         ops[op.name] = op
     return replace(program, tensors=tensors).with_ops(ops.values())
+
+
+def _with_room_for_biases(program: Program, plan: Plan) -> dict[str, Tensor]:
+    """The tensors. A runtime holds a bias as an int32, in steps of the input's scale times the
+    weights'. A filter that is all but zero would overflow that, so it gets a coarser scale."""
+    tensors = dict(program.tensors)
+    for op in program.ops:
+        if not (weight_layout(op, program) and op.args[1].name in plan.weight_bits and op.args[2]):
+            continue
+        rounding, (codes, scale, axis) = (
+            program.producer(op.args[0].name),
+            program.op(op.args[1].name).args,
+        )
+        bias, old = tensors.get(op.args[2].name), tensors[scale.name]
+        if (
+            rounding
+            and rounding.target is quantize
+            and bias is not None
+            and bias.shape == old.shape
+        ):
+            new = old.maximum(bias.abs() / tensors[rounding.args[1].name] / _LARGEST_BIAS)
+            if not torch.equal(new, old):
+                rounded = dequantize(tensors[codes.name], old / new, axis).round().to(torch.int8)
+                tensors |= {scale.name: new, codes.name: rounded}
+    return tensors
 
 
 def _pack(rows: Tensor, blocks: int, width: int) -> Tensor:

@@ -27,7 +27,7 @@ class Plan:
     An operator in `input_bits` rounds its input again to fewer bits, or reads it in float if None.
     One in `own_inputs` rounds its input for itself, while other readers get the float: with a
     `STATIC` or a `RUN_TIME` scale, or in blocks of that size. The `smoothed` values are scaled
-    per channel before any matrix reads them.
+    per channel before any matrix reads them. The names are those of a capture with `rewrites`.
     """
 
     weight_bits: Mapping[str, int]
@@ -35,13 +35,14 @@ class Plan:
     input_bits: Mapping[str, int | None] = field(default_factory=dict)
     own_inputs: Mapping[str, str | int] = field(default_factory=dict)
     smoothed: tuple[str, ...] = ()
+    rewrites: bool = True
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Plan":
         given: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in content.items()
         }
-        return cls(**given)
+        return cls(**{"rewrites": False, **given})
 
 
 def make_plan(

@@ -46,7 +46,9 @@ def counted_values(
         execution = Execution.start(program, batch)
         for stop, name in stops:
             value = (execution := execution.advance(program, stop)).values[name]
-            real = real_rows(program, batch, name, -1, value) if value.ndim > 1 else None
+            # Values that are no numbers stay in, so that they rule a grid out.
+            numbers = value.nan_to_num(0, 0, 0) if not value.sum().isfinite() else value
+            real = real_rows(program, batch, name, -1, numbers) if value.ndim > 1 else None
             if (value := value if real is None else value[real]).numel():
                 yield name, value
 
@@ -55,7 +57,7 @@ def counted_values(
 def calibrate(
     program: Program, names: Collection[str], sample: Sequence[Batch]
 ) -> dict[str, Range]:
-    """The range of each named value, without padding. One that holds a mask is left out."""
+    """The range of each named value, without padding. One that holds a mask or NaN is left out."""
     extremes, values = defaultdict(list), defaultdict(list)
     for name, value in counted_values(program, names, track(sample, "calibrating")):
         extremes[name].append(torch.stack([value.amin(), value.amax()]))
@@ -64,6 +66,9 @@ def calibrate(
     ranges = {}
     for name, seen in extremes.items():
         low, high = torch.stack(seen).T
-        if name in program.inputs or low.min() > -_MASK_MAGNITUDE:
-            ranges[name] = Range(low.mean(), high.mean(), torch.cat(values[name]))
+        is_mask = name not in program.inputs and low.min() <= -_MASK_MAGNITUDE
+        if not is_mask and (high - low).isfinite().all():
+            # A batch may send an expert a single row, whose extremes say little.
+            ends = (low.min(), high.max()) if name in program.routed else (low.mean(), high.mean())
+            ranges[name] = Range(*ends, torch.cat(values[name]))
     return ranges

@@ -57,7 +57,7 @@ def is_looked_up(layer: Layer, program: Program) -> bool:
 
 def observe_alone(
     layer: Layer, program: Program, sample: Sequence[Batch], runs: Iterable[Execution]
-) -> Regression:
+) -> Regression | None:
     """With no earlier error to cancel. The `runs` are paused anywhere before the layer."""
     stop = program.position[layer.calls[0].name]
     return observe(layer, program, sample, ((run.advance(program, stop), None) for run in runs))
@@ -68,8 +68,9 @@ def observe(
     program: Program,
     sample: Sequence[Batch],
     paused: Iterable[tuple[Execution, Tensor | None]],
-) -> Regression:
-    """The regression from each batch's run, paused at the layer, and its output's error, if any."""
+) -> Regression | None:
+    """The regression from each batch's run, paused at the layer, and its output's error, if any.
+    None if no row reaches the layer."""
     op, axis, groups = (
         program.op(layer.calls[0].name),
         layer.layout.channel_axis,
@@ -93,11 +94,12 @@ def observe(
         real = real_rows(program, batch, layer.calls[0].args[0].name, axis, error)
         places = random_places(error.shape[:-1], rows, real)
         every = torch.ones(x.shape[axis], dtype=torch.bool)
-        inputs = input_rows(op, x, weight.shape[2:], places, every).flatten(1)
-        equations.add(
-            *(part.unflatten(1, (groups, -1)).transpose(0, 1) for part in (inputs, error[places]))
-        )
-    return Regression.of(equations, weight.flatten(1))
+        parts = [input_rows(op, x, weight.shape[2:], places, every).flatten(1), error[places]]
+        if not (finite := parts[0].sum(1).isfinite()).all():
+            parts = [part[finite] for part in parts]
+        if len(parts[0]):
+            equations.add(*(part.unflatten(1, (groups, -1)).transpose(0, 1) for part in parts))
+    return Regression.of(equations, weight.flatten(1)) if equations.count else None
 
 
 def fitted_tensors(
@@ -142,11 +144,15 @@ def reconstruct(
     their grids, and with their codes and scales among its tensors."""
     sample = pausable(folded, sample)
 
+    def float_runs(op: Op) -> Iterator[Execution]:
+        for index in range(len(sample)):
+            floats[index] = exact = floats[index].advance(folded, folded.position[op.name])
+            yield exact
+
     def with_errors(op: Op, staged: Program) -> Iterator[tuple[Execution, Tensor]]:
         # Aiming at a residual sum cancels the errors in the shortcut too.
         aim = (following_sum(op, folded) or op).name
-        for index in range(len(sample)):
-            floats[index] = exact = floats[index].advance(folded, folded.position[op.name])
+        for index, exact in enumerate(float_runs(op)):
             paused[index] = rounded = paused[index].advance(staged, staged.position[op.name])
             error = _value(exact, folded, aim) - _value(rounded, staged, aim)
             yield (
@@ -161,6 +167,9 @@ def reconstruct(
                 # A tied table goes first, so that the layers between its uses cancel its error.
                 runs = (Execution.start(folded, batch) for batch in sample)
                 regression = observe_alone(layer, folded, sample, runs)
+            elif can_regress(layer, folded) and layer.calls[0].name in folded.routed:
+                # The quantized network sends other rows here, so their errors are unknown.
+                regression = observe_alone(layer, folded, sample, float_runs(layer.calls[0]))
             elif can_regress(layer, folded):
                 regression = observe(layer, staged, sample, with_errors(layer.calls[0], staged))
             tensors = fitted_tensors(

@@ -248,7 +248,7 @@ class LanguageModel(ClassScores):
     def of(cls, trial: Trial) -> "LanguageModel":
         index, logits = cls._find_logits(trial, "(N, T, V)", 3)
         for tokens in trial.lookups:
-            if tokens.place.of(trial.batch).shape == logits.shape[:2]:
+            if tokens.place.of(trial.batch).shape == logits.shape[:2] and not trial.has_time_first:
                 return cls(output=index, tokens=tokens)
         raise InputError(
             f"The task '{cls.name}' needs an input of token ids (N, T) that an embedding reads, "

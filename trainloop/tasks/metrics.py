@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainloop.batches import Batch, float_outputs, tensors_in, with_tensors
+from trainloop.devices import without_autocast
 from trainloop.errors import InputError
 from trainloop.modules import device_of, feed_copy, in_mode
 from trainloop.tasks.class_scores import Classification, cross_entropy, integer_target
@@ -57,7 +58,12 @@ def label_loss(output: Any, target: Any, smoothing: float = 0.0) -> Tensor:
 
 
 def user_loss(loss: Loss, output: Any, target: Any) -> Tensor:
-    value = loss(output, target)
+    """In fp32 and outside autocast, where some losses, such as `BCELoss`, refuse to run."""
+    tensors = tensors_in(output)
+    if any(x.dtype in (torch.float16, torch.bfloat16) for x in tensors):
+        output = with_tensors(output, [x.float() if x.is_floating_point() else x for x in tensors])
+    with without_autocast():
+        value = loss(output, target)
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise InputError(
             "loss(output, target) must return a tensor of one value: the batch's mean."

@@ -1,6 +1,5 @@
 """One run of a model on two samples: the evidence for what the model is for."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from trainloop.batches import Batch, float_outputs, tensors_in
 from trainloop.errors import InputError, explain
-from trainloop.modules import device_of
+from trainloop.modules import device_of, parameters_of_forward
 from trainloop.sampling import with_largest_samples
 
 
@@ -56,6 +55,8 @@ class Trial:
     def __init__(self, model: nn.Module, sample: Sequence[Batch]) -> None:
         self.model, self.sample = model, sample
         self.batch = with_largest_samples(sample).resized(2).to(device_of(model))
+        if broken := [name for name, x in model.named_parameters() if x.isnan().any()]:
+            raise InputError(f"{type(model).__name__} holds NaN in its weight {broken[0]}.")
         with _Lookups(fed := self.batch.map(torch.clone)) as lookups:
             output = run_or_explain(model, fed)
         self.lookups, self.outputs = lookups.found, float_outputs(output)
@@ -64,6 +65,10 @@ class Trial:
             for path, leaf in tree_leaves_with_path(output)
             for _ in float_outputs(leaf)
         ]
+
+    @property
+    def has_time_first(self) -> bool:
+        return self.batch.sample_axes[0] == 1
 
     def output_called(self, *words: str) -> int | None:
         """The index of the first output whose key holds one of these words."""
@@ -82,7 +87,7 @@ class Trial:
     def find_padding(self) -> Padding | None:
         """An (N, T) argument called `*mask*` marks padding by 0, or by 1 if it is called `*pad*`.
         Failing that, padding is an embedding's `padding_idx`."""
-        batch, parameters = self.batch, inspect.signature(self.model.forward).parameters
+        batch, parameters = self.batch, parameters_of_forward(self.model)
         named = {**dict(zip(parameters, batch.args, strict=False)), **batch.kwargs}
         for name, value in named.items():
             is_mask = isinstance(value, Tensor) and value.ndim == 2 and "mask" in name.lower()

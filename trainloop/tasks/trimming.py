@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -70,4 +71,4 @@ def _lengths(real: Tensor) -> Tensor:
 def _trimmed(batch: Batch, width: int, length: int, per_token: bool) -> Batch:
     """The target is trimmed too, if it is `per_token`."""
     short = batch.map(lambda x: x[:, :length] if x.shape[1:2] == (width,) else x)
-    return short if per_token else Batch(short.args, short.kwargs, batch.target)
+    return short if per_token else replace(short, target=batch.target)

@@ -28,7 +28,8 @@ class Embedding(Task):
 
     @classmethod
     def of(cls, trial: Trial) -> "Embedding":
-        if odd := [x for x in trial.outputs if x.ndim not in (2, 3) or x.shape[-1] < 2]:
+        ranks = (2,) if trial.has_time_first else (2, 3)
+        if odd := [x for x in trial.outputs if x.ndim not in ranks or x.shape[-1] < 2]:
             raise InputError(
                 f"The task '{cls.name}' needs vectors of shape (N, D) or (N, T, D). For 2 samples, "
                 f"an output has shape {tuple(odd[0].shape)}."
@@ -155,7 +156,7 @@ class Outputs(Task):
             squares = torch.stack([new - old, old - mean], -1).square()
             if (real := self.real_positions(old, batch)) is not None:
                 squares = squares.flatten(2, -2).sum(2).where(real[..., None], 0)
-            rows = len(batch) if batch.is_per_sample(old) else 1
+            rows = len(batch) if old.shape[:1] == (len(batch),) else 1
             squares = squares.reshape(rows, squares.numel() // (2 * rows), 2).sum(1).cpu()
             sums += (squares + torch.tensor([0, _TINY])) / (squares[:, 1].mean() + _TINY)
         return sums

@@ -128,7 +128,7 @@ class Yardstick:
         output_bytes = self._output_bytes_per_input * sum(x.numel() for x in batch.inputs)
         if (count := min(math.ceil(output_bytes / _OUTPUT_BYTES), len(batch) // 2)) < 2:
             return [batch]
-        return [batch.take(rows) for rows in torch.arange(len(batch)).tensor_split(count)]
+        return list(filter(len, map(batch.take, torch.arange(len(batch)).tensor_split(count))))
 
     @cached_property
     def _output_bytes_per_input(self) -> float:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from graphs.channels.stated import first_stated
-from graphs.channels.tracker import Axes, Rule, Tracker, untracked
+from graphs.channels.tracker import Axes, NoRule, Rule, Tracker, untracked
 from graphs.ir.kinds import ACTIVATIONS, COPIES, POOLS
 from graphs.ir.program import Op, Ref
 from graphs.ir.sizes import origin_of
 
 
 def elementwise(op: Op, tracker: Tracker) -> Axes:
+    if not tracker.is_tensor_name(op.name):
+        raise NoRule
     operands = [item for item in (*op.args, *op.kwargs.values()) if tracker.is_tensor(item)]
     return broadcast(op, tracker, tracker.shape(op), operands)
 
@@ -127,7 +129,7 @@ _UNTAGGED = {
     *("where", "masked_fill", "copy", "fill", "zero", "floor_divide", "threshold", "square"),
     *("hardshrink", "softshrink", "rsub", "clip", "__and__", "__or__", "isclose"),
     *("dropout", "feature_dropout", "true_divide", "multiply", "divide", "subtract"),
-    *("negative", "absolute", "special_expit"),
+    *("negative", "absolute", "special_expit", "expand_as", "nan_to_num"),
 }
 
 RULES: dict[str, Rule] = {

@@ -105,21 +105,65 @@ def unbind(op: Op, tracker: Tracker) -> list[Axes]:
 
 def index(op: Op, tracker: Tracker) -> Axes:
     """Indexing by tensors. The axes that it does not touch pass through."""
+    before, after = _around_indices(op, tracker)
+    return [*before, *[None] * (len(tracker.shape(op)) - len(before) - len(after)), *after]
+
+
+def put(op: Op, tracker: Tracker) -> Axes:
+    """`x[indices] = values`. The axes that the indices do not touch line up with the values'."""
+    before, after = _around_indices(op, tracker)
+    shape, values = tracker.shape(op), tracker.axes(op.args[2])
+    indices = [x for x in tracker.program.example(op.args[1]) if x is not None]
+    picked = max(1 if x.dtype.itemsize == 1 else x.ndim for x in indices)
+    written = [*before, *[None] * picked, *after]
+    sizes = [*shape[: len(before)], *[0] * picked, *shape[len(shape) - len(after) :]]
+    for axis, size in enumerate(tracker.shape(op.args[2]), -len(values)):
+        if size > 1:
+            lines_up = -axis <= len(sizes) and sizes[axis] == size
+            tracker.tie(op, values[axis], written[axis] if lines_up else None)
+    return tracker.axes(op.args[0])
+
+
+def _around_indices(op: Op, tracker: Tracker) -> tuple[Axes, Axes]:
+    """The axes before and after those that the indices pick from. A mask picks from several."""
     axes, indices = tracker.axes(op.args[0]), op.args[1]
-    used = [axis for axis, item in enumerate(indices) if item is not None]
-    masks = any(tracker.program.example(indices[axis]).dtype.itemsize == 1 for axis in used)
-    if masks or used != list(range(used[0], used[-1] + 1)):
+    used = [place for place, item in enumerate(indices) if item is not None]
+    if used != list(range(used[0], used[-1] + 1)):
         raise NoRule
-    for axis in used:
-        tracker.pin(f"{op} picks among them by position", axes[axis])
-        tracker.pin_value(f"they steer {op}", indices[axis].name)
-    picked = len(tracker.shape(op)) - len(axes) + len(used)
-    return [*axes[: used[0]], *[None] * picked, *axes[used[-1] + 1 :]]
+    examples = [tracker.program.example(indices[place]) for place in used]
+    stop = used[0] + sum(x.ndim if x.dtype.itemsize == 1 else 1 for x in examples)
+    tracker.pin(f"{op} picks among them by position", *axes[used[0] : stop])
+    for place in used:
+        tracker.pin_value(f"they steer {op}", indices[place].name)
+    return axes[: used[0]], axes[stop:]
+
+
+def scatter(op: Op, tracker: Tracker) -> Axes:
+    """Values move along `dim`, as in message passing. Each other axis lines up."""
+    shape = tracker.shape(op)
+    moved = op.argument("dim") % max(1, len(shape))
+    operands = list(filter(tracker.is_tensor, op.args))
+    if op.kind.startswith("index_"):
+        tracker.pin_value(f"they steer {op}", operands.pop(1).name)
+    if any(len(tracker.shape(operand)) != len(shape) for operand in operands):
+        raise NoRule
+    result: Axes = []
+    for axis, size in enumerate(shape):
+        lined_up = [tracker.axes(operand)[axis] for operand in operands]
+        if axis != moved and all(tracker.shape(operand)[axis] == size for operand in operands):
+            result.append(tracker.tie(op, *lined_up))
+        else:
+            tracker.pin(f"{op} works on them by position", *lined_up)
+            result.append(None)
+    return result
 
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys({"slice_scatter", "select_scatter"}, overwrite),
     **dict.fromkeys({"split", "split_with_sizes", "chunk"}, split),
+    **dict.fromkeys({"scatter", "scatter_add", "scatter_reduce"}, scatter),
+    **dict.fromkeys({"index_add", "index_copy"}, scatter),
+    "index_put": put,
     "slice": take_slice,
     "select": select,
     "unbind": unbind,

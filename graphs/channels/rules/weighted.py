@@ -1,5 +1,6 @@
 """Convolutions, linear layers and embeddings: they write new channels from stored weights."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ def weighted(op: Op, tracker: Tracker) -> Axes:
             tracker.readers.append((op, source.name, axis, read))
     if bias is not None and tracker.shape(bias)[-1:] == sizes[1:]:
         tracker.tie(op, written, tracker.axes(bias)[-1])
+    for ids, size in zip((read, written), sizes, strict=True) if op.multiple > 1 else ():
+        tracker.tie_runs(op, ids, math.gcd(size, op.multiple))
     tracker.write(op, weight, layout.filter_axis, written)
     return [*inputs[:axis], written, *[None] * len(inputs[axis + 1 :])]
 

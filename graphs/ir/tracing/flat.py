@@ -1,72 +1,115 @@
 """What capture and ONNX export share: a flat view of a module, and torch's complaints tamed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import annotate, preserve_node_meta
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map, tree_map_only
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only
 
 from graphs.ir.calls import KeyedCalls
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.decisions import DataDependence, DataSizes, find_decisions
 from graphs.ir.tracing.lengths import FreeLengths, runs_at_other_sizes
-from trainloop import Batch, exclusive, muted, tensors_in
+from graphs.ir.tracing.resizing import with_size
+from graphs.ir.tracing.rewrites import rewritten
+from trainloop import Batch, clone, exclusive, muted, seeded, tensors_in
 
 TAG = "gnnprune_call"
+_STORES = ("_parameters", "_buffers")
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class FlatNetwork(nn.Module):
     """For `torch.export`: takes a batch's tensors as plain arguments, and returns the outputs as a
-    flat tuple. `example` is the signature's, on the network's device."""
+    flat tuple. `example` is the signature's, on the network's device. Whatever forward caches stays
+    on a stand-in."""
 
     PREFIX = "network."
 
-    def __init__(self, network: nn.Module, signature: Signature, example: Batch) -> None:
+    def __init__(
+        self, network: nn.Module, signature: Signature, example: Batch, *, rewrites: bool = True
+    ) -> None:
         super().__init__()
-        self.network = network
+        self.network = stand_in = _with_stale_caches(network, signature, example)
         self.training = network.training
-        structures: list[TreeSpec] = []
-        runs = runs_at_other_sizes(network, signature, example)
+        self.decisions = decisions = find_decisions(network, example)
+        runs = runs_at_other_sizes(network, signature, example, decisions.forced)
+        traces: list[tuple[TreeSpec, bool]] = []
 
         # A closure, because export objects to attributes that change while it traces.
         def call(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
-            supply = iter(tensors)
+            supply, sizes = iter(tensors), DataSizes(decisions)
             inputs = (example.args, example.kwargs)
             args, kwargs = tree_map_only(Tensor, lambda _: next(supply), inputs)
             try:
-                with _TracedCalls(FreeLengths(runs, tensors)):
-                    output = network(*args, **kwargs)
+                with _TracedCalls(FreeLengths(runs, tensors), sizes, rewrites=rewrites):
+                    output = replace(example, args=args, kwargs=kwargs).feed(stand_in)
             except GuardOnDataDependentSymNode as error:
                 # For an error of this class, torch would print the whole graph so far.
-                raise RuntimeError("forward depends on the data") from error
+                failure = DataDependence("its forward takes a path that depends on the data")
+                raise failure.with_traceback(error.__traceback__) from None
+            sizes.check(tensors_in(output))
             leaves, structure = tree_flatten(tree_map(_exportable, output))
-            structures.append(structure)
+            traces.append((structure, sizes.has_assumed))
             return tuple(leaves)
 
         self._call = call
-        self.output_structure = lambda: structures[-1]
+        self.output_structure = lambda: traces[-1][0]
+        self.has_assumed = lambda: traces[-1][1]
 
     def forward(self, *tensors: Tensor) -> tuple[Any, ...]:
         return self._call(tensors)
 
 
+@torch.no_grad()
+def _with_stale_caches(network: nn.Module, signature: Signature, example: Batch) -> nn.Module:
+    """A stand-in that last saw other sizes. One that had cached a grid for the example's would be
+    traced with that grid, and with those sizes, as constants."""
+    stand_in = clone(network, share_tensors=True)
+    attributes = (
+        x for part in network.modules() for x in vars(part).items() if x[0] not in _STORES
+    )
+    if any(isinstance(leaf, Tensor) for leaf in tree_leaves([value for _, value in attributes])):
+        half = example
+        for index, axis in signature.other_free_axes:
+            size = example.inputs[index].shape[axis]
+            half = with_size(half, [(index, axis)], max(1, size // 2))
+        for batch in (half, example):
+            # Forward may refuse the size, and then its cache is none of ours to refresh.
+            with suppress(Exception), seeded(0):
+                batch.resized(len(example) + 1).map(torch.clone).feed(stand_in)
+                break
+    return stand_in
+
+
 class _TracedCalls(KeyedCalls):
     """Tags each node of the trace with its call's key."""
 
-    def __init__(self, lengths: FreeLengths) -> None:
-        super().__init__()
-        self._lengths = lengths
+    def __init__(self, lengths: FreeLengths, sizes: DataSizes, *, rewrites: bool) -> None:
+        super().__init__(sizes.decisions.forced)
+        self._lengths, self._sizes, self._rewrites = lengths, sizes, rewrites
+
+    def decide(self, key: Any) -> bool:
+        self._sizes.has_assumed = True
+        return super().decide(key)
 
     def handle(self, key: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func == _DATA:
             # Export cannot follow `.data`, and this means the same to a forward.
             func = Tensor.detach
         with preserve_node_meta(), annotate({TAG: key}):
-            return self._lengths.call(key, func, args, kwargs)
+            if (number := self._sizes.stand_in(key[2], args)) is not None:
+                return number
+            args, kwargs = self._sizes.restored(key, (args, kwargs))
+            if not self._rewrites or (result := rewritten(key[2], args, kwargs)) is None:
+                result = self._lengths.call(key, func, args, kwargs)
+            self._sizes.note(key, result)
+            return result
 
 
 def _exportable(leaf: Any) -> Any:

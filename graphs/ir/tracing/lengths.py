@@ -5,7 +5,7 @@ first run at other sizes, which shows the arguments that follow a length, and ho
 `len` then gives the example's number, and those arguments get the symbol back.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import isclose
 from typing import Any
@@ -14,8 +14,9 @@ import torch
 from torch import SymFloat, SymInt, Tensor, nn
 from torch.fx.node import map_aggregate
 
-from graphs.ir.calls import KeyedCalls
+from graphs.ir.calls import KeyedCalls, Place
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.resizing import axis_groups, with_size
 from trainloop import Batch, clone, seeded
 
 # Two points fit any line, so a third has to confirm it.
@@ -25,8 +26,8 @@ _POINTS = 3
 class _Numbers(KeyedCalls):
     """Records each call's numeric arguments, and what each `len` gave."""
 
-    def __init__(self, batch: Batch) -> None:
-        super().__init__()
+    def __init__(self, batch: Batch, forced: Mapping[Place, bool]) -> None:
+        super().__init__(forced)
         self.shapes = [tensor.shape for tensor in batch.inputs]
         self.arguments: dict[Hashable, list[Any]] = {}
         self.lengths: dict[Hashable, int] = {}
@@ -43,13 +44,15 @@ class _Numbers(KeyedCalls):
         return [(key, len(numbers)) for key, numbers in self.arguments.items()]
 
 
-def runs_at_other_sizes(network: nn.Module, signature: Signature, example: Batch) -> list[_Numbers]:
+def runs_at_other_sizes(
+    network: nn.Module, signature: Signature, example: Batch, forced: Mapping[Place, bool]
+) -> list[_Numbers]:
     """The example's run, then those that make the same calls. None, if forward takes no `len`."""
 
     @torch.no_grad()
     def run(batch: Batch) -> _Numbers:
         stand_in, batch = clone(network, share_tensors=True), batch.map(torch.clone)
-        with seeded(0), _Numbers(batch) as numbers:
+        with seeded(0), _Numbers(batch, forced) as numbers:
             batch.feed(stand_in)
         return numbers
 
@@ -68,21 +71,12 @@ def runs_at_other_sizes(network: nn.Module, signature: Signature, example: Batch
 
 def _other_sizes(example: Batch, signature: Signature) -> Iterator[Batch]:
     yield from (example.resized(len(example) + more) for more in (1, 3))
-    free = {id(x): axes for x, axes in zip(example.inputs, signature.free_axes, strict=True)}
-
-    def shortened(size: int, by: int) -> Callable[[Tensor], Tensor]:
-        def change(tensor: Tensor) -> Tensor:
-            for axis in free.get(id(tensor), ()):
-                if axis and tensor.shape[axis] == size:
-                    tensor = tensor.narrow(axis, 0, max(1, size - by))
-            return tensor
-
-        return change
-
-    for size in {x.shape[axis] for x in example.inputs for axis in free[id(x)] if axis}:
-        yield from (example.map(shortened(size, by)) for by in (1, 2))
+    # A graph that lost nodes would keep edges to them, and a table of positions may have no more.
+    sign = 1 if example.layout.is_whole else -1
+    for axes, size in axis_groups(example, signature.other_free_axes):
+        others = [with_size(example, axes, max(1, size + sign * by)) for by in (1, 2)]
         # Only with both sizes changed does their product differ from a sum.
-        yield example.map(shortened(size, 1)).resized(len(example) + 1)
+        yield from (*others, others[0].resized(len(example) + 1))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from graphs.ir.program import Part, Program, Slot
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.capture import NotCapturable, capture
+from graphs.ir.tracing.capture import NotCapturable, capture, checked_on
 from trainloop import Batch, InputError, Loss, Outputs, Task, clone, feed_copy, split, tensors_in
 
 _SAMPLE_BYTES = 2**30
@@ -63,7 +63,7 @@ def capture_whole_or_parts(
     """The program, and the sample in the form that it takes."""
     signature = Signature.of(sample)
     try:
-        return capture(model, signature), sample
+        return checked_on(sample, model, capture(model, signature)), sample
     except NotCapturable as error:
         example = signature.example
         names = list(_capturable_children(model, "", example))

@@ -1,0 +1,62 @@
+"""Comparing a trace with the module that it was made from."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphs.ir.program import Program
+from graphs.ir.runner import run
+from trainloop import Batch, clone, feed_copy, float_outputs, seeded
+
+_TOLERANCE = 1e-3
+
+
+def lifelike(example: Batch) -> Batch:
+    """A saved signature holds zeros, which would mask every token and hide most faults."""
+
+    def filled(tensor: Tensor) -> Tensor:
+        return torch.rand_like(tensor) if tensor.is_floating_point() else torch.ones_like(tensor)
+
+    if any(tensor.any() for tensor in example.inputs):
+        return example
+    with seeded(0):
+        return example.map(filled)
+
+
+@torch.no_grad()
+def output_if_it_runs(model: nn.Module, batch: Batch) -> Any:
+    """None if forward refuses the batch. Whatever forward caches stays on a stand-in."""
+    try:
+        with seeded(0):
+            return feed_copy(clone(model, share_tensors=True), batch)
+    except Exception:  # The user's forward may raise anything.
+        return None
+
+
+def difference(actual: Tensor, expected: Tensor) -> float:
+    """The norm of the error over that of `expected`. Infinite if the shapes differ."""
+    if actual.shape != expected.shape:
+        return torch.inf
+    actual, expected = (x.cpu().float() for x in (actual, expected))
+    # Where the module itself gives no number, the other side need not match it.
+    defined = expected.isfinite()
+    error = (actual - expected).where(defined, 0).norm().nan_to_num(torch.inf)
+    return float(error / expected.where(defined, 0).norm().clamp_min(1e-6))
+
+
+def are_alike(actual: Any, expected: Any) -> bool:
+    new, old = float_outputs(actual), float_outputs(expected)
+    return len(new) == len(old) and all(x <= _TOLERANCE for x in map(difference, new, old))
+
+
+@torch.no_grad()
+def agrees(model: nn.Module, program: Program, batch: Batch) -> bool:
+    """A batch that the model refuses shows nothing against the program."""
+    if (expected := output_if_it_runs(model, batch)) is None:
+        return True
+    try:
+        with seeded(0):
+            return are_alike(run(program, batch), expected)
+    except (RuntimeError, IndexError):
+        return False

@@ -1,0 +1,94 @@
+"""What stays in float because rounding it would do more than add noise."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphs import Op, Program, run, weight_layout
+from quant.network.layers import Layer
+from quant.network.quantizer import BIT_KEYS
+from trainloop import Batch, both_ends
+
+_SAMPLES = 64
+# A choice that more layers feed is made on a residual stream, and has no router of its own.
+_MOST_ROUTERS = 2
+_NOTABLE_SHARE = 0.1
+
+
+def spared(layers: Sequence[Layer], program: Program, sample: Sequence[Batch]) -> list[Layer]:
+    """A router stays in float: a small error there sends a row to another expert. An input that
+    holds NaN, which the network masks later, has no grid. The user's overrides come first."""
+    routers, undefined = _routers(program), _reading_nan(program, sample)
+
+    def in_float(layer: Layer) -> Layer:
+        calls = {op.name for op in layer.calls}
+        keys = set(BIT_KEYS if calls & routers else ["bits_activations"] * bool(calls & undefined))
+        widths = {BIT_KEYS[key]: None for key in keys - layer.overridden}
+        own = replace(layer.quantizer, bits=replace(layer.quantizer.bits, **widths))
+        return replace(layer, quantizer=own, overridden=layer.overridden | keys) if keys else layer
+
+    return list(map(in_float, layers))
+
+
+def _routers(program: Program) -> set[str]:
+    found = set[str]()
+    for op in map(program.op, program.routed):
+        if program.varying.isdisjoint(op.reads):
+            choices = [x for x in _tensors_read(op, program) if not _is_float(x, program)]
+            layers = _nearest_layers(choices or op.reads, program)
+            found |= layers if len(layers) <= _MOST_ROUTERS else set()
+    return found
+
+
+def _nearest_layers(names: Sequence[str], program: Program) -> set[str]:
+    layers, seen, pending = set[str](), set(names), list(names)
+    while pending:
+        if (op := program.producer(pending.pop())) and weight_layout(op, program):
+            layers.add(op.name)
+        elif op:
+            pending += (new := set(_tensors_read(op, program)) - seen)
+            seen |= new
+    return layers
+
+
+def _tensors_read(op: Op, program: Program) -> list[str]:
+    """Not the sizes, which no rounding changes."""
+    return [x for x in op.reads if isinstance(program.examples[x], Tensor | tuple | list)]
+
+
+def _is_float(name: str, program: Program) -> bool:
+    return isinstance(value := program.examples[name], Tensor) and value.is_floating_point()
+
+
+@torch.no_grad()
+def _reading_nan(program: Program, sample: Sequence[Batch]) -> set[str]:
+    found = set()
+
+    def note(op: Op, args: tuple[Any, ...], _: Any) -> None:
+        if weight_layout(op, program) and not args[0].sum().isfinite():
+            found.add(op.name)
+
+    for batch in {id(x): x for part in both_ends(sample, _SAMPLES) for x in part}.values():
+        run(program, batch, hook=note)
+    return found
+
+
+def warn_of_float_weights(layers: Sequence[Layer], program: Program) -> None:
+    """Of those that no convolution, linear layer or embedding reads, as a recurrent layer's."""
+    known = {layer.weight for layer in layers}
+    stored = program.tensors.items()
+    others = {n: x.numel() for n, x in stored if x.ndim > 1 and x.is_floating_point()}
+    total = sum(others.values())
+    others = {n: size for n, size in others.items() if n not in known and ":" not in n}
+    if sum(others.values()) > _NOTABLE_SHARE * total:
+        largest = max(others, key=others.__getitem__)
+        warnings.warn(
+            f"{sum(others.values()) / total:.0%} of the weights stay in float, and count towards "
+            f"no budget. The largest is {largest}, which {program.users[largest][0]} reads. Only "
+            "those of convolutions, linear layers and embeddings are quantized.",
+            stacklevel=2,
+        )
