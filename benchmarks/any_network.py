@@ -1,16 +1,20 @@
 """Take public networks to 70% of their MACs, with gnnprune and with Torch-Pruning.
 
 MACs are counted by torch's own counter. A result must run at another batch size and keep its
-output shapes. Each attempt has its own process, and `--results` lets the run resume.
+output shapes. gnnprune's goes on to a float file, to 8 bits and to an 8-bit file. Each is compared
+with its source on new inputs, by the norm of the difference over the source's. Each attempt has
+its own process, and `--results` lets the run resume.
 """
 
 import argparse
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
+import onnxruntime
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -23,7 +27,8 @@ from public_networks import NAMES, build, inputs
 
 TARGET = 0.7
 TOOLS = ("gnnprune", "Torch-Pruning")
-_SECONDS = 300
+_SECONDS = {"gnnprune": 900, "Torch-Pruning": 300}
+_COLUMNS = {"gnnprune": "gnnprune | float file | 8-bit module | 8-bit file"}
 
 
 @torch.no_grad()
@@ -34,6 +39,40 @@ def count_macs(model: nn.Module, x: Tensor) -> int:
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         stand_in(x)
     return counter.get_total_flops() // 2
+
+
+def error(found: list[Tensor], wanted: list[Tensor]) -> str:
+    if [x.shape for x in found] != [x.shape for x in wanted]:
+        return "other shapes"
+    new, old = (torch.cat([x.flatten() for x in side]) for side in (found, wanted))
+    return f"{(new - old).norm() / old.norm():.1g}"
+
+
+@torch.no_grad()
+def file_error(result: gnnprune.Pruned | gnnprune.Quantized, x: Tensor) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            result.export_onnx(path := Path(folder) / "model.onnx")
+        except gnnprune.InputError as refusal:
+            print(refusal, file=sys.stderr)
+            return "refused"
+        session = onnxruntime.InferenceSession(path)
+    [source] = session.get_inputs()
+    x = x[: source.shape[0]] if isinstance(source.shape[0], int) else x
+    found = [torch.from_numpy(y) for y in session.run(None, {source.name: x.numpy()})]
+    return error(float_outputs(found), float_outputs(result.model(x)))
+
+
+def later_steps(small: gnnprune.Pruned, x: Tensor, new: Tensor) -> list[str]:
+    cells = [file_error(small, new)]
+    try:
+        tiny = gnnprune.quantize(small, [x], precisions=(8,))
+    except gnnprune.InputError as refusal:
+        print(refusal, file=sys.stderr)
+        return [*cells, "refused", ""]
+    with torch.no_grad():
+        cells.append(error(*(float_outputs(result.model(new)) for result in (tiny, small))))
+    return [cells[0], cells[1] + ", warned" * bool(tiny.quantization.drift), file_error(tiny, new)]
 
 
 def attempt(tool: str, name: str) -> str:
@@ -62,22 +101,26 @@ def attempt(tool: str, name: str) -> str:
     if shapes(model) != expected:
         return "changes the outputs"
     print(f"{seconds:.0f} s", file=sys.stderr)
-    return f"{kept:.1%}" if kept <= TARGET else f"stops at {kept:.1%}"
+    cells = [f"{kept:.1%}" if kept <= TARGET else f"stops at {kept:.1%}"]
+    if tool == "gnnprune":
+        cells += later_steps(result, x, inputs(name, model, 3))
+    return " | ".join(cells)
 
 
 def in_own_process(tool: str, name: str, log: Path) -> str:
-    command = [sys.executable, __file__, "--attempt", tool, name]
+    command, limit = [sys.executable, __file__, "--attempt", tool, name], _SECONDS[tool]
     with log.open("w") as errors:
         try:
-            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, timeout=_SECONDS)
+            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, timeout=limit)
         except subprocess.TimeoutExpired:
-            return f"over {_SECONDS} s"
+            return f"over {limit} s"
     return done.stdout.decode().splitlines()[-1] if done.returncode == 0 else "error"
 
 
 def benchmark(names: list[str], tools: list[str], folder: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
-    rows = [f"| Network | {' | '.join(tools)} |", "|---" * (1 + len(tools)) + "|"]
+    head = " | ".join(["Network", *(_COLUMNS.get(tool, tool) for tool in tools)])
+    rows = [f"| {head} |", "|---" * (1 + head.count("|")) + "|"]
     for name in names:
         cells = []
         for tool in tools:

@@ -209,7 +209,12 @@ def prune(
     fractions = {"ratio": ratio, "max_macs": max_macs, "max_params": max_params}
     fractions |= {"max_latency": max_latency, "max_energy": max_energy, **other_budgets}
     check_keywords(prune, fractions, (kind.keyword for kind in Budget.kinds.values()))
-    kind, asked = kind_of_budget(fractions, latency_table=latency_table, precisions=precisions)
+    kind, asked = kind_of_budget(
+        fractions, latency_table=latency_table, precisions=precisions, hardware=hardware
+    )
+    if (runtime or latency_batch != 1) and not kind.is_measured:
+        message = f"runtime= and latency_batch= have no effect with {kind.keyword}=."
+        warnings.warn(message, stacklevel=2)
     budgets = [
         Budget(kind.name, x) for x in (asked if isinstance(asked, list | tuple) else [asked])
     ]
@@ -409,15 +414,19 @@ def quantize(
             energy=energy,
             seed=seed,
             task=drawn.task,
+            or_parts=True,
         )
-        example = stage.quantizing.program.signature.example
-        yardstick = checked_yardstick(original, example, drawn.task, judged)
+        planner = stage.quantizing
+        example, parts = planner.signature.example, planner.parts
+        yardstick = checked_yardstick(original, example, planner.task, judged, parts)
         training = None
         if checked.training_epochs:
             warn_if_augmented(data, drawn.task, judged)
             batches = without_samples(data, drawn.task, judged.reserved, seed)
             training = Training(batches, drawn.sample)
-        result = with_quality(stage.build(stage.agreed_policy(), training), yardstick)
+        result = with_quality(stage.build(stage.agreed_policy(), training), yardstick, parts)
+        if result.quantization.drift:
+            warnings.warn(result.quantization.drift, stacklevel=2)
         warn_of_large_loss(
             result.quality, "Give it more bits or qat_epochs=" + ", cut less" * bool(pruned)
         )

@@ -1,6 +1,7 @@
 """Checks and defaults for the Python API's arguments, and the state that each call runs in."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +22,8 @@ from gnnprune.settings import (
 from pruning import Budget
 from quant import EnergyLimit, Quantizer
 from trainloop import InputError, Task, plain_torch, progress_if
+
+_FLAG = re.compile(r"--([a-z][a-z-]*)(?: (\d[\d.,]*\d|\d))?")
 
 
 def kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[type[Budget], Any]:
@@ -69,6 +72,8 @@ def bits_asked(
         compression = 1.0
     if precisions is None:
         precisions = () if quantizer else QuantizationSettings.precisions
+    elif isinstance(precisions, str) or not isinstance(precisions, Iterable):
+        raise InputError(f"precisions= is a tuple such as (8,) or (8, 4), not {precisions!r}.")
     elif not precisions:
         raise InputError("precisions= needs at least one bit width.")
     return tuple(precisions), compression, energy
@@ -116,4 +121,8 @@ def entered(progress: bool | None = None) -> Iterator[None]:
         with plain_torch(), progress_if(progress):
             yield
     except SettingsError as error:
-        raise InputError(str(error)) from None
+        raise InputError(_FLAG.sub(_as_keyword, str(error))) from None
+
+
+def _as_keyword(flag: re.Match[str]) -> str:
+    return f"{flag[1].replace('-', '_')}={flag[2] or ''}"

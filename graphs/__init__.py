@@ -51,7 +51,14 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import difference
 from graphs.ir.tracing.capture import NotCapturable, capture, checked_on
 from graphs.ir.tracing.free_axes import capture_freely
-from graphs.ir.tracing.parts import as_captured, capture_whole_or_parts, parts_inputs, task_of_parts
+from graphs.ir.tracing.parts import (
+    as_captured,
+    calls_of_parts,
+    capture_whole_or_parts,
+    find_parts,
+    parts_inputs,
+    task_of_parts,
+)
 from graphs.pyg.graph import build_graph
 from graphs.pyg.library import Data, SAGEConv
 from graphs.pyg.view import networkx_view
@@ -101,6 +108,7 @@ __all__ = [
     "batch_norm_scale",
     "build_graph",
     "cacheable",
+    "calls_of_parts",
     "capture",
     "capture_freely",
     "capture_whole_or_parts",
@@ -112,6 +120,7 @@ __all__ = [
     "export_onnx",
     "find_branches",
     "find_padding",
+    "find_parts",
     "following_sum",
     "full_features",
     "gate_hook",

@@ -10,8 +10,10 @@ from quant.network.grids import ACTIVATION_BITS
 from quant.network.meters import PHASES
 from quant.network.module import QuantizedNetwork
 from quant.network.overrides import read_overrides
+from quant.network.parts import Alone, put_parts, quantized_parts
 from quant.network.placement import Plan
 from quant.network.quantizer import LayerQuantizer, QBits, Quantizer
+from quant.part_planning import PartsPlanner
 from quant.planning import BitPlanner, BitReport
 from quant.rounding.schemes import Grids
 from quant.rounding.training import Training
@@ -22,6 +24,7 @@ Quantization, Quantizing = BitReport, BitPlanner
 __all__ = [
     "ACTIVATION_BITS",
     "PHASES",
+    "Alone",
     "BitPlanner",
     "BitReport",
     "EnergyLimit",
@@ -30,6 +33,7 @@ __all__ = [
     "Objective",
     "Option",
     "Outcome",
+    "PartsPlanner",
     "Plan",
     "Problem",
     "QBits",
@@ -44,6 +48,8 @@ __all__ = [
     "expected_outcome",
     "fold",
     "judge",
+    "put_parts",
+    "quantized_parts",
     "read_overrides",
     "read_sensitivities",
     "sensitivity_file",

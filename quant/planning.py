@@ -7,7 +7,16 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from energy import FLOAT_BITS, Counts, count_operations, metering_batch, set_bits, with_loads
-from graphs import Program, Signature, capture_freely, checked_on, micro_batches, with_padding
+from graphs import (
+    NotCapturable,
+    Part,
+    Program,
+    Signature,
+    capture_freely,
+    checked_on,
+    micro_batches,
+    with_padding,
+)
 from quant.bits.allocation import Problem
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
@@ -83,6 +92,7 @@ class BitPlanner:
     """
 
     sensitivity_samples = 256
+    parts: tuple[Part, ...] = ()
 
     def __init__(
         self,
@@ -103,10 +113,11 @@ class BitPlanner:
         captured = capture_freely(plain := working_copy(model), Signature.of(sample))
         self.program = fold(with_padding(checked_on(sample, plain, captured), self.task))
         if self.program.fixed_batch:
-            raise InputError(
-                f"{type(model).__name__} cannot be quantized: its forward turns the batch size "
-                "into a Python number, as a loop over the samples does."
+            raise NotCapturable(
+                f"{type(model).__name__} cannot be quantized whole: its forward turns the batch "
+                "size into a Python number, as a loop over the samples does."
             )
+        self.signature = self.program.signature
         self.sample = micro_batches(self.program, sample)
         self.program = with_loads(self.program, self.sample)
         # Run-time scales and blocks are for 8-bit inputs, and the energy models know neither.

@@ -54,6 +54,11 @@ class Batch:
         return tensors_in((self.args, self.kwargs))
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """By the names that messages give them."""
+        return {f"argument {i + 1}": x for i, x in enumerate(self.args)} | self.kwargs
+
+    @property
     def sample_axes(self) -> list[int | None]:
         return [self.axis_of(tensor) for tensor in self.inputs]
 

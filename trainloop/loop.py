@@ -4,13 +4,14 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from trainloop.batches import Batch
@@ -105,6 +106,7 @@ def fit(
     pace = (ClockPace if schedule.seconds else StepPace)(schedule, batches, history)
     bfloat16 = schedule.mixed_precision and has_fast_bfloat16(device)
 
+    norms = [part for part in module.modules() if isinstance(part, _BatchNorm)]
     forward: nn.Module = _WithObjective(module, objective)
     if rank_count() > 1:
         forward = DistributedDataParallel(forward)
@@ -118,7 +120,12 @@ def fit(
     def take_step(batch: Batch, step: Step) -> dict[str, float]:
         for group in optimizer.param_groups:
             group["lr"] = schedule.rate(step.epoch, step.progress, pace.steps)
-        with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
+        with ExitStack() as stack:
+            if bfloat16:
+                stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+            # One sample has no variance, so norms use their stored statistics.
+            for norm in norms if len(batch) == 1 else ():
+                stack.enter_context(in_mode(norm, training=False))
             terms = forward(batch.to(device), step)
         values = total(torch.tensor([term.item() for term in terms.values()], dtype=torch.float64))
         means = dict(zip(terms, (values / rank_count()).tolist(), strict=True))

@@ -20,10 +20,20 @@ Value = TypeVar("Value")
 _PLACE: ContextVar[tuple[int, int]] = ContextVar("rank_and_count", default=(0, 1))
 # The other ranks wait while rank 0 exports and times.
 _PATIENCE = timedelta(hours=12)
+_FROM_TORCHRUN = ("RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
 def launched_ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    count = os.environ.get("WORLD_SIZE", "").strip() or "1"
+    if not count.isdecimal() or not int(count):
+        raise InputError(f"WORLD_SIZE is '{count}', and must be a number of processes.")
+    missing = [name for name in _FROM_TORCHRUN if not os.environ.get(name)]
+    if int(count) > 1 and missing:
+        raise InputError(
+            f"WORLD_SIZE is {count}, but {missing[0]} is not set. Start the processes with "
+            "torchrun, or unset WORLD_SIZE."
+        )
+    return int(count)
 
 
 @contextmanager

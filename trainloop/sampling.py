@@ -1,13 +1,15 @@
 """The bounded calibration sample that scoring, refit and quantization work from."""
 
 import copy
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from trainloop.batches import Batch, Batches, Unpack, check_iterable, concatenate, tensors_in
@@ -50,8 +52,23 @@ def draw_sample(
                 break
         if not by_shape:
             raise InputError("The data gave no batches. A generator can be read only once.")
+        _warn_of_varying_numbers(by_shape.values())
         joined = [concatenate(batches) for batches in by_shape.values()]
         return split([batch.take(torch.randperm(len(batch))) for batch in joined], BATCH_SIZE)
+
+
+def _warn_of_varying_numbers(groups: Iterable[Sequence[Batch]]) -> None:
+    def numbers(value: Any) -> list[float]:
+        return [leaf for leaf in tree_leaves(value) if isinstance(leaf, int | float)]
+
+    first, *others = (batch.arguments for group in groups for batch in group)
+    for name, value in first.items():
+        if any(numbers(other.get(name)) != numbers(value) for other in others):
+            warnings.warn(
+                f"The value of {name} differs between batches, and the network is analysed at one "
+                "value. Pass what varies as a tensor.",
+                stacklevel=3,
+            )
 
 
 def _what_is_no_number(batch: Batch) -> str | None:
@@ -172,9 +189,9 @@ def _shuffled_indices(loader: DataLoader[Any]) -> list[Any] | None:
     if isinstance(loader.dataset, IterableDataset):
         return None
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    source = sampler.sampler if type(sampler) is BatchSampler else sampler
+    source: Any = sampler.sampler if type(sampler) is BatchSampler else sampler
     # One without a length may have no end.
-    items = list(source if isinstance(source, Sized) else islice(source, _MOST_UNCOUNTED))
+    items = list(islice(source, None if hasattr(source, "__len__") else _MOST_UNCOUNTED))
     items = [items[place] for place in torch.randperm(len(items)).tolist()]
     if type(sampler) is BatchSampler:
         return list(BatchSampler(items, sampler.batch_size, sampler.drop_last))

@@ -17,7 +17,8 @@ from trainloop import Batch, own_rows
 class Preprocessing:
     """Resize the shorter side, crop the centre, scale to [0, 1], then normalise each channel.
 
-    To `stretch` is to resize both sides, whatever that does to the shapes in the image.
+    To `stretch` is to resize both sides, whatever that does to the shapes in the image. To `pad` is
+    to resize the longer side, and fill what the crop lacks with the mean colour.
     """
 
     mean: tuple[float, ...]
@@ -26,6 +27,7 @@ class Preprocessing:
     crop: int | None = None
     interpolation: str = "bilinear"
     stretch: bool = False
+    pad: bool = False
 
 
 # For networks that bring none of their own: Fashion-MNIST's statistics, and ImageNet's.

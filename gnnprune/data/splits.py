@@ -96,4 +96,9 @@ class _Resized:
 
         mode = InterpolationMode(self.preprocessing.interpolation)
         size = [resize, resize] if self.preprocessing.stretch else [resize]
-        return functional.center_crop(functional.resize(image, size, mode), [crop])
+        if not self.preprocessing.pad:
+            return functional.center_crop(functional.resize(image, size, mode), [crop])
+        size = [max(1, round(side * resize / max(image.shape[1:]))) for side in image.shape[1:]]
+        fill = (255 * torch.tensor(self.preprocessing.mean)).round().view(-1, 1, 1)
+        # The crop pads with zeros.
+        return functional.center_crop(functional.resize(image, size, mode) - fill, [crop]) + fill

@@ -1,5 +1,6 @@
 """The first stage: a bounded sample of the data, and what the model is for."""
 
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ from trainloop import (
 # Enough to see which axes vary between batches.
 INSPECTED_SAMPLES = 128
 _FEWEST_SET_ASIDE, _SPARED_SHARE = 16, 8
+_FEWEST_SAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,14 @@ class Calibration:
         sample, aside = _set_aside(sample, count, found, seed)
         sample = first_samples(sample, size)
         return cls(trim_padding(model, sample, found), found, seed, aside)
+
+    def warn_if_few(self) -> None:
+        if (count := sum(map(len, self.sample))) < _FEWEST_SAMPLES:
+            warnings.warn(
+                f"The calibration has only {count} sample(s), too few to choose channels or ranges "
+                "by. Give a few hundred, like those that the network will see.",
+                stacklevel=4,
+            )
 
 
 def _set_aside(

@@ -94,8 +94,8 @@ class PruneStage:
             if kept is None or (analysis.does_fixed_work and kept <= budget.value * _SLACK):
                 return replace(result, cut=replace(result.cut, budget=budget))
             if kept <= budget.value:
-                macs = (round(x * analysis.real_macs_before) for x in (1, kept))
-                return replace(result, cut=replace(result.cut, budget=budget, macs=(*macs,)))
+                macs = round(analysis.real_macs_before), round(kept * analysis.real_macs_before)
+                return replace(result, cut=replace(result.cut, budget=budget, macs=macs))
             # What no cut removes makes a plain correction fall short, so each is bolder.
             aim, step = aim * (budget.value / kept / _SLACK) ** step, 1.5 * step
             try:

@@ -12,7 +12,7 @@ from gnnprune.results import Result
 from gnnprune.results.networks import is_settled
 from graphs import Part, as_captured, parts_inputs
 from pruning import all_fingerprints
-from quant import QuantizedNetwork
+from quant import quantized_parts
 from trainloop import (
     Batch,
     Batches,
@@ -81,6 +81,8 @@ class QualityRequest:
             spare=spare,
             reserved=self.reserved,
         )
+        if self.earlier is None:
+            drawn.warn_if_few()
         if self.data is not None:
             batches, first = _opened(self.data, drawn.task)
             chosen = Validation(batches)
@@ -181,7 +183,7 @@ class _PartsInputs:
 
 def quick_copy(model: nn.Module, example: Batch) -> nn.Module:
     """In fp32 and eval mode, and in the layout that runs fastest."""
-    if not isinstance(model, QuantizedNetwork):
+    if not quantized_parts(model):
         prefer_channels_last(model := working_copy(model), example)
     return model
 

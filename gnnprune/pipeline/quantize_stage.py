@@ -3,17 +3,21 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 
 from gnnprune.results import Pruned, Quantized, float_module
 from gnnprune.results.saved import Origin, describe_sizes
 from gnnprune.settings import AllocationSettings, QuantizationSettings
+from graphs import NotCapturable, task_of_parts
 from quant import (
     BitPlanner,
     EnergyLimit,
     Grids,
     Objective,
+    PartsPlanner,
     Quantizer,
     Training,
     allocate,
@@ -22,6 +26,8 @@ from quant import (
 from trainloop import Batch, InputError, Task, adopt_leaders_tensors, agreed
 
 _ENERGY_ATTEMPTS = 6
+
+Planner = TypeVar("Planner", bound=BitPlanner | PartsPlanner)
 
 
 def objective_of(settings: AllocationSettings) -> Objective:
@@ -33,10 +39,10 @@ def quantizer_of(settings: QuantizationSettings) -> Quantizer:
 
 
 @dataclass(frozen=True)
-class QuantizeStage:
+class QuantizeStage(Generic[Planner]):
     """One float network, ready to be quantized under any policy."""
 
-    quantizing: BitPlanner
+    quantizing: Planner
     settings: QuantizationSettings
     origin: Origin
     source: Pruned | None
@@ -53,19 +59,30 @@ class QuantizeStage:
         energy: EnergyLimit | None = None,
         seed: int = 0,
         task: str | Task | None = None,
-    ) -> "QuantizeStage":
-        quantizing = BitPlanner(
-            float_module(source),
-            sample,
-            quantizer or quantizer_of(settings),
-            settings.precisions,
-            objective_of(settings),
+        or_parts: bool = False,
+    ) -> "QuantizeStage[Any]":
+        """With `or_parts` and a known task, a network that cannot be captured whole is quantized in
+        parts. Energy and training need the whole."""
+        model, quantizer = float_module(source), quantizer or quantizer_of(settings)
+        plan = partial(
+            BitPlanner,
+            precisions=settings.precisions,
+            objective=objective_of(settings),
             reconstruction=not settings.no_reconstruction,
-            energy=energy,
             seed=seed,
-            task=task,
             grids=Grids(settings.activation_scales, settings.symmetric, settings.block_size),
         )
+        quantizing: Any
+        try:
+            quantizing = plan(model, sample, quantizer, energy=energy, task=task)
+        except NotCapturable as why:
+            if not (or_parts and isinstance(task, Task)):
+                raise
+            if energy or settings.training_epochs:
+                need = "A budget of energy" if energy else "Training"
+                raise InputError(f"{need} needs a network that is captured whole. {why}") from why
+            task, plan = task_of_parts(task, None, str(why)), partial(plan, task="outputs")
+            quantizing = PartsPlanner(model, sample, quantizer, plan, why, task, seed)
         pruned = source if isinstance(source, Pruned) else None
         return cls(quantizing, settings, pruned.origin if pruned else origin or Origin(), pruned)
 
@@ -106,7 +123,7 @@ class QuantizeStage:
             warnings.warn(message, stacklevel=2)
         return Quantized(
             network,
-            quantizing.program.signature,
+            quantizing.signature,
             self.origin,
             report,
             self.asked,

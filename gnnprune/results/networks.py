@@ -14,7 +14,7 @@ from gnnprune.reports.text import align, describe_parts
 from gnnprune.results.saved import RECIPE_FILE, Origin, describe_sizes, load, save_model
 from graphs import Part, Signature, export_onnx
 from pruning import Instruments, PruningReport, Verdict
-from quant import BitReport, EnergyLimit, QuantizedNetwork, Sensitivities
+from quant import BitReport, EnergyLimit, Sensitivities, quantized_parts
 from trainloop import (
     TASKS,
     Comparison,
@@ -28,7 +28,7 @@ from trainloop import (
     write_text,
 )
 
-_STEPS = {"pruning": "pruned", "quantization": "quantized"}
+_STEPS = {"pruning": "pruned", "quantization": "quantized", "parts": "quantized in parts"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -176,7 +176,8 @@ class Pruned(Result):
 
 @dataclass(frozen=True, repr=False)
 class Quantized(Result):
-    """`model` is a `QuantizedNetwork`, or with no bits at all a copy of the module.
+    """`model` is a `QuantizedNetwork`, or with no bits at all a copy of the module. Of a network
+    that cannot be captured whole, it is a copy in which each part is one.
 
     `asked` is the compression, and `sizes` are those of the float network. If that was a saved
     result, `quality` is beside it, and `opened_with` says what it had lost already.
@@ -259,7 +260,7 @@ class Opened(Result):
         return self.details.get("task")
 
     def _details(self) -> dict[str, Any]:
-        quantized = isinstance(self.model, QuantizedNetwork)
+        quantized = quantized_parts(self.model)
         return self.details | ({} if quantized else super()._details())
 
     def _html(self, *, whole_page: bool) -> str:
@@ -268,7 +269,7 @@ class Opened(Result):
 
     def _describe(self) -> str:
         steps = [step for key, step in _STEPS.items() if key in self.details]
-        if isinstance(self.model, QuantizedNetwork):
+        if quantized_parts(self.model):
             return f"A saved network, {' and '.join(steps)}"
         name, params = type(self.model).__name__, count_parameters(self.model)
         return ", ".join([f"A saved {name}", *steps, f"with {params:,} parameters"])
@@ -294,7 +295,7 @@ def is_settled(task: Task) -> bool:
 def float_module(source: object) -> nn.Module:
     """The module of a result, or the module itself."""
     model = source.model if isinstance(source, Result) else source
-    if isinstance(model, QuantizedNetwork):
+    if isinstance(model, nn.Module) and quantized_parts(model):
         raise InputError("This network is quantized already. Prune first, and quantize last.")
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
@@ -310,6 +311,7 @@ def _provenance(cut: PruningReport | None, task: Task | None) -> dict[str, Any]:
             "budget": asdict(cut.budget),
             "channels": cut.channels,
             "kept": {layer.layer: layer.kept for layer in cut.layers},
+            "kept_of": "the network that was given to prune, which may have been cut before",
             "pinned": [asdict(pin) for pin in cut.pins],
         }
     return details

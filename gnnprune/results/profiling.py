@@ -23,8 +23,8 @@ from energy import (
 from gnnprune.reports.text import align
 from gnnprune.results.saved import stored_tensors
 from graphs import Program, Signature, capture_whole_or_parts
-from quant import QuantizedNetwork
-from trainloop import Batch, count_parameters, device_of, working_copy
+from quant import QuantizedNetwork, quantized_parts
+from trainloop import Batch, InputError, count_parameters, device_of, working_copy
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,8 @@ def count_costs(
     batch = metering_batch(sample)
     if isinstance(model, QuantizedNetwork):
         program, widths, params = model.program, model.widths, model.float_params
+    elif quantized_parts(model):
+        raise InputError("A network that is quantized in parts cannot be profiled whole.")
     else:
         program, _ = capture_whole_or_parts(working_copy(model), [Signature.of(sample).example])
         widths, params = Widths(), count_parameters(model)

@@ -1,5 +1,6 @@
 """A result's folder: `model.safetensors` and `recipe.json`. `docs/files.md` gives the format."""
 
+import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from gnnprune.portable.stock import states_sizes
 from gnnprune.zoo import NetworkSpec, build_network
 from graphs import Signature, capture
 from pruning import put_stubs, replace_tensors, stubs_in
-from quant import Plan, QuantizedNetwork, fold
+from quant import Alone, Plan, QuantizedNetwork, fold, put_parts, quantized_parts
 from trainloop import (
     InputError,
     clone,
@@ -21,11 +22,13 @@ from trainloop import (
     device_of,
     integer_attributes,
     named_tensors,
+    plain_torch,
     read_json,
     read_tensors,
     reading,
     seeded,
     set_integer_attributes,
+    unwrapped,
     working_copy,
     write_json,
     write_tensors,
@@ -34,6 +37,7 @@ from trainloop import (
 WEIGHTS_FILE = "model.safetensors"
 RECIPE_FILE = "recipe.json"
 ONNX_FILE = "model.onnx"
+_WRAPPERS = re.compile(r"^(?:(?:module|_orig_mod)\.)*")
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,15 @@ class Origin:
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return model.packed_tensors() if isinstance(model, QuantizedNetwork) else named_tensors(model)
+    """A quantized part's are named `part/tensor`."""
+    if isinstance(model, QuantizedNetwork):
+        return model.packed_tensors()
+    parts = quantized_parts(model)
+    inside = tuple(f"{name}." for name in parts)
+    tensors = {n: x for n, x in named_tensors(model).items() if not n.startswith(inside)}
+    for name, part in parts.items():
+        tensors |= {f"{name}/{n}": x for n, x in part.packed_tensors().items()}
+    return tensors
 
 
 def describe_sizes(model: nn.Module) -> dict[str, Any]:
@@ -76,13 +88,21 @@ def describe_sizes(model: nn.Module) -> dict[str, Any]:
     }
 
 
+@plain_torch()
 def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
     if isinstance(model, QuantizedNetwork):
         recipe = {**recipe, "quantization": asdict(model.plan)}
+    elif parts := quantized_parts(model):
+        described = {
+            name: {"inputs": part.program.signature.to_json(), "quantization": asdict(part.plan)}
+            for name, part in parts.items()
+        }
+        recipe = {**recipe, "parts": described}
     write_tensors(folder / WEIGHTS_FILE, "model", stored_tensors(model))
     write_json(folder / RECIPE_FILE, recipe)
 
 
+@plain_torch()
 def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
     """The saved network, in eval mode.
 
@@ -120,24 +140,52 @@ def _instance(folder: Path, recipe: dict[str, Any], model: nn.Module | None) -> 
 def _rebuild(
     folder: Path, recipe: dict[str, Any], tensors: dict[str, Tensor], model: nn.Module | None
 ) -> nn.Module:
-    model = _instance(folder, recipe, model)
+    shapes, parts = recipe["shapes"], recipe.get("parts", {})
+    given = _instance(folder, recipe, model)
+    model = _wrapped_like(given, next(iter(shapes), ""))
     put_stubs(model, recipe.get("stubs", {}))
-    shapes, own = recipe["shapes"], named_tensors(model)
+    own = named_tensors(model)
     if differing := shapes.keys() ^ own.keys():
         raise InputError(
-            f"{type(model).__name__} differs from the saved model at {min(differing)}."
+            f"{type(given).__name__} differs from the saved model at {min(differing)}."
         )
     set_integer_attributes(model, recipe.get("attributes", {}))
-    if "quantization" not in recipe:
-        if unlike := [n for n in shapes if n not in tensors or list(tensors[n].shape) != shapes[n]]:
-            raise InputError(f"{folder}: the two files disagree at {unlike[0]}.")
-        replace_tensors(model, tensors)
-        return model.eval()
+    inside = ("",) if "quantization" in recipe else tuple(f"{name}." for name in parts)
+    in_float = [name for name in shapes if not name.startswith(inside)]
+    if unlike := [n for n in in_float if n not in tensors or list(tensors[n].shape) != shapes[n]]:
+        raise InputError(f"{folder}: the two files disagree at {unlike[0]}.")
+    blank = {n: torch.ones(shapes[n], dtype=own[n].dtype) for n in shapes if n.startswith(inside)}
+    replace_tensors(model, blank | {name: tensors[name] for name in in_float})
+    if "quantization" in recipe:
+        return _quantized(model, recipe, tensors)
+    rebuilt = {}
+    for name, described in parts.items():
+        packed = {
+            n.removeprefix(f"{name}/"): tensors[n] for n in tensors if n.startswith(f"{name}/")
+        }
+        rebuilt[name] = _quantized(Alone(model.get_submodule(name), name), described, packed)
+    put_parts(model, rebuilt)
+    return given.eval()
 
-    replace_tensors(
-        model, {name: torch.ones(shape, dtype=own[name].dtype) for name, shape in shapes.items()}
-    )
+
+def _quantized(
+    model: nn.Module, recipe: dict[str, Any], packed: dict[str, Tensor]
+) -> QuantizedNetwork:
     plan, params = Plan.from_json(recipe["quantization"]), count_parameters(model)
     signature = Signature.from_json(recipe["inputs"])
     program = fold(capture(working_copy(model), signature, rewrites=plan.rewrites))
-    return QuantizedNetwork.from_packed(program, plan, tensors, params)
+    return QuantizedNetwork.from_packed(program, plan, packed, params)
+
+
+def _wrapped_like(model: nn.Module, saved_name: str) -> nn.Module:
+    """The module under the names that it was saved with. `DataParallel` and `torch.compile` each
+    add a level to them, and either side may have those."""
+    saved, own = (
+        _WRAPPERS.findall(name)[0] for name in (saved_name, next(iter(named_tensors(model)), ""))
+    )
+    if saved == own:
+        return model
+    model = unwrapped(model)
+    own = _WRAPPERS.findall(next(iter(named_tensors(model)), ""))[0]
+    levels = saved.removesuffix(own).rstrip(".")
+    return Alone(model, levels) if levels else model

@@ -108,4 +108,10 @@ def _texts(node: Any, path: Path) -> list[str]:
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
         line = node.start_mark.line + 1
         raise InputError(f"{path}, line {line}: an option takes a value, or a list of values.")
-    return [x.value.strip() for x in items if x.style or x.value.lower() not in YAML_NULLS]
+    stated = [x for x in items if x.style or x.value.lower() not in YAML_NULLS]
+    for null in (x for x in items if stated and x.value and x not in stated):
+        raise InputError(
+            f"{path}, line {null.start_mark.line + 1}: YAML reads {null.value} in a list as no "
+            "value. Put it in quotes if it is a name, or leave it out."
+        )
+    return [x.value.strip() for x in stated]

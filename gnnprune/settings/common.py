@@ -1,5 +1,6 @@
 """What every command that opens a network takes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ DEFAULT_CALIBRATION = 1024
 DEFAULT_WINDOW = 128
 HUB_PREFIX = "hf:"
 LARGEST_SIDE = 4096
+_LARGEST_SAMPLE = 3 * LARGEST_SIDE**2
 IMAGE_OPTIONS = ("mean", "std", "image_size")
 TEXT_OPTIONS = (
     "text_column",
@@ -191,3 +193,10 @@ class InspectSettings(Common):
         nargs="+",
         type=int,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (values := math.prod(self.input_shape)) > _LARGEST_SAMPLE:
+            raise SettingsError(
+                f"--input-shape has {values:,} values, and the most is {_LARGEST_SAMPLE:,}."
+            )

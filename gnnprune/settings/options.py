@@ -3,7 +3,8 @@
 import difflib
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
+from numbers import Real
 from typing import Any
 
 
@@ -59,12 +60,27 @@ class Checked:
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            value, valid = getattr(self, item.name), item.metadata["valid"]
+            value = getattr(self, item.name)
             if isinstance(value, list):
                 value = tuple(value)
                 object.__setattr__(self, item.name, value)
             for part in value if isinstance(value, tuple) else [value]:
-                if valid and part is not None and not valid.holds(part):
-                    raise SettingsError(
-                        f"{flag(item.name)} must be {valid.description}, not {part}."
-                    )
+                if part is not None and (wanted := _unmet(item, part)):
+                    shown = repr(part) if isinstance(part, str) and _is_number(item) else part
+                    raise SettingsError(f"{flag(item.name)} must be {wanted}, not {shown}.")
+
+
+def _is_number(item: Field[Any]) -> bool:
+    return item.metadata.get("type", type(item.default)) in (int, float)
+
+
+def _unmet(item: Field[Any], value: Any) -> str:
+    """What the value should have been, if it is something else."""
+    valid, kind = item.metadata["valid"], item.metadata.get("type", type(item.default))
+    if kind is bool and value not in (True, False):
+        return "True or False"
+    if _is_number(item) and not isinstance(value, Real):
+        return "a number"
+    if kind is int and value % 1:
+        return "a whole number"
+    return valid.description if valid and not valid.holds(value) else ""

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import nn
@@ -148,7 +148,11 @@ def _from_torchvision(name: str) -> Architecture:
     )
 
     def build(spec: NetworkSpec) -> nn.Module:
-        return models.get_model(key, num_classes=spec.classes, **_AS_PUBLISHED.get(key, {}))
+        # A vision transformer has a table of positions for one size of image.
+        sized = {"image_size": spec.input_shape[-1]} if key.startswith("vit_") else {}
+        return models.get_model(
+            key, num_classes=spec.classes, **sized, **_AS_PUBLISHED.get(key, {})
+        )
 
     published = Published(
         len(weights.meta["categories"]), lambda: models.get_model(key, weights=weights)
@@ -176,6 +180,8 @@ def _from_timm(name: str) -> Architecture:
     side = config.input_size[1]
     resize = int(side / config.crop_pct)
     preprocessing = Preprocessing(config.mean, config.std, resize, side, config.interpolation)
+    mode = config.crop_mode
+    preprocessing = replace(preprocessing, stretch=mode == "squash", pad=mode == "border")
     published = Published(config.num_classes, lambda: timm.create_model(name, pretrained=True))
     return Architecture(
         f"timm:{name}", build, preprocessing, published if config.has_weights else None

@@ -21,6 +21,7 @@ from trainloop import InputError
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "network", "weights", "module")
 _WRAPPING_LEVELS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _REFUSED_GLOBAL = re.compile(r"GLOBAL (\S+) was not an allowed global")
+_FRAME_OPCODE = re.compile(f"Unsupported operand {pickle.FRAME[0]}")
 _MOST_UNKNOWN_CLASSES = 200
 _NEEDS_PICKLE = "If you trust the file, --allow-pickle loads it, which runs code from it."
 
@@ -123,6 +124,11 @@ def _content(path: Path, allow_pickle: bool) -> Any:
 def _hint(error: Exception) -> str:
     if re.search("GLOBAL|Can only|TorchScript|unrecognized function", str(error)):
         return f"it holds more than tensors. {_NEEDS_PICKLE}"
+    if _FRAME_OPCODE.search(str(error)):
+        return (
+            "it was saved with pickle_protocol 4 or 5, which torch cannot read safely. Save it "
+            f"with the default protocol. {_NEEDS_PICKLE}"
+        )
     return "it is damaged, cut short, or not from torch.save."
 
 

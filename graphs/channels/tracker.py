@@ -54,6 +54,7 @@ class Tracker:
         self.readers: list[Place] = []
         self.mixers: list[Place] = []
         self.written: set[int] = set()
+        self.sized_alike: set[int] = set()
 
     def fresh(self, size: int) -> np.ndarray:
         self.count += size
@@ -86,9 +87,13 @@ class Tracker:
         return ids is not None and not self.written.isdisjoint(ids.tolist())
 
     def follows_channels(self, number: Any) -> bool:
-        """Whether a number in forward was computed from some tensor's count of channels."""
+        """Whether a number in forward was computed from some tensor's count of channels, or from an
+        axis that was `sized_alike`."""
         origins = map(origin_of, leaves(number))
-        return any(isinstance(o, Dimension) and self.is_written(self.ids_of(o)) for o in origins)
+        axes = [self.ids_of(origin) for origin in origins if isinstance(origin, Dimension)]
+        return any(
+            ids is not None and (self.is_written(ids) or ids[0] in self.sized_alike) for ids in axes
+        )
 
     def reads_attribute(self, number: Any) -> bool:
         return any(isinstance(origin_of(leaf), Attribute) for leaf in leaves(number))

@@ -7,9 +7,10 @@ with the same keys. Keeping the two apart lets export treat the batch size as a 
 import math
 import operator
 import sys
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from types import FunctionType
 from typing import Any
 
@@ -105,7 +106,7 @@ class KeyedCalls(TorchFunctionMode):
 class CallRecord(KeyedCalls):
     def __init__(self, stored: dict[str, Tensor], forced: Mapping[Place, bool]) -> None:
         super().__init__(forced)
-        self.calls: dict[Hashable, Call] = {}
+        self.calls: dict[Any, Call] = {}
         self.log = SizeLog()
         self._names = WeakIdKeyDictionary()
         for name, tensor in stored.items():
@@ -133,6 +134,20 @@ class CallRecord(KeyedCalls):
             self._names.setdefault(tensor, Result(key, tuple(tensor.shape), later[tensor.shape]))
             later[tensor.shape] += 1
         return result
+
+    def own_keys(self, tags: Sequence[Any]) -> list[Any]:
+        """The recorded key for each of a trace's. Code that asks whether it is being traced makes
+        the same calls from other lines of its file."""
+        strays: dict[Any, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+        in_trace = dict.fromkeys(filter(None, tags))
+        for key in in_trace | self.calls:
+            if (key in in_trace) != (key in self.calls):
+                strays[key[0], key[2]][key in self.calls].append(key)
+        pairs = (
+            zip(*both, strict=True) for both in strays.values() if len(both[0]) == len(both[1])
+        )
+        own = dict(chain.from_iterable(pairs))
+        return [own.get(key, key) for key in tags]
 
     def _shape(self, tensor: Tensor) -> torch.Size:
         name = self._names.get(tensor)

@@ -39,6 +39,7 @@ class ProgramModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         batch = self._operators.signature.arrange(args, kwargs)
         self._operators.signature.check_constants(batch)
+        self._operators.signature.check_sizes(batch)
         with without_autocast():
             output = run(self.program, batch.cast(torch.float32))
         dtype = next((x.dtype for x in batch.inputs if x.is_floating_point()), torch.float32)

@@ -61,16 +61,24 @@ class Signature:
 
     def check_constants(self, call: Batch) -> None:
         """A capture holds every flag and number at the value that it had."""
-        given, captured = (
-            {**{f"argument {i + 1}": x for i, x in enumerate(batch.args)}, **batch.kwargs}
-            for batch in (call, self.example)
-        )
-        for name, value in captured.items():
+        given = call.arguments
+        for name, value in self.example.arguments.items():
             if (old := _constants(value)) != (new := _constants(given[name])):
                 raise InputError(
                     f"The network was captured with {name} = {old}, and cannot take {new}. Pass "
                     "what varies as a tensor, or make a result for each value."
                 )
+
+    def check_sizes(self, call: Batch) -> None:
+        """A capture may hold the size of any axis that was tried and found not to be free."""
+        inputs = zip(call.inputs, self.example.inputs, self.free_axes, strict=False)
+        for index, (given, example, free) in enumerate(inputs if self.seen_axes else ()):
+            for axis, (new, old) in enumerate(zip(given.shape, example.shape, strict=False)):
+                if axis not in free and given.ndim == example.ndim and new != old > 1:
+                    raise InputError(
+                        f"The network was captured with a size of {old} on axis {axis} of input "
+                        f"{index + 1}, and does not hold at {new}. Make a result for each size."
+                    )
 
     def to_json(self) -> dict[str, Any]:
         return {

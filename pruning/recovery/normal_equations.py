@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from trainloop import in_float64
+
 # Rows are multiplied in fp32 in runs of about this many, and the products added in fp64.
 _ROWS_AT_ONCE = 4096
 _NARROWEST_HALVED = 512
@@ -25,9 +27,10 @@ class NormalEquations:
         self.centred, self.count = centred, 0
         self._waiting: list[Rows] = []
         self._sums: dict[str, Tensor] = {}
+        self._device = torch.device("cpu")
 
     def add(self, x: Tensor, y: Tensor) -> None:
-        self.count += x.shape[-2]
+        self.count, self._device = self.count + x.shape[-2], x.device
         self._waiting.append((x, y))
         waiting = sum(rows.shape[-2] for rows, _ in self._waiting)
         if waiting >= _ROWS_AT_ONCE and not self._is_wide:
@@ -40,12 +43,16 @@ class NormalEquations:
         else:
             self._absorb()
             sums = [self._sums["x"], self._sums["y"]]
-        x, y = (torch.as_tensor(total / self.count * self.centred).float() for total in sums)
+        x, y = (self._given(torch.as_tensor(s / self.count * self.centred)) for s in sums)
         return x, y
 
     def gram(self) -> Tensor:
-        """X^T X, of shape (..., d, d), in fp64."""
+        """X^T X, of shape (..., d, d), in fp64, and on a device that has that type."""
         return self._product("x")
+
+    def mean_gram(self) -> Tensor:
+        """X^T X / n, in fp32 on the rows' device."""
+        return self._given(self.gram() / self.count)
 
     def squared_norm(self) -> Tensor:
         """The trace of X^T X, of shape (...)."""
@@ -60,7 +67,7 @@ class NormalEquations:
             self._waiting = list(rows)
             return
         self._absorb()
-        mean = (self._sums["x"] / self.count).float()
+        mean = self._given(self._sums["x"] / self.count)
         del self._sums["y"], self._sums["xy"]
         for x, y in rows:
             self._add_targets(x - mean, mean, y)
@@ -68,22 +75,26 @@ class NormalEquations:
     def solver(self, damping: Tensor | float) -> Callable[[], Tensor]:
         """Factorises once. Each call then gives W (..., d, k) for the present targets."""
         x = self._joined(0).sub_(self.means()[0]) if self._is_wide else None
-        matrix = self.gram() if x is None else (x @ x.mT).double()
+        matrix = self.gram() if x is None else in_float64(x @ x.mT)
+        damping = damping.to(matrix.device) if isinstance(damping, Tensor) else damping
         matrix.diagonal(dim1=-2, dim2=-1).add_(damping)
         factor = torch.linalg.cholesky_ex(matrix).L
 
         def solve() -> Tensor:
             if x is None:
-                return torch.cholesky_solve(self._product("y"), factor).float()
+                return self._given(torch.cholesky_solve(self._product("y"), factor))
             # The dual form, W = X^T (X X^T + damping)^-1 Y, has the smaller matrix.
-            y = self._joined(1).sub_(self.means()[1]).double()
-            return x.mT @ torch.cholesky_solve(y, factor).float()
+            y = in_float64(self._joined(1).sub_(self.means()[1]))
+            return x.mT @ self._given(torch.cholesky_solve(y, factor))
 
         return solve
 
     @property
     def _is_wide(self) -> bool:
         return not self._sums and self.count < self._waiting[0][0].shape[-1]
+
+    def _given(self, result: Tensor) -> Tensor:
+        return result.float().to(self._device)
 
     def _joined(self, side: int) -> Tensor:
         return torch.cat([rows[side] for rows in self._waiting], -2)
@@ -100,14 +111,15 @@ class NormalEquations:
         self._waiting = []
         # About their mean, fp32 products keep a small variance that lies beside a large mean.
         x.sub_(mean := x.mean(-2, keepdim=True))
-        total = x.shape[-2] * mean.double()
-        self._accumulate(x=total, xx=(total.mT @ mean.double()).add_(_gram(x)))
+        total = x.shape[-2] * in_float64(mean)
+        self._accumulate(x=total, xx=(total.mT @ in_float64(mean)).add_(_gram(x).to(total.device)))
         self._add_targets(x, mean, y)
 
     def _add_targets(self, offsets: Tensor, mean: Tensor, y: Tensor) -> None:
         """For the inputs `mean + offsets`."""
-        total = y.sum(-2, keepdim=True).double()
-        self._accumulate(y=total, xy=(mean.double().mT @ total).add_(offsets.mT @ y))
+        total = in_float64(y.sum(-2, keepdim=True))
+        of_offsets = (offsets.mT @ y).to(total.device)
+        self._accumulate(y=total, xy=(in_float64(mean).mT @ total).add_(of_offsets))
 
     def _accumulate(self, **terms: Tensor) -> None:
         for name, term in terms.items():

@@ -95,7 +95,7 @@ class EnergyBudget(Budget):
     """With precisions, it is for the quantized network. Without, the float one must meet it."""
 
     name, keyword, unit = "energy", "max_energy", "energy"
-    own_keywords = ("precisions",)
+    own_keywords = ("precisions", "hardware")
     is_measured = True
 
     def choose(

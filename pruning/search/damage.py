@@ -35,7 +35,7 @@ from pruning.recovery.normal_equations import NormalEquations
 from pruning.recovery.patches import masked_columns
 from pruning.recovery.weights import LayerWeight
 from pruning.search.analysis import Analysis
-from trainloop import Batch, both_ends, first_samples, float_outputs, seeded, track
+from trainloop import Batch, both_ends, first_samples, float_outputs, in_float64, seeded, track
 
 # A typical family is cut by these shares, and any other until the scores promise the same damage.
 _SHARES = (0.2, 0.5)
@@ -127,12 +127,13 @@ class _Inputs:
     def predictor(self, kept: Tensor) -> Tensor:
         """(kept, removed): the least-squares map between the channels, about their means."""
         rows = self.covariance[kept.to(self.covariance.device)]
-        gram = masked_columns(rows, kept).double()
+        gram = in_float64(masked_columns(rows, kept))
         gram.diagonal().add_(
             _RIDGE * gram.diagonal().median() + 1e-6 * gram.diagonal().mean() + 1e-20
         )
         lower = torch.linalg.cholesky_ex(gram).L
-        return torch.cholesky_solve(masked_columns(rows, ~kept).double(), lower).to(self.mean)
+        solved = torch.cholesky_solve(in_float64(masked_columns(rows, ~kept)), lower)
+        return solved.float().to(self.mean)
 
 
 def _measure(analysis: Analysis, cuts: Sequence[Tensor]) -> list[float]:
@@ -178,7 +179,7 @@ def _inputs(analysis: Analysis, sample: Sequence[Batch]) -> dict[str, _Inputs]:
             x = x.reshape(-1, x.shape[-1]) if real is None else x[real]
             if equations.count < _FITTED_ROWS:
                 equations.add(x, x[:, :0])
-        covariance = (equations.gram() / equations.count).float()
+        covariance = equations.mean_gram()
         found[site.operand] = _Inputs(equations.means()[0][0], covariance)
     return found
 

@@ -1,4 +1,4 @@
-"""Sensitivities as one CSV per precision, in the layout of CalibTIP (Hubara et al., 2021)."""
+"""Sensitivities as one CSV per precision. `docs/files.md` gives the layout."""
 
 import re
 from collections.abc import Sequence

@@ -1,5 +1,6 @@
 """A `Quantizer`'s overrides from a YAML file."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ _NONE = (*YAML_NULLS, "none")
 def read_overrides(path: str | Path) -> dict[str, dict[str, Any]]:
     """A mapping from patterns to settings, in order. It may stand under the key `overrides`."""
     path = Path(path)
-    patterns = yaml_entries(read_yaml(path), path, "patterns to settings")
+    in_order = partial(yaml_entries, path=path, expected="patterns to settings", ordered=True)
+    patterns = in_order(read_yaml(path))
     if [key.lower() for key in patterns] == ["overrides"]:
-        patterns = yaml_entries(next(iter(patterns.values())), path, "patterns to settings")
+        patterns = in_order(next(iter(patterns.values())))
     overrides = {}
     for pattern, node in patterns.items():
         settings = yaml_entries(node, path, f"'{pattern}' to keys such as bits_weights")

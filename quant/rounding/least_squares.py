@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quant.network.grids import SMALLEST_SCALE, best_scales, block_scales, code_range, per_column
+from trainloop import in_float64
 
 _BLOCK = 96
 # Passing errors on widens the weights' spread, so the best scale is not that of plain rounding.
@@ -55,9 +56,9 @@ def fit_block_codes(weights: Tensor, gram: Tensor, bits: int, block: int) -> tup
 
 def _round_in_turn(weights: Tensor, steps: Tensor, gram: Tensor, bits: int) -> Tensor:
     """The codes of weights (g, k, d), whose `steps` broadcast against them."""
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram.double()))
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(in_float64(gram)))
     upper = torch.linalg.cholesky(inverse, upper=True)
-    shares = (upper / upper.diagonal(dim1=1, dim2=2)[..., None]).float()
+    shares = (upper / upper.diagonal(dim1=1, dim2=2)[..., None]).float().to(gram.device)
     columns = weights.mT.clone(memory_format=torch.contiguous_format)
     steps, limits = steps.mT.contiguous().expand_as(columns), code_range(bits)
     for start in range(0, columns.shape[1], _BLOCK):

@@ -35,7 +35,7 @@ class Regression:
     @classmethod
     def of(cls, equations: NormalEquations, weight: Tensor) -> "Regression":
         """From the equations of the output's error, by group, and the weight (g k, d)."""
-        gram, (mean, offset) = (equations.gram() / equations.count).float(), equations.means()
+        gram, (mean, offset) = equations.mean_gram(), equations.means()
         typical = gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True) + 1e-4 * mean.square().mean(2)
         damping = (0.003 + 0.3 * (gram.shape[2] / equations.count) ** 2) * typical + 1e-12
         gram.diagonal(dim1=1, dim2=2).add_(damping)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,13 +17,15 @@ from trainloop import Batch, both_ends
 _SAMPLES = 64
 # A choice that more layers feed is made on a residual stream, and has no router of its own.
 _MOST_ROUTERS = 2
+# In float, these shares still leave room for the default compression, and most of the speed.
+_SPARED_MACS, _SPARED_WEIGHTS = 1 / 8, 0.04
 _NOTABLE_SHARE = 0.1
 
 
 def spared(layers: Sequence[Layer], program: Program, sample: Sequence[Batch]) -> list[Layer]:
     """A router stays in float: a small error there sends a row to another expert. An input that
     holds NaN, which the network masks later, has no grid. The user's overrides come first."""
-    routers, undefined = _routers(program), _reading_nan(program, sample)
+    routers, undefined = _routers(layers, program), _reading_nan(program, sample)
 
     def in_float(layer: Layer) -> Layer:
         calls = {op.name for op in layer.calls}
@@ -34,22 +37,32 @@ def spared(layers: Sequence[Layer], program: Program, sample: Sequence[Batch]) -
     return list(map(in_float, layers))
 
 
-def _routers(program: Program) -> set[str]:
-    found = set[str]()
+def _routers(layers: Sequence[Layer], program: Program) -> set[str]:
+    """The calls that steer a choice of rows: all before it if they cost little, else the last."""
+    last, earlier = set[str](), set[str]()
     for op in map(program.op, program.routed):
         if program.varying.isdisjoint(op.reads):
             choices = [x for x in _tensors_read(op, program) if not _is_float(x, program)]
-            layers = _nearest_layers(choices or op.reads, program)
-            found |= layers if len(layers) <= _MOST_ROUTERS else set()
-    return found
+            nearest = _layers_before(choices or op.reads, program, nearest=True)
+            last |= nearest if len(nearest) <= _MOST_ROUTERS else set()
+            earlier |= _layers_before(choices or op.reads, program, nearest=False)
+    steering = [x for x in layers if any(op.name in earlier for op in x.calls)]
+    is_cheap = all(
+        sum(map(size, steering)) <= share * sum(map(size, layers))
+        for size, share in (
+            (attrgetter("macs"), _SPARED_MACS),
+            (attrgetter("elements"), _SPARED_WEIGHTS),
+        )
+    )
+    return earlier if is_cheap else last
 
 
-def _nearest_layers(names: Sequence[str], program: Program) -> set[str]:
+def _layers_before(names: Sequence[str], program: Program, *, nearest: bool) -> set[str]:
     layers, seen, pending = set[str](), set(names), list(names)
     while pending:
         if (op := program.producer(pending.pop())) and weight_layout(op, program):
             layers.add(op.name)
-        elif op:
+        if op and not (nearest and op.name in layers):
             pending += (new := set(_tensors_read(op, program)) - seen)
             seen |= new
     return layers

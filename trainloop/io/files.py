@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from trainloop.errors import InputError
+from trainloop.errors import InputError, explain
 from trainloop.ranks import is_leader
 
 FORMAT = 2
@@ -97,7 +97,8 @@ def reading(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
+        cause = f"{type(error).__name__}: {explain(error)}"
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else cause
         raise InputError(f"{path} is damaged, or does not fit: {problem}") from error
 
 

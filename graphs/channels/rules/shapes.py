@@ -118,7 +118,9 @@ def expand(op: Op, tracker: Tracker) -> Axes:
     before = (0,) * (len(shape) - len(source)) + (tracker.shape(op.args[0]) if source else ())
     for axis, number in enumerate(stated):
         if before[axis] < shape[axis] > 1 and (number is None or tracker.may_change(number)):
-            axes[axis] = tracker.fresh(shape[axis])
+            axes[axis] = ids = tracker.fresh(shape[axis])
+            if tracker.follows_channels(number):
+                tracker.sized_alike.update(ids.tolist())
     _claim_shape(op, tracker, stated, axes)
     return axes
 

@@ -132,8 +132,8 @@ def _translate(
     examples: dict[str, Any] = {}
     results: dict[tuple[Hashable, tuple[int, ...]], list[str]] = defaultdict(list)
     varying, hints = set(), _hints(exported)
-    for node in exported.graph.nodes:
-        key = node.meta.get("custom", {}).get(TAG)
+    keys = [node.meta.get("custom", {}).get(TAG) for node in exported.graph.nodes]
+    for node, key in zip(exported.graph.nodes, record.own_keys(keys), strict=True):
         if node.op == "get_attr":
             refs[node.name] = operator.attrgetter(node.target)(exported.graph_module)
         elif is_identity(node):
@@ -206,7 +206,7 @@ def _operation(node: fx.Node, refs: dict[str, Any], source: str) -> Op:
 def _hints(exported: ExportedProgram) -> dict[Any, int]:
     """The example's size for the symbol of each free axis."""
     values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
-    sizes = (size for value in values if isinstance(value, Tensor) for size in value.shape)
+    sizes: Any = (size for value in values if isinstance(value, Tensor) for size in value.shape)
     return {size.node.expr: size.node.hint for size in sizes if isinstance(size, torch.SymInt)}
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from graphs.ir.program import Part, Program, Slot
-from graphs.ir.signature import Signature
+from graphs.ir.signature import EXAMPLE_BATCH_SIZE, Signature
 from graphs.ir.tracing.capture import NotCapturable, capture, checked_on
 from trainloop import Batch, InputError, Loss, Outputs, Task, clone, feed_copy, split, tensors_in
 
@@ -66,10 +66,8 @@ def capture_whole_or_parts(
         return checked_on(sample, model, capture(model, signature)), sample
     except NotCapturable as error:
         example = signature.example
-        names = list(_capturable_children(model, "", example))
-        if not names:
+        if not (parts := find_parts(model, example)):
             raise
-        parts = _parts_of(_record(model, names, example))
         inputs, size = [], 0
         for batch in parts_inputs(model, parts, split(sample, len(example))):
             inputs.append(batch.to(torch.device("cpu")))
@@ -80,6 +78,26 @@ def capture_whole_or_parts(
             raise
         program = capture(Parts(model, parts), Signature.of(inputs))
         return replace(program, parts=parts, why_parts=str(error)), inputs
+
+
+def find_parts(model: nn.Module, example: Batch) -> tuple[Part, ...]:
+    names = list(_capturable_children(model, "", example))
+    return _parts_of(_record(model, names, example)) if names else ()
+
+
+def calls_of_parts(
+    model: nn.Module, parts: Sequence[Part], sample: Sequence[Batch]
+) -> dict[str, list[Batch]]:
+    """By module, the arguments of each of its calls, for as much of the sample as memory allows."""
+    calls: dict[str, list[Batch]] = {part.module: [] for part in parts}
+    size = 0
+    for batch in split(sample, EXAMPLE_BATCH_SIZE):
+        for name, args, kwargs in _record(model, list(calls), batch):
+            calls[name].append(Batch(args, kwargs).to(torch.device("cpu")))
+            size += sum(tensor.nbytes for tensor in calls[name][-1].inputs)
+        if size > _SAMPLE_BYTES:
+            break
+    return calls
 
 
 def parts_inputs(

@@ -17,7 +17,8 @@ def rewritten(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return _grouped_product(*args, **kwargs)
     if name == "histc":
         return _histogram(*args, **kwargs)
-    rewrite = {"scatter_reduce": _scatter_mean, "index_reduce": _index_reduce}.get(name.rstrip("_"))
+    reductions: dict[str, Any] = {"scatter_reduce": _scatter_mean, "index_reduce": _index_reduce}
+    rewrite = reductions.get(name.rstrip("_"))
     result = rewrite(*args, **kwargs) if rewrite else None
     return args[0].copy_(result) if result is not None and name.endswith("_") else result
 
@@ -62,9 +63,9 @@ def _scatter_mean(
 
 
 def _index_reduce(
-    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: bool
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any
 ) -> Tensor:
     shape = [-1 if axis == dim % source.ndim else 1 for axis in range(source.ndim)]
-    args = (dim, index.long().view(shape).expand_as(source), source, reduce)
+    args: Any = (dim, index.long().view(shape).expand_as(source), source, reduce)
     means = _scatter_mean(input, *args, **options)
     return input.scatter_reduce(*args, **options) if means is None else means
