@@ -21,7 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import gnnprune
-from trainloop import clone, float_outputs
+from graphs import as_captured, parts_inputs
+from trainloop import Batch, clone, float_outputs
 
 from public_networks import NAMES, build, inputs
 
@@ -70,9 +71,13 @@ def later_steps(small: gnnprune.Pruned, x: Tensor, new: Tensor) -> list[str]:
     except gnnprune.InputError as refusal:
         print(refusal, file=sys.stderr)
         return [*cells, "refused", ""]
+    # Which boxes a detector finds depends on its weights, so it is compared at its parts' outputs.
+    batch, parts = Batch((new,)), small.parts
+    batch = next(parts_inputs(small.model, parts, [batch])) if parts else batch
     with torch.no_grad():
-        cells.append(error(*(float_outputs(result.model(new)) for result in (tiny, small))))
-    return [cells[0], cells[1] + ", warned" * bool(tiny.quantization.drift), file_error(tiny, new)]
+        outputs = [float_outputs(batch.feed(as_captured(r.model, parts))) for r in (tiny, small)]
+    warned = ", warned" * bool(tiny.quantization.drift)
+    return [*cells, error(*outputs) + warned, file_error(tiny, new)]
 
 
 def attempt(tool: str, name: str) -> str:

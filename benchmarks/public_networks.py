@@ -48,7 +48,22 @@ def build(name: str) -> nn.Module:
         for parameter in model.parameters():
             if parameter.abs().max() < 1e-3:
                 parameter.normal_(std=0.05)
-    return model.eval()
+        _measure_batch_norms(model.eval(), inputs(name, model, 4))
+    return model
+
+
+def _measure_batch_norms(model: nn.Module, x: Tensor) -> None:
+    """With fresh statistics the signal fades layer by layer, and any two files would agree."""
+    norms = [part for part in model.modules() if isinstance(part, nn.BatchNorm2d)]
+
+    def measure(norm: Any, inputs: tuple[Tensor, ...]) -> None:
+        # About zero and over all channels, since a few images give no steady figure for each.
+        norm.running_var.fill_(inputs[0].square().mean())
+
+    hooks = [norm.register_forward_pre_hook(measure) for norm in norms]
+    model(x)
+    for hook in hooks:
+        hook.remove()
 
 
 def inputs(name: str, model: nn.Module, samples: int) -> Tensor:
@@ -56,4 +71,6 @@ def inputs(name: str, model: nn.Module, samples: int) -> Tensor:
         return torch.randint(1, 30_000, (samples, 64))
     side = {"inception_v3": 299}.get(name, 320 if "320" in name else 224)
     side = getattr(model, "pretrained_cfg", {}).get("input_size", [side])[-1]
-    return torch.rand(samples, 3, side, side)
+    # Noise at one scale alone would give all images the same means, and so the same outputs.
+    coarse = nn.functional.interpolate(torch.randn(samples, 3, 4, 4), (side, side), mode="bilinear")
+    return (0.5 + 0.25 * coarse + 0.1 * torch.randn_like(coarse)).clamp(0, 1)

@@ -61,7 +61,9 @@ class PartsPlanner:
             raise why
         quantizer.report_unused(names)
         listed = ", ".join(self._planners)
-        warnings.warn(f"{why} So only its parts are quantized: {listed}.", stacklevel=2)
+        warnings.warn(
+            f"{str(why).rstrip('.')}. So only its parts are quantized: {listed}.", stacklevel=2
+        )
 
     @cached_property
     def sizes(self) -> Problem:

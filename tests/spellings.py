@@ -321,3 +321,32 @@ def chain(*names, channels=12):
     """A network of these blocks, for inputs (N, 3, 4, 4)."""
     blocks = [BLOCKS[name](channels) for name in names]
     return nn.Sequential(conv(3, channels, 3), *blocks, conv(channels, 5))
+
+
+class Composed(nn.Module):
+    """Blocks in series, joined by residual sums, products and concatenations."""
+
+    def __init__(self, draw):
+        super().__init__()
+        self.stem, self.blocks = nn.Conv2d(3, 12, 1), nn.ModuleList()
+        self.joins = [draw.choice(["none", "add", "multiply", "concatenate"]) for _ in range(3)]
+        width = 12
+        for join in self.joins:
+            block = BLOCKS[draw.choice(sorted(BLOCKS))](width)
+            if block.inner.out_channels == width:
+                # Without layers of its own, its construct meets its neighbours' constraints.
+                block.inner = nn.Identity()
+            if block.outer.in_channels == 24 and join == "none":
+                block.outer, width = nn.Identity(), 24
+            self.blocks.append(block)
+            width *= 2 if join == "concatenate" else 1
+        self.head = nn.Conv2d(width, 5, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block, join in zip(self.blocks, self.joins, strict=True):
+            y = block(x)
+            if join == "concatenate":
+                y = torch.cat([x, y], 1)
+            x = x + y if join == "add" else x * y.sigmoid() if join == "multiply" else y
+        return self.head(x)

@@ -9,10 +9,21 @@ import torch
 from onnxscript import ir
 from torch import nn
 
-from graphs.ir.module import ProgramModule
+from graphs.ir.module import UNSPELLABLE, ProgramModule
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
-from trainloop import Batch, InputError, OpenGraph, clone, explain, feed_copy, tensors_in
+from graphs.ir.tracing.rewrites import exportable
+from trainloop import (
+    Batch,
+    InputError,
+    OpenGraph,
+    clone,
+    explain,
+    feed_copy,
+    named_tensors,
+    tensors_in,
+)
 
 OPSET = 21
 # A protocol buffer holds less than 2 GiB, and the graph needs some of that.
@@ -27,6 +38,8 @@ def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
         output = feed_copy(clone(network, share_tensors=True), example)
     if isinstance(network, ProgramModule):
         network = ProgramModule(network.for_runtime())
+    elif any(map(UNSPELLABLE.search, named_tensors(network))):
+        network = ProgramModule(capture(network, signature))
     free = tuple(
         {axis: "batch" if axis == own else f"size{index}_{axis}" for axis in axes}
         for index, (axes, own) in enumerate(
@@ -37,7 +50,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
     try:
         with quiet_tracing():
             exported = torch.onnx.export(
-                FlatNetwork(network, signature, example),
+                FlatNetwork(network, signature, example, exportable),
                 tuple(example.inputs),
                 dynamic_shapes=(free,),
                 input_names=inputs,

@@ -1,7 +1,9 @@
 """A program as a module."""
 
+import re
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,9 @@ from graphs.ir.program import Program
 from graphs.ir.runner import run
 from trainloop import named_tensors, without_autocast
 
+UNSPELLABLE = re.compile(r'["\\\n]')
+"""torch writes the names of attributes into source code, and does not escape these."""
+
 
 class ProgramModule(nn.Module):
     """Runs the operators in fp32, and is called like the module that they came from. It shares the
@@ -19,8 +24,12 @@ class ProgramModule(nn.Module):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self._operators = replace(program, tensors={})
-        for name, tensor in program.tensors.items():
-            attribute, own = name.replace(".", "/"), tensor.detach()
+        self._names = {
+            UNSPELLABLE.sub(lambda x: quote(x[0]), name.replace(".", "/")): name
+            for name in program.tensors
+        }
+        for attribute, name in self._names.items():
+            own = program.tensors[name].detach()
             if own.is_floating_point():
                 self.register_parameter(attribute, nn.Parameter(own, requires_grad=False))
             else:
@@ -29,7 +38,7 @@ class ProgramModule(nn.Module):
 
     @property
     def program(self) -> Program:
-        tensors = {name.replace("/", "."): t for name, t in named_tensors(self).items()}
+        tensors = {self._names[own]: t for own, t in named_tensors(self).items()}
         return self._operators.with_tensors(tensors)
 
     def for_runtime(self) -> Program:

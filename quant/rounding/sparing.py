@@ -17,8 +17,8 @@ from trainloop import Batch, both_ends
 _SAMPLES = 64
 # A choice that more layers feed is made on a residual stream, and has no router of its own.
 _MOST_ROUTERS = 2
-# In float, these shares still leave room for the default compression, and most of the speed.
-_SPARED_MACS, _SPARED_WEIGHTS = 1 / 8, 0.04
+# In float, these shares still leave room for the default compression, and for a gain in speed.
+_SPARED_MACS, _SPARED_WEIGHTS = 0.25, 0.04
 _NOTABLE_SHARE = 0.1
 
 

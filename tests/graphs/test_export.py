@@ -80,3 +80,15 @@ def test_large_weights_go_into_a_data_file(tmp_path, monkeypatch):
     assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert (tmp_path / "model.onnx").stat().st_size < model.last.weight.nbytes
     torch.testing.assert_close(run_onnx(tmp_path / "model.onnx", tokens=x), model(x)["scores"])
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (3, 2, 5, 4)])
+def test_attention_of_any_rank_is_exported(shape, tmp_path):
+    class Attends(nn.Module):
+        def forward(self, x):
+            mask = torch.ones(5, 5, dtype=torch.bool).tril()
+            return nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos(), mask)
+
+    x = torch.randn(3, *shape)
+    export_onnx(Attends(), Signature.of([Batch((x,))]), tmp_path / "model.onnx")
+    assert relative_error(run_onnx(tmp_path / "model.onnx", input=x), Attends()(x)) < 1e-5

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -13,7 +12,7 @@ from graphs import couple, gate_hook, run
 from pruning import Budget, Cost, choose, cut
 from tests.awkward import CASES
 from tests.helpers import as_if_trained, program_of, relative_error
-from tests.spellings import BLOCKS, chain
+from tests.spellings import BLOCKS, Composed, chain
 from trainloop import Batch, float_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm` is deprecated|oneDNN)")
@@ -73,35 +72,6 @@ def test_channels_are_cut_through_each_spelling(name):
     coupling = check_cut_equals_gated(as_if_trained(chain(name)))
     pinned = {pin.layer: pin.channels for pin in coupling.pins}
     assert pinned == ({"2": 5, "1.inner": 4} if name == "literal slice" else {"2": 5})
-
-
-class Composed(nn.Module):
-    """Blocks in series, joined by residual sums, products and concatenations."""
-
-    def __init__(self, draw):
-        super().__init__()
-        self.stem, self.blocks = nn.Conv2d(3, 12, 1), nn.ModuleList()
-        self.joins = [draw.choice(["none", "add", "multiply", "concatenate"]) for _ in range(3)]
-        width = 12
-        for join in self.joins:
-            block = BLOCKS[draw.choice(sorted(BLOCKS))](width)
-            if block.inner.out_channels == width:
-                # Without layers of its own, its construct meets its neighbours' constraints.
-                block.inner = nn.Identity()
-            if block.outer.in_channels == 24 and join == "none":
-                block.outer, width = nn.Identity(), 24
-            self.blocks.append(block)
-            width *= 2 if join == "concatenate" else 1
-        self.head = nn.Conv2d(width, 5, 1)
-
-    def forward(self, x):
-        x = self.stem(x)
-        for block, join in zip(self.blocks, self.joins, strict=True):
-            y = block(x)
-            if join == "concatenate":
-                y = torch.cat([x, y], 1)
-            x = x + y if join == "add" else x * y.sigmoid() if join == "multiply" else y
-        return self.head(x)
 
 
 @pytest.mark.parametrize("seed", range(25))

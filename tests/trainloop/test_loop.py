@@ -82,3 +82,12 @@ def test_newer_damaged_and_foreign_files_are_told_apart(tmp_path):
     write_tensors(path, "checkpoint", {})
     with pytest.raises(InputError, match="not a gnnprune scorer file"):
         read_tensors(path, "scorer")
+
+
+def test_muon_takes_no_step_on_a_gradient_of_zeros():
+    layer = torch.nn.Linear(4, 3)
+    before = [parameter.clone() for parameter in layer.parameters()]
+    optimizer = Schedule(1, 0.1, "muon").build_optimizer(layer.parameters())
+    (0 * layer(torch.ones(4))).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(list(layer.parameters()), before)

@@ -23,7 +23,7 @@ from graphs.ir.tracing.agreement import agrees
 from graphs.ir.tracing.decisions import probes
 from graphs.ir.tracing.flat import TAG, FlatNetwork, quiet_tracing
 from graphs.ir.tracing.purity import is_plain
-from graphs.ir.tracing.rewrites import GROUPED_MULTIPLE, GROUPED_PRODUCTS
+from graphs.ir.tracing.rewrites import GROUPED_MULTIPLE, GROUPED_PRODUCTS, rewritten
 from graphs.ir.tracing.spelling import (
     canonical_call,
     is_batch_norm,
@@ -60,7 +60,7 @@ def capture(model: nn.Module, signature: Signature, *, rewrites: bool = True) ->
     """
     example = signature.example.to(device_of(model))
     run_or_explain(clone(model, share_tensors=True), example.map(torch.clone))
-    flat = FlatNetwork(model, signature, example, rewrites=rewrites)
+    flat = FlatNetwork(model, signature, example, rewritten if rewrites else None)
     record = _record(model, example, flat.decisions.forced)
     if len(record.calls) > LARGEST_GRAPH:
         raise InputError(

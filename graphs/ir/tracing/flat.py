@@ -16,7 +16,7 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.decisions import DataDependence, DataSizes, find_decisions
 from graphs.ir.tracing.lengths import FreeLengths, runs_at_other_sizes
 from graphs.ir.tracing.resizing import with_size
-from graphs.ir.tracing.rewrites import rewritten
+from graphs.ir.tracing.rewrites import Rewrite
 from trainloop import Batch, clone, exclusive, muted, seeded, tensors_in
 
 TAG = "gnnprune_call"
@@ -32,7 +32,7 @@ class FlatNetwork(nn.Module):
     PREFIX = "network."
 
     def __init__(
-        self, network: nn.Module, signature: Signature, example: Batch, *, rewrites: bool = True
+        self, network: nn.Module, signature: Signature, example: Batch, rewrite: Rewrite | None
     ) -> None:
         super().__init__()
         self.network = stand_in = _with_stale_caches(network, signature, example)
@@ -47,7 +47,7 @@ class FlatNetwork(nn.Module):
             inputs = (example.args, example.kwargs)
             args, kwargs = tree_map_only(Tensor, lambda _: next(supply), inputs)
             try:
-                with _TracedCalls(FreeLengths(runs, tensors), sizes, rewrites=rewrites):
+                with _TracedCalls(FreeLengths(runs, tensors), sizes, rewrite):
                     output = replace(example, args=args, kwargs=kwargs).feed(stand_in)
             except GuardOnDataDependentSymNode as error:
                 # For an error of this class, torch would print the whole graph so far.
@@ -90,9 +90,9 @@ def _with_stale_caches(network: nn.Module, signature: Signature, example: Batch)
 class _TracedCalls(KeyedCalls):
     """Tags each node of the trace with its call's key."""
 
-    def __init__(self, lengths: FreeLengths, sizes: DataSizes, *, rewrites: bool) -> None:
+    def __init__(self, lengths: FreeLengths, sizes: DataSizes, rewrite: Rewrite | None) -> None:
         super().__init__(sizes.decisions.forced)
-        self._lengths, self._sizes, self._rewrites = lengths, sizes, rewrites
+        self._lengths, self._sizes, self._rewrite = lengths, sizes, rewrite
 
     def decide(self, key: Any) -> bool:
         self._sizes.has_assumed = True
@@ -106,7 +106,7 @@ class _TracedCalls(KeyedCalls):
             if (number := self._sizes.stand_in(key[2], args)) is not None:
                 return number
             args, kwargs = self._sizes.restored(key, (args, kwargs))
-            if not self._rewrites or (result := rewritten(key[2], args, kwargs)) is None:
+            if not self._rewrite or (result := self._rewrite(key[2], args, kwargs)) is None:
                 result = self._lengths.call(key, func, args, kwargs)
             self._sizes.note(key, result)
             return result

@@ -1,13 +1,17 @@
 """Calls that are traced as simpler ones, which can be counted, cut, quantized and exported."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 GROUPED_MULTIPLE = 8
 """Their kernels need rows of a multiple of 16 bytes, also in half precision."""
+
+Rewrite = Callable[[str, Any, dict[str, Any]], Any]
 
 
 def rewritten(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -15,12 +19,42 @@ def rewritten(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     name = name.partition(".")[0]
     if name in GROUPED_PRODUCTS:
         return _grouped_product(*args, **kwargs)
+    if name == "linspace":
+        return _evenly_spaced(*args, **kwargs)
     if name == "histc":
         return _histogram(*args, **kwargs)
     reductions: dict[str, Any] = {"scatter_reduce": _scatter_mean, "index_reduce": _index_reduce}
     rewrite = reductions.get(name.rstrip("_"))
     result = rewrite(*args, **kwargs) if rewrite else None
     return args[0].copy_(result) if result is not None and name.endswith("_") else result
+
+
+def exportable(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """As `rewritten`, for the calls that only the exporter cannot take."""
+    if name.partition(".")[0] == "scaled_dot_product_attention":
+        return _attention_with_four_axes(*args, **kwargs)
+    return rewritten(name, args, kwargs)
+
+
+def _attention_with_four_axes(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor | None:
+    if query.ndim == key.ndim == value.ndim == 4:
+        return None
+    leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+
+    def with_one_head(x: Tensor) -> Tensor:
+        return x.expand(*leading, -1, -1).reshape(-1, 1, *x.shape[-2:])
+
+    mask = None if attn_mask is None else with_one_head(torch.atleast_2d(attn_mask))
+    tensors = (with_one_head(query), with_one_head(key), with_one_head(value), mask)
+    result = F.scaled_dot_product_attention(*tensors, *args, **kwargs)
+    return result.reshape(*leading, *result.shape[-2:])
 
 
 def _grouped_product(
@@ -37,6 +71,15 @@ def _grouped_product(
     ]
     # This tells the trace that they have M rows in all.
     return torch.cat(parts).index_select(0, rows)
+
+
+def _evenly_spaced(start: Any, end: Any, steps: Any, **options: Any) -> Tensor | None:
+    """torch's own fixes the number of steps, and so the size that it was read from."""
+    if not isinstance(steps, torch.SymInt):
+        return None
+    places = torch.arange(steps, dtype=torch.float32, device=options.get("device"))
+    values = start + places * (end - start) / places[-1].clamp_min(1)
+    return values.to(options.get("dtype") or torch.float32)
 
 
 def _histogram(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor | None:
