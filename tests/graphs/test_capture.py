@@ -24,3 +24,14 @@ def test_a_paused_run_can_be_finished_twice():
 def test_inputs_that_do_not_fit_are_named():
     with pytest.raises(InputError, match=r"fails on inputs of shape \(2, 5\)"):
         program_of(nn.Linear(4, 2), torch.ones(3, 5))
+
+
+def test_a_forward_whose_sizes_cannot_be_followed_says_why():
+    class Strict(nn.Linear):
+        def forward(self, x):
+            if type(self.in_features) is not int:
+                raise TypeError("only an exact int will do")
+            return super().forward(x)
+
+    with pytest.warns(UserWarning, match="cannot be followed.*only an exact int will do"):
+        program_of(Strict(4, 2), torch.randn(3, 4))
