@@ -23,6 +23,7 @@ from trainloop import (
     Task,
     Validation,
     count_parameters,
+    plain_torch,
     read_json,
     reading,
     write_text,
@@ -275,6 +276,7 @@ class Opened(Result):
         return ", ".join([f"A saved {name}", *steps, f"with {params:,} parameters"])
 
 
+@plain_torch()
 def open_result(folder: str | Path, model: nn.Module | None = None) -> Opened:
     """A saved result, to save, export or quantize again. `model` is as for `load`."""
     network, path = load(folder, model), Path(folder) / RECIPE_FILE
