@@ -73,7 +73,7 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
     for code, shown in zip(blocks(page, "python"), blocks(page, "text"), strict=True):
         exec(code, names)
         both = capsys.readouterr().out, shown
-        words = [re.sub(r"\d[\d,.e-]*", "0", text).split() for text in both]
+        words = [re.sub(r"[+-]?\d[\d,.e-]*", "0", text).split() for text in both]
         assert words[0] == words[1]
         got, expected = (re.findall(r"^[\w ]+: ([\d.]+)%$", text, re.MULTILINE) for text in both)
         assert list(map(float, got)) == pytest.approx(list(map(float, expected)), abs=3)
