@@ -52,11 +52,10 @@ def export_onnx(
                 raise InputError(f"The ONNX file of {name} is not written: {problem}.{place}")
         return fixed
 
-    can_narrow = wide.free_axes != wide.as_seen.free_axes
     try:
-        fixed = write(wide, is_last=not can_narrow)
+        fixed = write(wide, is_last=not wide.can_narrow)
     except InputError:
-        if not can_narrow:
+        if not wide.can_narrow:
             raise
         fixed = write(wide.as_seen, is_last=True)
     lost = [
@@ -67,7 +66,7 @@ def export_onnx(
     ]
     if lost:
         message = f"{path.name} fixes {', '.join(lost)}: the export does not hold at other sizes."
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
 
 
 def _fixed_axes(model: ir.Model) -> dict[str, dict[int, int]]:

@@ -48,6 +48,10 @@ class Signature:
         """With only the axes that the data needs free."""
         return replace(self, free_axes=self.seen_axes or self.free_axes)
 
+    @property
+    def can_narrow(self) -> bool:
+        return self.free_axes != self.as_seen.free_axes
+
     def arrange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """A call's arguments, with the keywords in the example's order."""
         expected = self.example

@@ -42,8 +42,13 @@ def test_names_stay_and_an_axis_that_the_data_never_varied_is_free(tmp_path):
     assert fixed_axes(path) == {"tokens": {"2": 4}}
 
 
-def test_an_axis_whose_size_chooses_a_path_is_fixed_aloud(tmp_path):
-    model, path = Around(lambda x: -x if x.shape[1] % 2 else x), tmp_path / "model.onnx"
+def padded_by_remainders(x):
+    return nn.functional.pad(x, (0, 0, 0, sum(x.shape[1] % n for n in (2, 3, 5, 7, 11))))
+
+
+@pytest.mark.parametrize("function", [lambda x: -x if x.shape[1] % 2 else x, padded_by_remainders])
+def test_an_axis_that_the_trace_cannot_follow_is_fixed_aloud(function, tmp_path):
+    model, path = Around(function), tmp_path / "model.onnx"
     with pytest.warns(UserWarning, match="fixes axis 1 of 'tokens' at 6"):
         export(model, path)
     assert fixed_axes(path) == {"tokens": {"1": 6, "2": 4}}

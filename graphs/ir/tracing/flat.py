@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils._sympy.functions import Mod, PythonMod
 
 from graphs.ir.calls import KeyedCalls
 from graphs.ir.signature import Signature
@@ -22,6 +23,8 @@ from trainloop import Batch, clone, exclusive, muted, seeded, tensors_in
 TAG = "gnnprune_call"
 _STORES = ("_parameters", "_buffers")
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+# Padding to whole windows nests remainders, and torch then takes many minutes to simplify them.
+_MOST_REMAINDERS = 4
 
 
 class FlatNetwork(nn.Module):
@@ -40,6 +43,7 @@ class FlatNetwork(nn.Module):
         self.decisions = decisions = find_decisions(network, example)
         runs = runs_at_other_sizes(network, signature, example, decisions.forced)
         traces: list[tuple[TreeSpec, bool]] = []
+        can_narrow = signature.can_narrow
 
         # A closure, because export objects to attributes that change while it traces.
         def call(tensors: tuple[Tensor, ...]) -> tuple[Any, ...]:
@@ -47,7 +51,7 @@ class FlatNetwork(nn.Module):
             inputs = (example.args, example.kwargs)
             args, kwargs = tree_map_only(Tensor, lambda _: next(supply), inputs)
             try:
-                with _TracedCalls(FreeLengths(runs, tensors), sizes, rewrite):
+                with _TracedCalls(FreeLengths(runs, tensors), sizes, rewrite, can_narrow):
                     output = replace(example, args=args, kwargs=kwargs).feed(stand_in)
             except GuardOnDataDependentSymNode as error:
                 # For an error of this class, torch would print the whole graph so far.
@@ -88,11 +92,15 @@ def _with_stale_caches(network: nn.Module, signature: Signature, example: Batch)
 
 
 class _TracedCalls(KeyedCalls):
-    """Tags each node of the trace with its call's key."""
+    """Tags each node of the trace with its call's key. If the signature `can_narrow`, it gives up
+    on sizes that are too slow to follow."""
 
-    def __init__(self, lengths: FreeLengths, sizes: DataSizes, rewrite: Rewrite | None) -> None:
+    def __init__(
+        self, lengths: FreeLengths, sizes: DataSizes, rewrite: Rewrite | None, can_narrow: bool
+    ) -> None:
         super().__init__(sizes.decisions.forced)
         self._lengths, self._sizes, self._rewrite = lengths, sizes, rewrite
+        self._can_narrow = can_narrow
 
     def decide(self, key: Any) -> bool:
         self._sizes.has_assumed = True
@@ -109,7 +117,16 @@ class _TracedCalls(KeyedCalls):
             if not self._rewrite or (result := self._rewrite(key[2], args, kwargs)) is None:
                 result = self._lengths.call(key, func, args, kwargs)
             self._sizes.note(key, result)
+            if self._can_narrow and _remainders(result) > _MOST_REMAINDERS:
+                raise ValueError("its sizes follow the input's by too long a formula")
             return result
+
+
+def _remainders(result: Any) -> int:
+    """The most in the formula of any one of a tensor's sizes."""
+    sizes: Any = result.shape if isinstance(result, Tensor) else ()
+    formulas = (size.node.expr for size in sizes if isinstance(size, torch.SymInt))
+    return max((formula.count(Mod) + formula.count(PythonMod) for formula in formulas), default=0)
 
 
 def _exportable(leaf: Any) -> Any:
