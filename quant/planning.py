@@ -259,8 +259,8 @@ class BitPlanner:
         biases, tensors = {}, staged.tensors
         for layer in self.layers:
             if (bias := layer.bias(staged)) and (width := bits[layer.name].bias):
-                source = staged.op(layer.calls[0].name).args[0].name
-                names = (source.replace(":quantized", ":scale"), f"{layer.weight}:scale")
+                source = staged.op(layer.calls[0].name).args[0].name.removesuffix(":quantized")
+                names = (f"{source}:scale", f"{layer.weight}:scale")
                 step = None
                 if len(layer.calls) == 1 and all(name in tensors for name in names):
                     step = tensors[names[0]] * tensors[names[1]]

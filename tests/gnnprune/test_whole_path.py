@@ -73,6 +73,15 @@ def test_a_random_network(seed, tmp_path):
     check_whole_path(model, [torch.randn(32, 3, 4, 4) for _ in range(2)], (other,), tmp_path)
 
 
+def test_a_layer_that_reads_a_stored_table(tmp_path):
+    def forward(net, x):
+        return net.main(x) + net.positions(net.table)
+
+    members = {"main": dense(8, 32, 4), "positions": dense(2, 16, 4)}
+    model = Custom(forward, **members, table=nn.Parameter(torch.randn(5, 2)))
+    check_whole_path(model, [torch.randn(64, 5, 8)], (torch.randn(3, 5, 8),), tmp_path)
+
+
 def test_graphs_in_batches(tmp_path):
     def forward(net, graphs):
         x = net.second(net.first(graphs.x, graphs.edge_index).relu(), graphs.edge_index)
