@@ -33,6 +33,8 @@ def export_onnx(
     Without `check`, the file is not run, so only the signature's own axes are known to be free.
     """
     network, name = moved(working_copy(model), torch.device("cpu")), type(model).__name__
+    # Attention whose mask asks for gradients is laid out one way in tracing, and another later.
+    network.requires_grad_(False)
     # A program may hold sizes as constants, so that it runs at others proves nothing.
     wide = (
         widen(network, signature) if check and not isinstance(model, ProgramModule) else signature

@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from timm.models import beit
 from torch import nn
 
 import gnnprune
@@ -52,6 +53,13 @@ def test_an_axis_that_the_trace_cannot_follow_is_fixed_aloud(function, tmp_path)
     with pytest.warns(UserWarning, match="fixes axis 1 of 'tokens' at 6"):
         export(model, path)
     assert fixed_axes(path) == {"tokens": {"1": 6, "2": 4}}
+
+
+def test_attention_with_a_learned_mask_is_exported(tmp_path):
+    model, path = Around(beit.Attention(64, 4, window_size=(1, 5))), tmp_path / "model.onnx"
+    x = torch.randn(3, 6, 4)
+    export(model, path)
+    torch.testing.assert_close(run_onnx(path, tokens=x), model(x)["scores"])
 
 
 def test_a_quantized_network_that_resizes_to_its_input_follows_it():
