@@ -34,7 +34,9 @@ def time_operators(program: Program, batch: Batch, trace: Path | None = None) ->
     on_gpu = Execution.start(program, batch).device.type == "cuda"
     for _ in range(_WARM_UP):
         run(program, batch)
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    # There is one cycle, but without `acc_events` torch 2.10 warns of losing others.
+    with profile(activities=activities, acc_events=True) as profiler:
         for _ in range(_RUNS):
             run(program, batch, labelled)
         if on_gpu:

@@ -1,5 +1,6 @@
 """A captured network: a list of pure operators over named values."""
 
+import copyreg
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import TreeSpec
+from torch.utils._pytree import TreeSpec, tree_structure
 
 from graphs.ir.calls import Call
 from graphs.ir.signature import Signature
+
+# torch 2.10 copies a leaf's structure through a class that it has deprecated, and warns.
+copyreg.pickle(type(tree_structure(0)), lambda _: (tree_structure, (0,)))
 
 
 @dataclass(frozen=True)
