@@ -41,7 +41,9 @@ def loss_after_refit(analysis: Analysis, scores: Tensor, kept_macs: float) -> fl
     kept = cut_to_limit(scores, coupling, cost, kept_macs * cost.total)
     fitting, judging = both_ends(analysis.sample, _SAMPLES, judged_per_fitted=2)
     with seeded(analysis.seed):
-        fitted, _ = refit(program, coupling, kept, fitting)
+        fitted, _ = refit(
+            program, coupling, kept, fitting, shrinks_huge_tokens=analysis.task.shrinks_huge_tokens
+        )
     gates = gate_hook(coupling, kept)
     return sum(
         float(analysis.task.distance(run(fitted, batch, gates), run(program, batch), batch))

@@ -53,6 +53,8 @@ def refit(
     kept: Tensor,
     sample: Sequence[Batch],
     shortened: Program | None = None,
+    *,
+    shrinks_huge_tokens: bool = False,
 ) -> tuple[Program, set[str]]:
     """The program with corrected weights for the gates `kept`, and the names of the changed ops.
 
@@ -70,7 +72,7 @@ def refit(
             if (weight := LayerWeight.of(site.op, program)) is None:
                 continue
             position = program.position[site.op.name]
-            problem = _Problem(site, weight, coupling, kept, program, fitted)
+            problem = _Problem(site, weight, coupling, kept, program, fitted, shrinks_huge_tokens)
             following = next((p for p in positions if p > position), len(program.ops))
             for index, batch in enumerate(sample):
                 original = originals[index].advance(program, position)
@@ -112,7 +114,8 @@ def _past_removed_branches(name: str, program: Program) -> str:
 
 def _shrink_huge_rows(wanted: Tensor) -> Tensor:
     """Factors (n, 1) for a matrix's rows. A language model's first token may be a thousand times
-    larger than the others. The next norm evens that out, but it would rule a least-squares fit."""
+    larger than the others. The next norm evens that out, but it would rule a least-squares fit.
+    A vision transformer's huge tokens need their full weight."""
     sizes = wanted.norm(dim=1, keepdim=True)
     largest = _HUGE_ROW * sizes.median()
     return torch.where((sizes > largest) & (largest > 0), largest / sizes, 1)
@@ -133,7 +136,9 @@ class _Problem:
         kept: Tensor,
         original: Program,
         fitted: Program,
+        shrinks_huge_tokens: bool,
     ) -> None:
+        self.shrinks_huge_tokens = shrinks_huge_tokens
         self.site, self.weight, self.original = site, weight, original
         self.coupling, self.kept, self.aim = coupling, kept, _find_aim(site, original)
         self.wanted = _past_removed_branches(self.aim.op.name, fitted)
@@ -184,6 +189,8 @@ class _Problem:
         healthy = original.resolve(self.original, op.args[0])
         if self.kernel:
             healthy = healthy[:4].nan_to_num(0, 0, 0)
+        elif not self.shrinks_huge_tokens:
+            healthy = healthy[places]
         else:
             scales = _shrink_huge_rows(wanted)
             healthy, rows = healthy[places] * scales, rows * scales[..., None]

@@ -73,7 +73,12 @@ def prune_by(
         if refit and (removals or not kept.all()):
             with seeded(analysis.seed):
                 program, refitted = refitting.refit(
-                    analysis.program, coupling, kept, sample or analysis.sample, program
+                    analysis.program,
+                    coupling,
+                    kept,
+                    sample or analysis.sample,
+                    program,
+                    shrinks_huge_tokens=analysis.task.shrinks_huge_tokens,
                 )
         model = with_stubs(cut(analysis.model, program, coupling, kept), removals)
         if (problem := analysis.verifier.mismatch(model, program, coupling, kept)) is None:

@@ -9,7 +9,6 @@ from torch import nn
 from gnnprune.pipeline.calibration import Calibration
 from graphs import following_sum, measure_channels
 from pruning import BASELINE_SCORERS, Budget, prune_to, with_measured_damage
-from pruning.recovery import refitting
 from pruning.search.damage import _log_slope
 from tests.helpers import analysed, convnet, relative_error
 from tests.tiny_transformers import batches, tiny
@@ -95,17 +94,18 @@ def test_a_family_that_is_cheap_only_at_first_is_priced_by_its_deep_cuts():
     assert slopes[[0, 5, 19, 39, 99]].tolist() == pytest.approx([1, 1, 4, 8, 8])
 
 
-def test_one_huge_token_does_not_rule_a_refit(monkeypatch):
+def test_a_huge_token_keeps_its_weight_in_a_refit_unless_the_task_shrinks_it(monkeypatch):
     model = nn.Sequential(nn.Linear(6, 24, bias=False), nn.ReLU(), nn.Linear(24, 6, bias=False))
     x, test = torch.randn(64, 8, 6), torch.randn(64, 8, 6)
     x[:, 0] = 300 * torch.randn(6) + 30 * x[:, 0]
     analysis, scores = analysed(model, list(x.split(16))), torch.rand(24)
 
-    def error():
-        return relative_error(
-            prune_to(analysis, scores, Budget("prune", 0.5))[0](test), model(test)
-        )
+    def errors():
+        small = prune_to(analysis, scores, Budget("prune", 0.5))[0]
+        return [relative_error(small(tokens), model(tokens)) for tokens in (test, x[:, :1])]
 
-    evened = error()
-    monkeypatch.setattr(refitting, "_HUGE_ROW", 1e9)
-    assert evened < 0.9 * error()
+    usual, huge = errors()
+    monkeypatch.setattr(type(analysis.task), "shrinks_huge_tokens", True)
+    usual_if_shrunk, huge_if_shrunk = errors()
+    assert usual_if_shrunk < 0.9 * usual
+    assert huge < 0.9 * huge_if_shrunk

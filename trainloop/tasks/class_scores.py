@@ -238,6 +238,7 @@ class LanguageModel(ClassScores):
 
     name: ClassVar[str] = "language-model"
     temperature: ClassVar[float] = 1.0
+    shrinks_huge_tokens: ClassVar[bool] = True
     higher_is_better: ClassVar[bool] = False
     in_percent: ClassVar[bool] = False
     answer_score: ClassVar[float] = 0.0

@@ -38,6 +38,8 @@ class Task(ABC):
     name: ClassVar[str]
     hidden_weight: ClassVar[float] = 1.0
     """In retraining, what the relative error of hidden states weighs beside `distance`."""
+    shrinks_huge_tokens: ClassVar[bool] = False
+    """Whether refit weighs a token far larger than the others as if it were not."""
     higher_is_better: ClassVar[bool] = True
     in_percent: ClassVar[bool] = True
     answer_score: ClassVar[float] = 0.0
