@@ -203,7 +203,7 @@ def _operation(node: fx.Node, refs: dict[str, Any], source: str) -> Op:
     return Op(f"{layer}:{kind}", kind, target, args, dict(kwargs), layer, source)
 
 
-def _hints(exported: ExportedProgram) -> dict[Any, int]:
+def _hints(exported: ExportedProgram) -> dict[Any, Any]:
     """The example's size for the symbol of each free axis."""
     values = (node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder"))
     sizes: Any = (size for value in values if isinstance(value, Tensor) for size in value.shape)
