@@ -109,7 +109,7 @@ def _texts(node: Any, path: Path) -> list[str]:
         line = node.start_mark.line + 1
         raise InputError(f"{path}, line {line}: an option takes a value, or a list of values.")
     stated = [x for x in items if x.style or x.value.lower() not in YAML_NULLS]
-    for null in (x for x in items if stated and x.value and x not in stated):
+    if stated and (null := next((x for x in items if x.value and x not in stated), None)):
         raise InputError(
             f"{path}, line {null.start_mark.line + 1}: YAML reads {null.value} in a list as no "
             "value. Put it in quotes if it is a name, or leave it out."

@@ -70,13 +70,17 @@ class Checked:
                     raise SettingsError(f"{flag(item.name)} must be {wanted}, not {shown}.")
 
 
+def _kind(item: Field[Any]) -> Any:
+    return item.metadata.get("type", type(item.default))
+
+
 def _is_number(item: Field[Any]) -> bool:
-    return item.metadata.get("type", type(item.default)) in (int, float)
+    return _kind(item) in (int, float)
 
 
 def _unmet(item: Field[Any], value: Any) -> str:
     """What the value should have been, if it is something else."""
-    valid, kind = item.metadata["valid"], item.metadata.get("type", type(item.default))
+    valid, kind = item.metadata["valid"], _kind(item)
     if kind is bool and value not in (True, False):
         return "True or False"
     if _is_number(item) and not isinstance(value, Real):
