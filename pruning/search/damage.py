@@ -105,7 +105,11 @@ def _is_measurable(analysis: Analysis) -> bool:
 
 
 def _log_slope(points: Sequence[tuple[float, float]], sums: Tensor) -> Tensor:
-    """log dD/dP at each of `sums`, from points (log P, log D). It is constant outside them."""
+    """log dD/dP at each of `sums`, from points (log P, log D).
+
+    Past the deepest point it rises as one over the sets that are left. A set's worth supposes that
+    all the others stay to stand in for it, and ever fewer do.
+    """
     slopes = None
     for (first, low), (last, high) in pairwise(points if points[1:] else 2 * list(points)):
         power = min(max((high - low) / (last - first), 1.0), _STEEPEST) if last > first else 1.0
@@ -113,8 +117,10 @@ def _log_slope(points: Sequence[tuple[float, float]], sums: Tensor) -> Tensor:
         own = level + math.log(power) + (power - 1) * sums.log().clamp(first, last)
         slopes = own if slopes is None else torch.where(sums.log() > first, own, slopes)
     assert slopes is not None
+    left = torch.arange(len(sums), 0, -1)
+    unmeasured = (sums.log() > points[-1][0] + 1e-9).sum()
     # A slope that fell would change the order within the family.
-    return slopes.cummax(0).values
+    return (slopes + (unmeasured / left).clamp_min(1).log()).cummax(0).values
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,12 @@ def test_a_family_that_is_cheap_only_at_first_is_priced_by_its_deep_cuts():
     sums = torch.arange(1.0, 101).double()
     points = [(math.log(p), math.log(d)) for p, d in ((1, 1), (4, 4), (10, 10), (40, 160))]
     slopes = _log_slope(points, sums).exp()
-    assert slopes[[0, 5, 19, 39, 99]].tolist() == pytest.approx([1, 1, 4, 8, 8])
+    assert slopes[[0, 5, 19, 39]].tolist() == pytest.approx([1, 1, 4, 8])
+
+
+def test_past_the_deepest_measured_cut_a_set_costs_more_as_fewer_are_left():
+    slopes = _log_slope([(math.log(40), math.log(80))], torch.arange(1.0, 101).double()).exp()
+    assert slopes[[0, 39, 40, 70, 90]].tolist() == pytest.approx([2, 2, 2, 4, 12])
 
 
 def test_a_huge_token_keeps_its_weight_in_a_refit_unless_the_task_shrinks_it(monkeypatch):
