@@ -61,9 +61,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
     except torch.onnx.OnnxExporterError as error:
         raise InputError(f"{name} cannot be exported to ONNX: {explain(error)}") from error
     assert exported is not None
-    for node in exported.model.graph.all_nodes():
-        # Stack traces: they are bulky, and name the folders of the exporting machine.
-        node.metadata_props.clear()
+    _clear_exporters_notes(exported.model.graph)
     _separate_zero_points(exported.model.graph)
     _pack_narrow_weights(exported.model.graph)
     return exported.model
@@ -97,6 +95,14 @@ def _by_key(values: Mapping[Any, Any]) -> list[str]:
 def _numbered(stem: str, value: Any) -> list[str]:
     count = len(tensors_in(value))
     return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
+
+
+def _clear_exporters_notes(graph: ir.Graph) -> None:
+    """They can be a sixth of a small file, and name the folders of the exporting machine."""
+    nodes = list(graph.all_nodes())
+    computed = (value for node in nodes for value in node.outputs)
+    for part in (graph, *nodes, *graph.inputs, *graph.initializers.values(), *computed):
+        part.metadata_props.clear()
 
 
 def _separate_zero_points(graph: ir.Graph) -> None:

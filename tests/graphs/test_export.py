@@ -55,6 +55,12 @@ def test_an_axis_that_the_trace_cannot_follow_is_fixed_aloud(function, tmp_path)
     assert fixed_axes(path) == {"tokens": {"1": 6, "2": 4}}
 
 
+def test_a_file_holds_none_of_the_exporters_notes(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    export_onnx(model, Signature.of([Batch((torch.randn(3, 4),), {})]), tmp_path / "model.onnx")
+    assert b"pkg.torch" not in (tmp_path / "model.onnx").read_bytes()
+
+
 def test_attention_with_a_learned_mask_is_exported(tmp_path):
     model, path = Around(beit.Attention(64, 4, window_size=(1, 5))), tmp_path / "model.onnx"
     x = torch.randn(3, 6, 4)
