@@ -88,6 +88,13 @@ def refit(
     return fitted, changed
 
 
+def aims_at_sum(site: Site, program: Program) -> bool:
+    """Whether refitting this reader also cancels the errors that arrive through a shortcut."""
+    return LayerWeight.of(site.op, program) is not None and (
+        _find_aim(site, program).op.kind == "add"
+    )
+
+
 def _find_aim(site: Site, program: Program) -> _Aim:
     op, bias = site.op, site.op.args[2]
     ones = next(iter(program.tensors.values())).new_ones(

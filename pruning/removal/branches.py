@@ -1,10 +1,8 @@
-"""Which residual branches can leave a user's module, and what each of them is worth."""
+"""Which residual branches can leave a user's module."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,27 +12,17 @@ from graphs import (
     PINNED,
     Branch,
     Coupling,
-    Execution,
-    Op,
-    Program,
-    cacheable,
     find_branches,
-    run,
     without_branches,
 )
 from pruning.removal.verification import Verifier
 from pruning.stubs import Absent, Stubs, put_stubs
 from trainloop import (
     Batch,
-    Task,
     clone,
     feed_copy,
-    first_samples,
     named_tensors,
-    track,
 )
-
-_SAMPLES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,28 +157,3 @@ def interior_sets(coupling: Coupling, names: Collection[str]) -> Tensor:
         ]
     )
     return ~torch.isin(torch.arange(coupling.count), elsewhere)
-
-
-@torch.no_grad()
-def measure_losses(
-    program: Program, removals: Sequence[Removal], sample: Sequence[Batch], task: Task
-) -> Mapping[str, float]:
-    """By addition: the task's distance with that branch alone replaced by its mean."""
-    branches = sorted((x.branch for x in removals), key=lambda x: program.position[x.add])
-    losses = dict.fromkeys((branch.add for branch in branches), 0.0)
-    sample = first_samples(cacheable(program, sample), _SAMPLES) if branches else []
-    # One batch at a time, since a language model's outputs are as wide as its vocabulary.
-    for batch in track(sample, "weighing branches"):
-        reference, paused = run(program, batch), Execution.start(program, batch)
-        for branch in branches:
-            paused = paused.advance(program, program.position[branch.add])
-            output = paused.finish(program, partial(_flattened, branch))
-            losses[branch.add] += float(task.distance(output, reference, batch))
-    return losses
-
-
-def _flattened(branch: Branch, op: Op, args: tuple[Any, ...], kwargs: Any) -> Any:
-    if op.name != branch.add:
-        return op.target(*args, **kwargs)
-    values = dict(zip(op.reads, args, strict=False))
-    return values[branch.shortcut] + values[branch.end].mean(0)

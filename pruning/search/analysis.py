@@ -21,9 +21,10 @@ from graphs import (
     with_padding,
 )
 from pruning.recovery.held_out import fitted_in
-from pruning.removal.branches import Removal, find_removals, measure_losses
+from pruning.removal.branches import Removal, find_removals
 from pruning.removal.protection import LayerRatios, Protection
 from pruning.removal.verification import Verifier
+from pruning.search.branch_losses import measure_losses
 from pruning.search.budget import Budget, Cost
 from trainloop import (
     Batch,
@@ -101,9 +102,10 @@ class Analysis:
 
     @cached_property
     def branch_losses(self) -> Mapping[str, float]:
+        branches = [removal.branch for removal in self.removals.values()]
         with seeded(self.seed):
             return measure_losses(
-                self.program, list(self.removals.values()), self.sample, self.task
+                self.program, self.coupling, branches, self.sample, self.task, refits=self.refits
             )
 
     @property

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import weakref
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -16,7 +15,7 @@ from gnnprune import InputError
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.results.saved import Origin
 from pruning import Budget, Choice, Planner, WidthRules, prune_by, put_stubs, stubs_in
-from pruning.removal.branches import measure_losses
+from pruning.search import branch_losses
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
 from tests.tiny_transformers import analysis_of, assert_generates_alike, batches, logits, tiny
 from trainloop import read_tensors
@@ -88,18 +87,18 @@ def test_an_aligned_cut_removes_sublayers():
     assert_generates_alike(model)
 
 
-def test_branches_are_weighed_with_one_batchs_outputs_in_memory():
-    analysis, seen = analysis_of("gpt2"), []
+def test_branches_are_weighed_on_as_many_outputs_as_memory_should_hold(monkeypatch):
+    analysis, held = analysis_of("gpt2"), {}
 
     class Watching(type(analysis.task)):
         def distance(self, output, reference, batch):
-            seen.append(weakref.ref(reference.logits))
-            assert len({id(x()) for x in seen if x() is not None}) == 1
+            held[id(reference)] = reference.logits
             return analysis.task.distance(output, reference, batch)
 
-    removals = list(analysis.removals.values())
-    losses = measure_losses(analysis.program, removals, analysis.sample, Watching())
-    assert len(seen) > len(losses) == 4 and min(losses.values()) > 0
+    monkeypatch.setattr(branch_losses, "_MOST_OUTPUTS", 1)
+    losses = replace(analysis, task=Watching()).branch_losses
+    assert len(losses) == 4 and min(losses.values()) > 0
+    assert sum(map(len, held.values())) == 1
 
 
 def test_a_quantized_model_loads_with_no_instance(tmp_path):

@@ -1,5 +1,7 @@
 """Aligned widths, removed branches, and budgets that a measurement corrects."""
 
+from dataclasses import replace
+
 import onnx
 import pytest
 import torch
@@ -81,9 +83,34 @@ def test_refit_takes_over_a_removed_branchs_constant():
     assert relative_error(refitted, model(x)) < 0.02 < 0.5 < relative_error(plain, model(x))
 
 
+class Adding(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+@pytest.mark.parametrize(("refits", "cheaper"), [(True, "2:add:0"), (False, "3:add:0")])
+def test_a_branch_is_worth_what_refit_cannot_make_up_for(refits, cheaper):
+    linear = Adding(nn.Linear(6, 12), nn.Linear(12, 6))
+    wavy = Adding(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 6))
+    linear[1].weight.data *= 5
+    wavy[0].weight.data *= 10
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), linear, wavy, nn.Linear(6, 4))
+    analysis = replace(analysed(model, list(torch.randn(8, 32, 6))), refits=refits)
+    least, most = sorted(analysis.branch_losses.values())
+    assert analysis.branch_losses[cheaper] == least < most / 2
+
+
+def with_a_faint_branch():
+    model = as_if_trained(CifarResNet(2, classes=4))
+    for tensor in model.layer1[1].bn2.parameters():
+        tensor.data *= 1e-3
+    # Without this, the distances are near the rounding error of a float.
+    model.linear.weight.data *= 30
+    return model
+
+
 def test_the_least_useful_branch_goes_and_the_exports_keep_nothing_of_it(tmp_path):
-    model, x = as_if_trained(CifarResNet(2, classes=4)), torch.randn(3, 3, 8, 8)
-    model.layer1[1].bn2.weight.data *= 1e-3
+    model, x = with_a_faint_branch(), torch.randn(3, 3, 8, 8)
     small = gnnprune.prune(model, images(), max_macs=0.85, align=16, scorer="residual")
     assert small.cut.choice.branches == ("layer1.1:add:0",)
     assert "1 residual branch(es): layer1.1.conv1" in repr(small)
@@ -101,8 +128,7 @@ def test_the_least_useful_branch_goes_and_the_exports_keep_nothing_of_it(tmp_pat
     "options", [{"keep_branches": True}, {"keep": ["layer1.1.conv2"]}, {"max_layer_ratio": 0.9}]
 )
 def test_a_protected_branch_stays(options):
-    model = as_if_trained(CifarResNet(2, classes=4))
-    model.layer1[1].bn2.weight.data *= 1e-3
+    model = with_a_faint_branch()
     small = gnnprune.prune(model, images(), max_macs=0.85, align=16, scorer="l2", **options)
     assert "layer1.1.conv1" not in stubs_in(small.model)
 
