@@ -138,7 +138,8 @@ class _Search:
         best: tuple[float, int | Removal, int] = (math.inf, 0, 0)
         for group, moves in self._all_moves():
             useful = (moves.saved > 0) & (moves.counts < self.counts[group])
-            prices = np.where(useful, moves.lost / moves.saved.clip(1e-300, excess), math.inf)
+            prices = np.full(len(useful), math.inf)
+            np.divide(moves.lost, moves.saved.clip(max=excess), out=prices, where=useful)
             if prices.min() < best[0]:
                 best = (prices.min(), group, moves.counts[prices.argmin()])
         for removal, worth in self.branches.items():
