@@ -71,6 +71,13 @@ class Search:
         return self.tried[self.chosen]
 
     @property
+    def budget(self) -> str:
+        first = self.tried[0].quality
+        assert first
+        unit = first.drop_unit.removesuffix("s") if self.max_drop == 1 else first.drop_unit
+        return f"{self.max_drop:g} {unit}"
+
+    @property
     def headline(self) -> str:
         best, (unit, size) = self.best, COST_UNITS[self.minimize]
         share = (best.cost or 0) / (self.tried[0].cost or 1)
@@ -106,14 +113,13 @@ class Search:
         return rows
 
     def __str__(self) -> str:
-        first, lines = self.tried[0].quality, align(self.rows()).splitlines()
-        assert first
+        lines = align(self.rows()).splitlines()
         verdicts = ["", *map(self.verdict, range(len(self.tried)))]
         table = zip(lines, verdicts, strict=True)
         return "\n".join(
             [
-                f"The least {self.minimize} for a drop of at most {self.max_drop:g} "
-                f"{first.drop_unit}, after {self.seconds:.0f} s, is {self.headline}.",
+                f"The least {self.minimize} for a drop of at most {self.budget}, "
+                f"after {self.seconds:.0f} s, is {self.headline}.",
                 "",
                 *(f"{line:{len(lines[0])}}  {word}".rstrip() for line, word in table),
                 *([""] * bool(self.notes)),
