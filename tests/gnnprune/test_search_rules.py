@@ -101,3 +101,23 @@ def test_the_search_ends_near_the_deepest_cut_within_the_budget(options, ideal):
 def test_cuts_stay_in_float_if_8_bits_lose_too_much():
     best = searched(bits_distance=3).best
     assert best.bits == 32 and best.kept < 0.7
+
+
+@pytest.mark.parametrize(("error", "probes"), [(0.9, True), (0.05, False)])
+def test_a_far_deeper_cut_is_tried_only_if_the_margins_need_it(error, probes):
+    def cut(kept, drop, error, distance):
+        measured = quality(drop, error, distance)
+        return Candidate(
+            kept, 8, 0, measured, kept / 2, True, distances=(distance,) * 2, seconds=40
+        )
+
+    original = Candidate(quality=quality(0, 0, 0), cost=1, exported=True)
+    plain = replace(cut(1, 0, error / 2, 0.01), distances=())
+    tried = with_bounds((original, plain, cut(0.5, 1.1, error, 0.2)))
+    step = next_step(Search(1, "latency", tried), (), can_cut=True, left=1500, longest=math.inf)
+    assert (step.kept < 0.4) == probes and not step.seconds
+
+
+def test_a_deep_cut_narrows_the_margin_of_a_mild_one():
+    mild = quality(0.4, 0.8, 0.1)
+    assert bound_of(mild, [quality(5, 1.6, 1.3)]) < 1 < bound_of(mild, [])

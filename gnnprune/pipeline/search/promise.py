@@ -19,6 +19,8 @@ from trainloop import Comparison
 _SCATTER = 0.3
 # Near chance, accuracy stops following the distance.
 _DEEPEST_SHARE = 1 / 3
+# In standard errors.
+_CLEAR_DROP = 3
 
 
 def with_bounds(tried: Sequence[Candidate]) -> tuple[Candidate, ...]:
@@ -38,8 +40,7 @@ def bound_of(own: Comparison, others: Sequence[Comparison]) -> float:
     points = [
         x for x in others if x.distance > 0 and x.error > 0 and x.drop < _DEEPEST_SHARE * x.before
     ]
-    # Where the original makes no mistake, no answer can become right, and the line does not hold.
-    if own.name != "accuracy" or own.before == 100 or not (points and 0 < own.error < math.inf):
+    if not (points and _follows_distance(own)):
         return own.drop + margin
     weights = [1 / (x.error**2 + (_SCATTER * x.drop) ** 2) for x in points]
     pairs = list(zip(weights, points, strict=True))
@@ -52,6 +53,20 @@ def bound_of(own: Comparison, others: Sequence[Comparison]) -> float:
     drop = trust * own.drop + (1 - trust) * slope * own.distance
     error = math.hypot(trust * own.error + (1 - trust) * shared, (1 - trust) * scatter)
     return max(own.drop, drop + margin * error / own.error)
+
+
+def needs_deeper_point(cuts: Sequence[Candidate], max_drop: float) -> bool:
+    """Whether the margins would fill the budget, and no cut's drop stands clear of its noise.
+    The error grows far more slowly than the drop, so a deeper cut would show the line's slope."""
+    measured = [x.quality for x in cuts if x.quality and _follows_distance(x.quality)]
+    return bool(measured) and all(
+        2 * x.error > max_drop and x.drop < _CLEAR_DROP * x.error for x in measured
+    )
+
+
+def _follows_distance(quality: Comparison) -> bool:
+    """Where the original makes no mistake, no answer can become right, and no line holds."""
+    return quality.name == "accuracy" and quality.before < 100 and 0 < quality.error < math.inf
 
 
 def too_few_samples(search: Search) -> str:

@@ -8,11 +8,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gnnprune.pipeline.search.promise import needs_deeper_point
 from gnnprune.reports.search import FLOAT, Candidate, Search
 
 PLAIN_BITS = 8
 _FIRST_CUT, _DEEPEST_CUT, _MILDEST_CUT = 0.5, 0.02, 0.95
 _MOST_CUTS = 12
+_MOST_PROBES, _PROBE_DISTANCE = 2, 4
 _WORTHWHILE = 0.96
 # Of the allowed distance: a step's aim, the most that bits may take, and the most worth a file.
 _AIM, _FOR_BITS, _REACH = 0.88, 0.6, 1.5
@@ -94,6 +96,8 @@ class _Cuts:
     def next(self, left: float, longest: float) -> Step | None:
         if (trials := left / self.overhead) < 1:
             return None
+        if trials > 4 and (probe := self._probe()):
+            return probe
         retrained = [x for x in self.cuts if x.retrained]
         shares = [
             x.distances[1] / x.distances[0] for x in retrained if not x.error and x.distances[0]
@@ -109,6 +113,16 @@ class _Cuts:
         share = 1.0 if is_last else _EARLY_SHARE
         seconds = round(min(longest, share * (left - self.overhead)), 3)
         return self._further(seconds) or self._fresh(seconds)
+
+    def _probe(self) -> Step | None:
+        """A cut far past the budget. It serves to narrow the margins of the others."""
+        is_early = len(self.cuts) <= _MOST_PROBES and all(x.distances for x in self.cuts)
+        if not is_early or any(x.is_within(self.search.max_drop) for x in self.cuts):
+            return None
+        if not needs_deeper_point(self.cuts, self.search.max_drop):
+            return None
+        kept = _kept_at(self.cuts, _PROBE_DISTANCE * max(x.distances[0] for x in self.cuts))
+        return Step(round(kept, 3), self.base.bits, reach=self.reach)
 
     def _further(self, seconds: float) -> Step | None:
         """More of the latest retraining, if that may bring it within the budget."""
