@@ -1,8 +1,9 @@
 """Refit: a least-squares correction of each reader towards the original network."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.weights import LayerWeight
 from trainloop import Batch, track
 
+# A language model's first token may be a thousand times larger than the others. The next norm
+# evens that out, but it would rule a least-squares fit.
 _HUGE_ROW = 4
 
 
@@ -119,13 +122,29 @@ def _past_removed_branches(name: str, program: Program) -> str:
     return last
 
 
-def _shrink_huge_rows(wanted: Tensor) -> Tensor:
-    """Factors (n, 1) for a matrix's rows. A language model's first token may be a thousand times
-    larger than the others. The next norm evens that out, but it would rule a least-squares fit.
-    A vision transformer's huge tokens need their full weight."""
-    sizes = wanted.norm(dim=1, keepdim=True)
-    largest = _HUGE_ROW * sizes.median()
-    return torch.where((sizes > largest) & (largest > 0), largest / sizes, 1)
+def _shrunk_to(sizes: Tensor, largest: Tensor) -> Tensor:
+    """Factors (n, 1) that bring rows of these `sizes` (n,) down to the `largest`."""
+    return torch.where((sizes > largest) & (largest > 0), largest / sizes, 1)[:, None]
+
+
+def _shrink_stray_rows(wanted: Tensor, actual: Tensor, uncut: Callable[[], Tensor]) -> Tensor:
+    """Factors (n, 1) that bring each row's error down to the size of a typical row.
+
+    A vision transformer makes a few tokens fifty times larger than the rest, and after a cut it
+    picks others. No linear map mends that, but it would rule a least-squares fit. An error that
+    goes when this layer reads all of its inputs, as in `uncut`, can be mended and keeps its weight.
+    """
+    typical, errors = wanted.norm(dim=1).median(), (wanted - actual).norm(dim=1)
+    if errors.max() > typical:
+        errors = errors.minimum((wanted - uncut()).norm(dim=1))
+    return _shrunk_to(errors, typical)
+
+
+def _sparing(spared: Op, gates: Override) -> Override:
+    def override(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op.target(*args, **kwargs) if op.name == spared.name else gates(op, args, kwargs)
+
+    return override
 
 
 def _zeroes_negatives(op: Op) -> bool:
@@ -181,7 +200,6 @@ class _Problem:
         at_aim = original.advance(self.original, fitted.position[self.wanted] + 1)
         if (wanted := self._channels_last(at_aim.values[self.wanted])).ndim == 1:
             return at_aim
-        actual = self._channels_last(pruned.advance(fitted, stop, gates).values[name])
         real = real_rows(fitted, batch, op.args[0].name, axis, wanted)
         places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
         if not len(places[0]):
@@ -192,14 +210,20 @@ class _Problem:
         per_sample = len(wanted) // len(batch) if by_sample else 1
         held_out = is_held_out(self.samples_seen + places[0] // per_sample)
         self.samples_seen += len(wanted) // per_sample
-        wanted, actual = (masked_columns(x[places], self.outputs) for x in (wanted, actual))
+
+        def at(override: Override) -> Tensor:
+            value = self._channels_last(pruned.advance(fitted, stop, override).values[name])
+            return masked_columns(value[places], self.outputs)
+
+        wanted, actual = masked_columns(wanted[places], self.outputs), at(gates)
         healthy = original.resolve(self.original, op.args[0])
         if self.kernel:
             healthy = healthy[:4].nan_to_num(0, 0, 0)
-        elif not self.shrinks_huge_tokens:
-            healthy = healthy[places]
         else:
-            scales = _shrink_huge_rows(wanted)
+            if self.shrinks_huge_tokens:
+                scales = _shrunk_to(wanted.norm(dim=1), _HUGE_ROW * wanted.norm(dim=1).median())
+            else:
+                scales = _shrink_stray_rows(wanted, actual, lambda: at(_sparing(op, gates)))
             healthy, rows = healthy[places] * scales, rows * scales[..., None]
             wanted, actual = wanted * scales, actual * scales
         self.variance += float(healthy.var(correction=0)) / batches

@@ -9,6 +9,7 @@ from torch import nn
 from gnnprune.pipeline.calibration import Calibration
 from graphs import following_sum, measure_channels
 from pruning import BASELINE_SCORERS, Budget, prune_to, with_measured_damage
+from pruning.recovery.refitting import _shrink_stray_rows
 from pruning.search.damage import _log_slope
 from tests.helpers import analysed, convnet, relative_error
 from tests.tiny_transformers import batches, tiny
@@ -114,3 +115,13 @@ def test_a_huge_token_keeps_its_weight_in_a_refit_unless_the_task_shrinks_it(mon
     usual_if_shrunk, huge_if_shrunk = errors()
     assert usual_if_shrunk < 0.9 * usual
     assert huge < 0.9 * huge_if_shrunk
+
+
+def test_a_stray_huge_row_is_shrunk_unless_the_layers_lost_inputs_explain_it():
+    wanted = torch.ones(5, 4)
+    wanted[:2] *= 51
+    actual, uncut = torch.ones(5, 4), torch.ones(5, 4)
+    uncut[1], actual[2], actual[3] = 51, 11, 1.5
+    uncut[2] = 11
+    factors = _shrink_stray_rows(wanted, actual, lambda: uncut)
+    assert factors.flatten().tolist() == pytest.approx([1 / 50, 1, 1 / 10, 1, 1])
