@@ -7,11 +7,11 @@ from pruning.recovery.held_out import (
     choose_held_out,
     fingerprints,
 )
-from pruning.recovery.judge import Judge, Verdict
 from pruning.recovery.normal_equations import NormalEquations
 from pruning.recovery.patches import input_rows, most_rows, random_places
 from pruning.recovery.refitting import refit
-from pruning.recovery.retraining import retrain, retraining_schedule, seconds_per_epoch
+from pruning.recovery.training.judge import Judge, Verdict
+from pruning.recovery.training.retraining import retrain, retraining_schedule, seconds_per_epoch
 from pruning.removal.layers import LayerRemoval, find_layer_removals
 from pruning.removal.protection import LayerRatios
 from pruning.removal.surgery import cut, replace_tensors

@@ -23,6 +23,7 @@ LAYOUT = {
     "gnn": ["*"],
     "quant": ["*", "bits", "rounding", "network"],
     "pruning": ["search", "recovery", "removal", "*"],
+    "pruning.recovery": ["training", "*"],
     "energy": ["timers", "*"],
     "graphs": ["pyg", "importance", "channels export", "ir"],
     "graphs.ir": ["tracing", "*"],

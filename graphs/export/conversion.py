@@ -99,10 +99,13 @@ def _numbered(stem: str, value: Any) -> list[str]:
 
 def _clear_exporters_notes(graph: ir.Graph) -> None:
     """They can be a sixth of a small file, and name the folders of the exporting machine."""
-    nodes = list(graph.all_nodes())
-    computed = (value for node in nodes for value in node.outputs)
-    for part in (graph, *nodes, *graph.inputs, *graph.initializers.values(), *computed):
-        part.metadata_props.clear()
+    graph.metadata_props.clear()
+    values = [*graph.inputs, *graph.initializers.values()]
+    for node in graph.all_nodes():
+        node.metadata_props.clear()
+        values += node.outputs
+    for value in values:
+        value.metadata_props.clear()
 
 
 def _separate_zero_points(graph: ir.Graph) -> None:

@@ -20,11 +20,11 @@ from graphs import (
     task_of_parts,
     with_padding,
 )
+from pruning.recovery.branch_losses import measure_losses
 from pruning.recovery.held_out import fitted_in
 from pruning.removal.branches import Removal, find_removals
 from pruning.removal.protection import LayerRatios, Protection
 from pruning.removal.verification import Verifier
-from pruning.search.branch_losses import measure_losses
 from pruning.search.budget import Budget, Cost
 from trainloop import (
     Batch,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from graphs import Coupling, Pin, Site, spread, without_branches
 from pruning.recovery import refitting
-from pruning.recovery.taps import Tap, find_taps
+from pruning.recovery.training.taps import Tap, find_taps
 from pruning.removal.branches import with_stubs
 from pruning.removal.surgery import cut
 from pruning.search.analysis import Analysis

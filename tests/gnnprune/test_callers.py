@@ -203,7 +203,7 @@ def test_a_last_batch_of_one_sample_trains_a_network_with_batch_norm():
 
 
 def test_a_users_loss_runs_outside_autocast():
-    from pruning.recovery.distilling import Distillation
+    from pruning.recovery.training.distilling import Distillation
     from trainloop import Batch
 
     def loss(output, target):

@@ -15,7 +15,7 @@ from gnnprune import InputError
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.results.saved import Origin
 from pruning import Budget, Choice, Planner, WidthRules, prune_by, put_stubs, stubs_in
-from pruning.search import branch_losses
+from pruning.recovery import branch_losses
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
 from tests.tiny_transformers import analysis_of, assert_generates_alike, batches, logits, tiny
 from trainloop import read_tensors

@@ -4,9 +4,9 @@ from torch import nn
 
 from gnnprune.zoo import CifarResNet
 from pruning import Budget, prune_to, retrain
-from pruning.recovery.norms import rebase_batch_norms
 from pruning.recovery.ridge import RidgeRegression, Targets
-from pruning.recovery.taps import tapped
+from pruning.recovery.training.norms import rebase_batch_norms
+from pruning.recovery.training.taps import tapped
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
 from trainloop import Batch, Batches, Schedule
 

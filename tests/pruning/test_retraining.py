@@ -12,8 +12,8 @@ from gnnprune.data.images import GREY, ImageBatches
 from gnnprune.pipeline.retrain_stage import _hold_out
 from gnnprune.zoo import CifarResNet
 from pruning import Judge, fingerprints, retrain, retraining_schedule
-from pruning.recovery import retraining
-from pruning.recovery.views import holds_images, mixed_views
+from pruning.recovery.training import retraining
+from pruning.recovery.training.views import holds_images, mixed_views
 from tests.helpers import as_if_trained, convnet, images, relative_error, same_weights
 from tests.tiny_transformers import tiny
 from trainloop import Batch, Batches, InputError, Outputs, Schedule, clone, find_task, fit
@@ -191,7 +191,7 @@ def test_an_embedding_table_is_left_alone_and_stays_trainable():
 @pytest.mark.parametrize(("seconds", "dtype"), [(0.5, torch.bfloat16), (0.9, torch.float32)])
 def test_a_cpu_trains_in_bfloat16_where_that_measures_faster(seconds, dtype, monkeypatch):
     model, seen = convnet(), set()
-    for module in ("pruning.recovery.retraining", "trainloop.loop"):
+    for module in ("pruning.recovery.training.retraining", "trainloop.loop"):
         monkeypatch.setattr(f"{module}.has_fast_bfloat16", lambda _: True)
     monkeypatch.setattr(
         retraining, "_step_seconds", lambda *_: seconds if torch.is_autocast_enabled("cpu") else 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphs import Part, as_captured, parts_inputs
-from pruning.recovery.taps import Tap, tapped
+from pruning.recovery.training.taps import Tap, tapped
 from trainloop import Batch, Loss, Task, device_of, feed_copy, task_of_output, user_loss
 
 

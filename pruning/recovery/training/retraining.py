@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from graphs import Part
-from pruning.recovery.distilling import Distillation
-from pruning.recovery.judge import Judge
-from pruning.recovery.norms import rebase_batch_norms
-from pruning.recovery.taps import Tap
-from pruning.recovery.views import holds_images, mixed_views
+from pruning.recovery.training.distilling import Distillation
+from pruning.recovery.training.judge import Judge
+from pruning.recovery.training.norms import rebase_batch_norms
+from pruning.recovery.training.taps import Tap
+from pruning.recovery.training.views import holds_images, mixed_views
 from trainloop import (
     Batch,
     EpochBatches,

@@ -1,0 +1,1 @@
+"""Retraining a cut network, with the original as its teacher."""
