@@ -121,3 +121,15 @@ def test_a_far_deeper_cut_is_tried_only_if_the_margins_need_it(error, probes):
 def test_a_deep_cut_narrows_the_margin_of_a_mild_one():
     mild = quality(0.4, 0.8, 0.1)
     assert bound_of(mild, [quality(5, 1.6, 1.3)]) < 1 < bound_of(mild, [])
+
+
+def test_retraining_leaves_time_to_round_to_fewer_bits():
+    tried = (
+        Candidate(quality=quality(0, 0, 0), cost=8, exported=True),
+        Candidate(1, 8, 0, quality(0, 0.01, 0.01), 2, True, seconds=30),
+        Candidate(0.5, 8, 0, quality(3, 0.01, 3), 1, True, distances=(3, 3), seconds=100),
+        Candidate(1, 4, 0, quality(0, 0.01, 0.02), 1, True, seconds=90),
+    )
+    search = Search(1, "size", with_bounds(tried))
+    step = next_step(search, (4,), can_cut=True, left=500, longest=math.inf)
+    assert step.bits == 4 and 0 < step.seconds <= 500 - (100 - 30) - 90

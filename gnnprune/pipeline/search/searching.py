@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.search.promise import too_few_samples, with_bounds
-from gnnprune.pipeline.search.steps import Step, cut_bits, next_step
+from gnnprune.pipeline.search.steps import PLAIN_BITS, Step, cut_bits, next_step
 from gnnprune.pipeline.search.trials import Workshop
 from gnnprune.reports.search import FLOAT, Candidate, Search
 from gnnprune.results import Result
@@ -145,7 +145,8 @@ class Searcher:
 
     def _in_time(self, step: Step) -> Step:
         """The cut may have been slower than planned, and a resumed run has scored again."""
-        left = self.time_limit - self._spent - self.search.tried[1].seconds
+        uncut = (x for x in self.search.tried if x.kept == 1 and x.bits in (step.bits, PLAIN_BITS))
+        left = self.time_limit - self._spent - max(x.seconds for x in uncut)
         return replace(step, seconds=min(step.seconds, max(round(left, 3), 1e-3)))
 
     def _is_ready(self) -> bool:

@@ -89,8 +89,12 @@ class _Cuts:
         best = (search.best.cost or 0) / (_uncut_cost(search, base) or 1)
         self.mildest = min(_WORTHWHILE * best, _MILDEST_CUT)
         # What a candidate takes besides retraining.
-        with_files = [x.seconds for x in self.cuts if x.exported]
-        apart = self.cuts[-1].seconds + search.tried[1].seconds
+        # Fewer bits take longer to round than the first cut's did.
+        rounding = {x.bits: x.seconds for x in search.tried if x.kept == 1}
+        with_files = [
+            x.seconds + max(0, base.seconds - rounding[x.bits]) for x in self.cuts if x.exported
+        ]
+        apart = self.cuts[-1].seconds + max(search.tried[1].seconds, base.seconds)
         self.overhead = _SLOWER * (with_files[-1] if with_files else apart)
 
     def next(self, left: float, longest: float) -> Step | None:
