@@ -56,7 +56,9 @@ def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
     show("Pruned", small, time.perf_counter() - start)
 
     train, length = train.for_training(given.batch_size), {"epochs": given.epochs}
-    if given.images:
+    if given.time_limit:
+        length = {"time_limit": given.time_limit}
+    elif given.images:
         length = {"time_limit": given.images * seconds_per_sample(inputs.model, train)}
     start = time.perf_counter()
     small = gnnprune.retrain(small, train, **length)
@@ -73,6 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("--calibration", type=int, default=DEFAULT_CALIBRATION)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--images", type=int)
+    parser.add_argument("--time-limit", type=float)
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--no-labels", action="store_true")
     given = parser.parse_args()
