@@ -2,35 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gnn.network import GNNPrunningNet
-from graphs import (
-    BASIC_FEATURES,
-    FEATURES,
-    Data,
-    basic_features,
-    build_graph,
-    full_features,
-    per_cost,
-    standardise,
-)
+from gnn.views import VIEWS, FeatureSet
+from graphs import Data
 from pruning import Analysis
 from trainloop import InputError, device_of, read_tensors, reading, write_tensors
-
-FeatureSet = Literal["basic", "full"]
-_NAMES: dict[FeatureSet, tuple[str, ...]] = {"basic": BASIC_FEATURES, "full": FEATURES}
 
 
 @dataclass(frozen=True)
 class GNNScorer:
-    """With the full features, the network predicts a correction to the `residual` ranking.
+    """`features` names what the network reads and predicts: see `gnn.views`.
 
-    Without `edges` it sees each set alone, which shows what the graph adds.
+    Without `edges` it sees each node alone, which shows what the graph adds.
     """
 
     network: GNNPrunningNet
@@ -39,31 +26,24 @@ class GNNScorer:
 
     @classmethod
     def untrained(cls, features: FeatureSet = "full", *, edges: bool = True) -> "GNNScorer":
-        network = GNNPrunningNet(len(_NAMES[features]))
-        if features == "full":
-            # Training then starts from the `residual` ranking itself.
+        view = VIEWS[features]
+        network = GNNPrunningNet(len(view.names), view.width)
+        network.strength.fill_(view.strength)
+        if features != "basic":
+            # Training then starts from the prior's ranking itself.
             nn.init.zeros_(network.head.weight)
         return cls(network, features, edges)
 
     def graph(self, analysis: Analysis, price: Tensor) -> Data:
-        """The PyG graph that the network reads. The full features come with a `prior`."""
-        program, coupling = analysis.program, analysis.coupling
-        if self.features == "basic":
-            graph = build_graph(program, coupling, standardise(basic_features(program, coupling)))
-        else:
-            statistics = analysis.statistics
-            features = full_features(program, coupling, statistics, price)
-            graph = build_graph(program, coupling, features, statistics.neighbours)
-            hubs = graph.num_nodes - coupling.count
-            graph.prior = F.pad(per_cost(statistics.residual_fisher, price), (0, hubs))
+        """The PyG graph that the network reads."""
+        graph = VIEWS[self.features].graph(analysis, price)
         if not self.edges:
             graph.edge_index = graph.edge_index[:, :0]
         return graph.to(device_of(self.network))
 
     def logits(self, graph: Data) -> Tensor:
         """(S,): the logit of each channel set's keep-score."""
-        prior = getattr(graph, "prior", None)
-        return self.network.logits(graph.x, graph.edge_index, prior)[graph.is_channel]
+        return VIEWS[self.features].logits(self.network, graph)
 
     @torch.no_grad()
     def __call__(self, analysis: Analysis, price: Tensor) -> Tensor:
@@ -74,7 +54,7 @@ class GNNScorer:
             Path(path),
             "scorer",
             self.network.state_dict(),
-            features=_NAMES[self.features],
+            features=VIEWS[self.features].names,
             edges=self.edges,
             width=self.network.out_channels,
             layers=len(self.network.convolutions),
@@ -85,7 +65,7 @@ class GNNScorer:
         tensors, details = read_tensors(Path(path), "scorer")
         with reading(Path(path)):
             names = tuple(details["features"])
-            features = next((name for name, known in _NAMES.items() if known == names), None)
+            features = next((name for name, view in VIEWS.items() if view.names == names), None)
             if features is None:
                 raise InputError(f"{path} needs features that this release lacks.")
             with torch.device("meta"):

@@ -37,9 +37,13 @@ def train_scorer(
     steps: int,
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
-) -> None:
-    """Train in place. An epoch takes `steps` batches of each network's calibration sample."""
-    scorer.network.to(device_of(analyses[0].model)).strength.fill_(1)
+) -> float:
+    """Train in place. An epoch takes `steps` batches of each network's calibration sample.
+    Returns the strength at which the change was kept."""
+    scorer.network.to(device_of(analyses[0].model))
+    if scorer.features == "full":
+        scorer.network.strength.fill_(1)
+    start = {name: tensor.clone() for name, tensor in scorer.network.state_dict().items()}
     graphs = [scorer.graph(analysis, analysis.price("macs")) for analysis in analyses]
     losses = [ScorerLoss(analysis, recipe, schedule.epochs) for analysis in analyses]
 
@@ -57,5 +61,4 @@ def train_scorer(
         on_epoch=on_epoch,
         label="training the scorer",
     )
-    if scorer.features == "full":
-        choose_strength(scorer, graphs, analyses)
+    return 1.0 if scorer.features == "basic" else choose_strength(scorer, start, graphs, analyses)

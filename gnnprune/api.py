@@ -201,8 +201,9 @@ def prune(
     energy, residual branches may go, unless told to `keep_branches`.
     A `portable` cut is one that a `transformers` config states, for `save_pretrained`.
 
-    `scorer` is `gnn` (the bundled one), `residual`, `fisher`, `l2`, `random`, a scorer file or the
-    result of `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output
+    `scorer` is `gnn` (the bundled one, checked by a trial cut), `gnn-weights` (which reads no
+    samples), `residual`, `measured`, `fisher`, `l2`, `random`, a scorer file or the result of
+    `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output
     channels, and none loses more than `max_layer_ratio`: a fraction, or one for each regex.
     `loss(output, target)` replaces the distance in scoring.
     """
@@ -267,7 +268,7 @@ def train_scorer(
     progress: bool | None = None,
     **settings: Any,
 ) -> GNNScorer:
-    """Train a scorer for `prune` on a calibration sample. It serves every budget.
+    """Fine-tune the bundled scorer for `prune` on a calibration sample. It serves every budget.
 
     `settings` are `train.py`'s, such as `epochs=`, `opt=`, `lr=`, `use_temp=` and `use_steps=`.
     """

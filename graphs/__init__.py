@@ -12,12 +12,16 @@ from graphs.importance.features import (
     BASIC_FEATURES,
     FEATURES,
     basic_features,
+    floored_log,
     full_features,
     per_cost,
     relative_norms,
     standardise,
 )
+from graphs.importance.knots import KNOT_FEATURES, KNOTS, Knots, knot_features
 from graphs.importance.statistics import ChannelStatistics, measure_channels
+from graphs.importance.structure import LAYER_FEATURES
+from graphs.importance.weight_features import WEIGHT_FEATURES, weight_features
 from graphs.ir.branches import (
     BYPASS,
     Branch,
@@ -59,7 +63,7 @@ from graphs.ir.tracing.parts import (
     parts_inputs,
     task_of_parts,
 )
-from graphs.pyg.graph import build_graph
+from graphs.pyg.graph import build_graph, build_ported_graph
 from graphs.pyg.library import Data, SAGEConv
 from graphs.pyg.view import networkx_view
 from trainloop import explain
@@ -71,6 +75,9 @@ __all__ = [
     "CONVOLUTIONS",
     "COPIES",
     "FEATURES",
+    "KNOTS",
+    "KNOT_FEATURES",
+    "LAYER_FEATURES",
     "MATRIX_PRODUCTS",
     "NORMS",
     "OPSET",
@@ -82,12 +89,14 @@ __all__ = [
     "RESHAPES",
     "SOFTMAXES",
     "TRANSPOSED_CONVOLUTIONS",
+    "WEIGHT_FEATURES",
     "Branch",
     "ChannelStatistics",
     "Coupling",
     "Data",
     "Execution",
     "Hook",
+    "Knots",
     "NoRule",
     "NotCapturable",
     "Op",
@@ -107,6 +116,7 @@ __all__ = [
     "basic_features",
     "batch_norm_scale",
     "build_graph",
+    "build_ported_graph",
     "cacheable",
     "calls_of_parts",
     "capture",
@@ -121,10 +131,12 @@ __all__ = [
     "find_branches",
     "find_padding",
     "find_parts",
+    "floored_log",
     "following_sum",
     "full_features",
     "gate_hook",
     "is_residual",
+    "knot_features",
     "layer_of",
     "measure_channels",
     "micro_batches",
@@ -143,6 +155,7 @@ __all__ = [
     "substitute",
     "survivors",
     "task_of_parts",
+    "weight_features",
     "weight_layout",
     "with_padding",
     "without_branches",

@@ -12,6 +12,7 @@ from pruning.recovery.patches import input_rows, most_rows, random_places
 from pruning.recovery.refitting import refit
 from pruning.recovery.training.judge import Judge, Verdict
 from pruning.recovery.training.retraining import retrain, retraining_schedule, seconds_per_epoch
+from pruning.removal.branches import interior_sets
 from pruning.removal.layers import LayerRemoval, find_layer_removals
 from pruning.removal.protection import LayerRatios
 from pruning.removal.surgery import cut, replace_tensors
@@ -26,7 +27,7 @@ from pruning.search.budget_kinds import (
     ParameterBudget,
 )
 from pruning.search.choice import Choice, check_scores, choose, cut_to_limit, unreachable
-from pruning.search.cutting import LayerCut, PruningReport, prune_by
+from pruning.search.cutting import LayerCut, PruningReport, TrialCuts, prune_by
 from pruning.search.damage import with_measured_damage
 from pruning.search.instruments import Instruments
 from pruning.search.measured import energy_terms
@@ -61,6 +62,7 @@ __all__ = [
     "Scorer",
     "Shape",
     "Stub",
+    "TrialCuts",
     "UnreachableBudget",
     "Verdict",
     "WidthRules",
@@ -77,6 +79,7 @@ __all__ = [
     "find_layer_removals",
     "fingerprints",
     "input_rows",
+    "interior_sets",
     "most_rows",
     "prune_by",
     "prune_to",

@@ -20,7 +20,7 @@ LAYOUT = {
     ],
     "gnnprune.pipeline": ["search", "*"],
     "gnnprune.data": ["text", "*"],
-    "gnn": ["*"],
+    "gnn": ["corpus", "*"],
     "quant": ["*", "bits", "rounding", "network"],
     "pruning": ["search", "recovery", "removal", "*"],
     "pruning.recovery": ["training", "*"],
@@ -121,4 +121,4 @@ def test_a_users_file_that_hides_a_package_is_named(tmp_path):
 
 def test_the_demo_stays_under_ten_megabytes_and_the_scorer_under_one():
     assert bundled.DEMO_DATA.stat().st_size + bundled.DEMO_WEIGHTS.stat().st_size <= 10_000_000
-    assert bundled.SCORER.stat().st_size < 1_000_000
+    assert sum(x.stat().st_size for x in (bundled.SCORER, bundled.WEIGHTS_SCORER)) < 1_000_000

@@ -1,4 +1,4 @@
-"""The demo's data, trained weights and a scorer. `scripts/` rebuilds them; see `NOTICE.md`."""
+"""The demo's data, trained weights and scorers. `scripts/` rebuilds them; see `NOTICE.md`."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ DEMO_DATA = Path(__file__).with_name("fashion-mnist-sample.npz")
 DEMO_WEIGHTS = Path(__file__).with_name("wrn_40_2-fashion-mnist.safetensors")
 CIFAR10_WEIGHTS = Path(__file__).with_name("wrn_40_2-cifar10.safetensors")
 SCORER = Path(__file__).with_name("scorer.safetensors")
+WEIGHTS_SCORER = Path(__file__).with_name("weights-scorer.safetensors")
 
 _ON_FASHION_MNIST = (DEMO_WEIGHTS, "bundled, trained on all of Fashion-MNIST's training set")
 WEIGHTS = {

@@ -54,7 +54,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if earlier and "retrain_opt" not in stated and settings.budgets[0][0] == "prune":
         # A run of format 1 has free widths in its checkpoints.
         settings = replace(settings, align=settings.align or 1)
-    scorer = find_scorer(_scorer_name(settings))
+    scorer = find_scorer(_scorer_name(settings), is_default=settings.scorer.lower() == "gnn")
     hardware = find_hardware(settings.hardware)
     table = LatencyTable.read(settings.latency_table) if settings.latency_table else None
     if table and settings.latency_batch not in (1, table.batch):

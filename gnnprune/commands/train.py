@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from gnn import GNNScorer
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.commands.terminal import say
 from gnnprune.data import ImageBatches
 from gnnprune.pipeline.original import train_original
-from gnnprune.pipeline.scoring import fit_scorer, starting_scorer
+from gnnprune.pipeline.scoring import fit_scorer, forecast_of, starting_scorer
 from gnnprune.reports.curves import Curves
 from gnnprune.runs.folders import (
     ORIGINAL_FILE,
@@ -24,8 +25,10 @@ from gnnprune.settings import (
     TrainSettings,
     is_user_code,
 )
-from pruning import Analysis
-from trainloop import InputError, write_tensors
+from pruning import Analysis, TrialCuts
+from trainloop import InputError, track, write_tensors
+
+_REMOVED_PERCENTAGES, _TRIAL_SAMPLES = (20, 40, 60, 80), 128
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
@@ -109,8 +112,22 @@ def _train_scorer(
         figures = ", ".join(f"{name} {value:.4f}" for name, value in lines.items())
         say(f"epoch {epoch + 1}/{settings.epochs}: {figures}")
 
-    scorer = fit_scorer(analyses, settings, this.checkpoint("scorer"), report)
-    if scorer.features == "full":
-        strength = float(scorer.network.strength)
-        say(f"After refit, the GNN's correction to its prior does best at {strength:g}x.")
+    def tell(strength: float) -> None:
+        say(f"After refit, what training changed does best at {strength:g}x.")
+
+    scorer = fit_scorer(analyses, settings, this.checkpoint("scorer"), report, tell)
     scorer.save(this.folder / SCORER_FILE)
+    _show_damage(scorer, analyses[0], curves)
+
+
+def _show_damage(scorer: GNNScorer, analysis: Analysis, curves: Curves) -> None:
+    scores = scorer(analysis, analysis.price("macs"))
+    if forecast := forecast_of(scorer, analysis, scores, "macs"):
+        trial = TrialCuts.on(analysis, _TRIAL_SAMPLES)
+        for removed in track(_REMOVED_PERCENTAGES, "measuring damage"):
+            kept = 1 - removed / 100
+            lines = {
+                "predicted": forecast(kept),
+                "measured": trial.distance_by(scores, "macs", kept),
+            }
+            curves.add("Damage after refit", removed, lines)

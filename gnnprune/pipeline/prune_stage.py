@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
+from gnn import Forecast
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
-from gnnprune.pipeline.scoring import keep_scores
+from gnnprune.pipeline.scoring import OnTrial, after_trial, forecast_of, trial_depth
 from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results import Pruned
 from gnnprune.results.saved import Origin
@@ -62,7 +63,8 @@ class PruneStage:
     deployment: Deployment
     origin: Origin = field(default_factory=Origin)
     portable: bool = False
-    _planners: dict[str, Planner] = field(default_factory=dict, init=False)
+    _scores: dict[str, Tensor] = field(default_factory=dict, init=False)
+    _tried: dict[tuple[str, float], tuple[Tensor, str]] = field(default_factory=dict, init=False)
 
     def check(self, budget: Budget) -> None:
         """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
@@ -72,14 +74,18 @@ class PruneStage:
         cheapest = -self.analysis.cost(budget.kind).per_set.log1p()
         budget.check(Planner(self.analysis, cheapest, self.rules), self.deployment)
 
+    def scores(self, budget: Budget) -> Tensor:
+        """The scorer's own. Budgets that price the sets alike share them."""
+        if budget.priced_by not in self._scores:
+            price = self.analysis.price(budget.kind)
+            self._scores[budget.priced_by] = agreed(lambda: self.scorer(self.analysis, price))
+        return self._scores[budget.priced_by]
+
     def planner(self, budget: Budget) -> Planner:
-        """Budgets that price the sets alike share their scores."""
-        if budget.priced_by not in self._planners:
-            scores = agreed(
-                lambda: keep_scores(self.scorer, self.analysis, self.analysis.price(budget.kind))
-            )
-            self._planners[budget.priced_by] = Planner(self.analysis, scores, self.rules)
-        return self._planners[budget.priced_by]
+        return Planner(self.analysis, self._after_trial(budget)[0], self.rules)
+
+    def forecast(self, budget: Budget) -> Forecast | None:
+        return forecast_of(self.scorer, self.analysis, self.scores(budget), budget.priced_by)
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
         is_costly = budget.is_measured or self.portable
@@ -130,7 +136,7 @@ class PruneStage:
             budget,
             refit=refit and analysis.refits,
         )
-        config_changes = None
+        cut, config_changes = replace(cut, why_prior=self._why_prior(budget)), None
         if portable:
             model, cut, config_changes = portable.as_stock(model, cut)
         adopt_leaders_tensors(model)
@@ -148,6 +154,16 @@ class PruneStage:
             config_changes=config_changes,
             fitted=analysis.fitted,
         )
+
+    def _after_trial(self, budget: Budget) -> tuple[Tensor, str]:
+        scores, key = self.scores(budget), (budget.kind, trial_depth(budget))
+        if isinstance(self.scorer, OnTrial) and budget.kept_fraction < 1 and key not in self._tried:
+            self._tried[key] = agreed(lambda: after_trial(self.analysis, scores, budget))
+        return self._tried.get(key, (scores, ""))
+
+    def _why_prior(self, budget: Budget) -> str:
+        """A rank that is handed its choice has run no trial, and must not wait for one."""
+        return self._tried.get((budget.kind, trial_depth(budget)), (None, ""))[1]
 
     @cached_property
     def _portable(self) -> PortablePlanner:

@@ -85,6 +85,9 @@ class Sweep:
             self.tell(str(error))
             return BudgetRun(budget, None, error=str(error))
 
+        if pruned.cut.why_prior:
+            self.tell(f"{name}: {pruned.cut.why_prior}")
+
         def measure(stage: str, result: Measured) -> Measured:
             costs.append(self.measuring.costs(result.model))
             quality = self._quality(f"{name} {stage}", result.model)

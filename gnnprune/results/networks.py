@@ -146,6 +146,7 @@ class Pruned(Result):
             [
                 f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}"
                 + (f"\nTask: {self.task.name}" if self.task else "")
+                + (f"\n{cut.why_prior}" if cut.why_prior else "")
                 + (f"\n{self.retraining}" if self.retraining else ""),
                 align([["", "before", "after", "kept"], *totals]),
                 align([["layer", "before", "after", "refitted"], *layers]),

@@ -109,7 +109,8 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
     )
     scorer: str = option(
         "gnn",
-        "gnn (the run's, else the bundled one), bundled, residual, fisher, l2, random or a file",
+        "gnn (the run's, else the bundled one), bundled, gnn-weights, residual, measured, fisher, "
+        "l2, random or a file",
     )
     run: str | None = option(
         None,

@@ -38,11 +38,18 @@ class ScorerSettings(Checked):
     )
     gamma1: float = option(10.0, "the weight of the data term", NOT_NEGATIVE)
     gamma2: float = option(0.1, "the weight of the sparsity term", NOT_NEGATIVE)
-    features: Literal["full", "basic"] = option(
-        "full", "full, or basic: six numbers about each filter", one_of("full", "basic")
+    features: Literal["curves", "full", "basic"] | None = option(
+        None,
+        "curves: each family's damage; full: a correction for each channel; basic: six numbers "
+        "about each filter (default: those of --init, else curves)",
+        one_of("curves", "full", "basic"),
     )
     no_edges: bool = option(False, "remove the graph's edges, to see what they add")
-    init: str | None = option(None, "start from a scorer: bundled, or a file (default: a new one)")
+    init: str | None = option(
+        None,
+        "start from bundled, gnn-weights or a file (default: bundled for curves with edges, else "
+        "a new scorer)",
+    )
     gates: Literal["hard", "soft"] = option(
         "hard",
         "hard cuts at a sampled budget, soft multiplies by the scores",

@@ -82,6 +82,14 @@ class Coupling:
             families.setdefault(tuple(writers), []).append(member)
         return [torch.tensor(families[writers]) for writers in sorted(families)]
 
+    @cached_property
+    def family_of(self) -> Tensor:
+        """(S,): each set's place in `families`."""
+        numbers = torch.zeros(self.count, dtype=torch.long)
+        for number, sets in enumerate(self.families):
+            numbers[sets] = number
+        return numbers
+
     def pin(self, sets: Tensor, reason: str) -> "Coupling":
         """The coupling in which these sets (S,), given as a mask, are no longer prunable."""
         pins = [

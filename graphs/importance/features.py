@@ -23,7 +23,7 @@ def basic_features(program: Program, coupling: Coupling) -> Tensor:
     """(S, 6): `BASIC_FEATURES` of the filters that write each set, averaged over those filters."""
 
     def describe(site: Site) -> Tensor:
-        filters = _slices(program, site, written=True)
+        filters = slices(program, site, written=True)
         centred = filters - filters.mean(1, keepdim=True)
         second, third, fourth = (centred.pow(power).mean(1) for power in (2, 3, 4))
         is_layer = weight_layout(site.op, program) and site.op.args[2]
@@ -32,7 +32,7 @@ def basic_features(program: Program, coupling: Coupling) -> Tensor:
         elements = torch.full_like(second, filters.shape[1])
         return torch.stack([filters.mean(1), second.sqrt(), third, fourth, elements, bias])
 
-    return _mean_over(coupling.writers, coupling.count, describe).T
+    return mean_over(coupling.writers, coupling.count, describe).T
 
 
 def full_features(
@@ -41,7 +41,7 @@ def full_features(
     """(S, len(FEATURES)), on scales that mean the same in every network. `cost` is (S,)."""
 
     def over_writers(measure: Callable[[Site], Tensor]) -> Tensor:
-        return _mean_over(coupling.writers, coupling.count, measure)
+        return mean_over(coupling.writers, coupling.count, measure)
 
     def constant(site: Site, value: float) -> Tensor:
         return torch.full((len(site.sets),), float(value))
@@ -52,19 +52,27 @@ def full_features(
 
     mean, deviation, third, fourth, elements, bias = basic_features(program, coupling).T
     deviation = deviation.clamp_min(1e-8)
-    fisher = _log(statistics.fisher)
+    fisher = floored_log(statistics.fisher)
     writers = sum(collect(constant(s, 1), s.sets, coupling.count) for s in coupling.writers)
     filter_norm, reader_norm = relative_norms(program, coupling)
     columns = [
-        *(mean / deviation, _log(deviation), third / deviation**3, _log(fourth / deviation**4)),
-        *(_log(elements), bias, _log(filter_norm), _log(reader_norm)),
+        *(
+            mean / deviation,
+            floored_log(deviation),
+            third / deviation**3,
+            floored_log(fourth / deviation**4),
+        ),
+        *(floored_log(elements), bias, floored_log(filter_norm), floored_log(reader_norm)),
         statistics.mean / statistics.deviation.clamp_min(1e-8),
-        *(_log(statistics.deviation), statistics.active, statistics.redundancy),
-        *(fisher, _log(cost), per_cost(statistics.fisher, cost)),
+        *(floored_log(statistics.deviation), statistics.active, statistics.redundancy),
+        *(fisher, floored_log(cost), per_cost(statistics.fisher, cost)),
         fisher - over_writers(layer_fisher),
-        *(per_cost(statistics.residual_fisher, cost), _log(statistics.residual_fisher) - fisher),
-        _log(torch.as_tensor(writers)),
-        _log(over_writers(lambda site: constant(site, len(site.sets)))),
+        *(
+            per_cost(statistics.residual_fisher, cost),
+            floored_log(statistics.residual_fisher) - fisher,
+        ),
+        floored_log(torch.as_tensor(writers)),
+        floored_log(over_writers(lambda site: constant(site, len(site.sets)))),
         over_writers(lambda site: constant(site, program.position[site.op.name])),
     ]
     return standardise(torch.stack(columns, 1))
@@ -72,7 +80,7 @@ def full_features(
 
 def per_cost(information: Tensor, cost: Tensor) -> Tensor:
     """log(information / cost), shape (S,), centred on its median."""
-    ratio = _log(information) - _log(cost)
+    ratio = floored_log(information) - floored_log(cost)
     return ratio - ratio.median()
 
 
@@ -80,12 +88,12 @@ def relative_norms(program: Program, coupling: Coupling) -> tuple[Tensor, Tensor
     """The L2 norms (S,) of the weights that write and that read each set, over the layer's mean."""
 
     def relative(site: Site, written: bool) -> Tensor:
-        norms = _slices(program, site, written).norm(dim=1)
+        norms = slices(program, site, written).norm(dim=1)
         return norms / norms.mean().clamp_min(1e-12)
 
     return (
-        _mean_over(coupling.writers, coupling.count, lambda site: relative(site, True)),
-        _mean_over(coupling.readers, coupling.count, lambda site: relative(site, False)),
+        mean_over(coupling.writers, coupling.count, lambda site: relative(site, True)),
+        mean_over(coupling.readers, coupling.count, lambda site: relative(site, False)),
     )
 
 
@@ -96,12 +104,12 @@ def standardise(features: Tensor) -> Tensor:
     return ((features - mean) / (deviation + 1e-4 * mean.abs() + 1e-30)).clamp(-5, 5).float()
 
 
-def _log(values: Tensor) -> Tensor:
+def floored_log(values: Tensor) -> Tensor:
     """The floor keeps dead channels finite."""
     return (values + 1e-6 * values.mean() + 1e-30).log()
 
 
-def _slices(program: Program, site: Site, written: bool) -> Tensor:
+def slices(program: Program, site: Site, written: bool) -> Tensor:
     """(C, n): the weights that write, or that read, each of the site's C channels."""
     layout = weight_layout(site.op, program)
     weight = program.tensors.get(site.operand if written else site.op.args[1].name)
@@ -115,7 +123,7 @@ def _slices(program: Program, site: Site, written: bool) -> Tensor:
     return weight.cpu().flatten(1)
 
 
-def _mean_over(sites: Iterable[Site], count: int, measure: Callable[[Site], Tensor]) -> Tensor:
+def mean_over(sites: Iterable[Site], count: int, measure: Callable[[Site], Tensor]) -> Tensor:
     """Average a per-index measure (..., C) over all the indices of each set, to (..., S)."""
     total, indices = torch.zeros(count), torch.zeros(count)
     for site in sites:

@@ -1,5 +1,8 @@
 """The covariance of what a layer reads, and what of each channel the others cannot predict."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,13 +33,36 @@ class Moments:
 
     def unpredictable(self, activations: Tensor) -> Tensor:
         """The activations, less their best linear prediction from the more important sets."""
-        x = activations.movedim(self.site.axis, -1).nan_to_num(0, 0, 0)
+        return self._by_block(activations, _Block.residual)
+
+    def passing_on(self, activations: Tensor, zero: Tensor) -> Tensor:
+        """The activations, with the gradient that `zero` would have as a change of what is
+        `unpredictable`. Such a change also reaches the less important sets that it predicts."""
+        return _WithSecondGradient.apply(
+            activations, zero, lambda gradient: self._by_block(gradient, _Block.gather)
+        )
+
+    def _by_block(self, value: Tensor, change: Callable[["_Block", Tensor], Tensor]) -> Tensor:
+        x = value.movedim(self.site.axis, -1).nan_to_num(0, 0, 0)
         if len(self.blocks) == 1:
-            return self.blocks[0].residual(x).movedim(-1, self.site.axis)
+            return change(self.blocks[0], x).movedim(-1, self.site.axis)
         result = torch.empty_like(x)
         for block in self.blocks:
-            result[..., block.indices] = block.residual(x[..., block.indices])
+            result[..., block.indices] = change(block, x[..., block.indices])
         return result.movedim(-1, self.site.axis)
+
+
+class _WithSecondGradient(torch.autograd.Function):
+    """x + A 0, given A's transpose. It spares the product with zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, _: Tensor, transposed: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.transposed = transposed
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, ctx.transposed(gradient), None
 
 
 class _Block:
@@ -47,6 +73,7 @@ class _Block:
         self.sums, self.active = torch.zeros(len(sets)), torch.zeros(len(sets))
         self.matrix = torch.zeros(len(sets), len(sets))
         """Sums of products, until `summarise` puts the residual's linear map in their place."""
+        self.inverse = torch.empty(0)
 
     @property
     def _count(self) -> int:
@@ -63,12 +90,16 @@ class _Block:
         self.matrix = self.matrix.to(x.device)
         return (x - (self.sums / self._count).to(x.device)) @ self.matrix.T
 
+    def gather(self, gradient: Tensor) -> Tensor:
+        self.inverse = self.inverse.to(gradient.device)
+        return gradient @ self.inverse
+
     def summarise(self, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The block's n sets; their mean, deviation, active fraction and redundancy (4, n); and
         correlated pairs (2, E). `importance` (S,) orders the sets for `residual`."""
         mean = self.sums / self._count
         covariance = self.matrix / self._count - mean.outer(mean)
-        self.matrix = self._residual_map(covariance, importance)
+        self.matrix, self.inverse = self._residual_map(covariance, importance)
 
         sets = self.sets[self.sets != PINNED].unique()
         local = torch.where(self.sets == PINNED, PINNED, torch.searchsorted(sets, self.sets))
@@ -90,8 +121,9 @@ class _Block:
         ]
         return sets, torch.stack(values), pairs[:, strength > 0]
 
-    def _residual_map(self, covariance: Tensor, importance: Tensor) -> Tensor:
-        """With the sets in order of importance and covariance L L^T, this is blockdiag(L) L^-1.
+    def _residual_map(self, covariance: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+        """With the sets in order of importance and covariance L L^T, this is blockdiag(L) L^-1,
+        and its inverse.
 
         A set is predicted only from those before it. So of two copies, one keeps its worth.
         """
@@ -105,8 +137,11 @@ class _Block:
         lower, failed = torch.linalg.cholesky_ex(ordered)
         if failed:
             # Rounding swamped the variance, so the channels are constant: only the mean is taken.
-            return torch.eye(len(order))
-        same_set = self.sets[order, None] == self.sets[order]
-        mapping = torch.linalg.solve_triangular(lower, lower * same_set, upper=False, left=False)
+            return torch.eye(len(order)), torch.eye(len(order))
+        own = lower * (self.sets[order, None] == self.sets[order])
         back = order.argsort()
-        return mapping[back][:, back].float()
+        mapping, inverse = (
+            torch.linalg.solve_triangular(a, b, upper=False, left=False).float()[back][:, back]
+            for a, b in ((lower, own), (own, lower))
+        )
+        return mapping, inverse

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,10 @@ from trainloop import (
     user_loss,
 )
 
+# The gates of a set: on all of it, on its residual, and on its residual and what that predicts.
+_PLAIN, _RESIDUAL, _CHAINED = _GATES = (0, 1, 2)
+_SKETCH_ROWS = 256
+
 
 @dataclass(frozen=True)
 class ChannelStatistics:
@@ -39,6 +43,10 @@ class ChannelStatistics:
     the set which more important sets cannot predict, and so which refit cannot restore. Both
     are corrected for the luck of the sample, by `shrink`.
     `redundancy` is the strongest absolute correlation with another set.
+
+    `chained_fisher` is for a set that goes after the less important ones, and so can no longer
+    stand in for them. `joint_fisher` (3, S) is for one gate on a set and on all those of its family
+    with less `residual_fisher`, whose effects may add up or cancel: plain, residual and chained.
     """
 
     fisher: Tensor
@@ -48,6 +56,8 @@ class ChannelStatistics:
     active: Tensor
     redundancy: Tensor
     neighbours: Tensor
+    chained_fisher: Tensor = field(default_factory=lambda: torch.empty(0))
+    joint_fisher: Tensor = field(default_factory=lambda: torch.empty(3, 0))
 
 
 def measure_channels(
@@ -68,7 +78,7 @@ def measure_channels(
     task = task or task_of_output(run(program, sample[0]), sample[0].target)
     probe = _Probe(program, coupling, moments, loss, task, bfloat16)
     first_half = sample[: math.ceil(len(sample) / 2)]
-    first = probe.fisher(track(first_half, "measuring channels"), with_residuals=False)[0]
+    first = probe.fisher(track(first_half, "measuring channels"), with_residuals=False)[0][_PLAIN]
 
     totals = torch.zeros(5, coupling.count)
     pairs = [torch.empty(2, 0, dtype=torch.long)]
@@ -79,10 +89,15 @@ def measure_channels(
             pairs.append(neighbours)
     mean, deviation, active, redundancy = totals[:4] / totals[4].clamp_min(1)
 
-    again, residual = probe.fisher(track(sample, "measuring redundancy"), with_residuals=True)
-    fisher, residual = (shrink(f, coupling.families) for f in ((first + 2 * again) / 3, residual))
+    folds, sketch = probe.fisher(track(sample, "measuring redundancy"), with_residuals=True)
+    folds[_PLAIN] = (first + 2 * folds[_PLAIN]) / 3
+    fisher, residual, chained = (shrink(own, coupling.families) for own in folds)
+    joint = torch.zeros(len(_GATES), coupling.count)
+    for sets in coupling.families:
+        order = sets[residual[sets].argsort(stable=True)]
+        joint[:, order] = sketch[..., order].cumsum(2).square().sum(1)
     return ChannelStatistics(
-        fisher, residual, mean, deviation, active, redundancy, torch.cat(pairs, 1)
+        fisher, residual, mean, deviation, active, redundancy, torch.cat(pairs, 1), chained, joint
     )
 
 
@@ -108,24 +123,29 @@ class _Probe:
             if all(x.kind != "embedding" for x in program.users[op.args[1].name])
         }
 
-    def fisher(self, batches: Iterable[Batch], *, with_residuals: bool) -> Tensor:
-        """(2, FOLDS, S): plain and residual, in parts from disjoint samples that sum to the mean.
+    def fisher(self, batches: Iterable[Batch], *, with_residuals: bool) -> tuple[Tensor, Tensor]:
+        """(3, FOLDS, S): for each gate, parts from disjoint samples that sum to the mean. Then a
+        sketch (3, rows, S) of the gradients, whose Gram matrix estimates the whole Fisher matrix.
 
         Without residuals, this feeds the moments that give them.
         """
-        total, samples = torch.zeros(2, FOLDS, self.count), 0
+        total, sketch = (torch.zeros(len(_GATES), n, self.count) for n in (FOLDS, _SKETCH_ROWS))
+        samples, generator = 0, torch.Generator().manual_seed(0)
         for index, batch in enumerate(batches):
+            gradients = self._gradients(batch, with_residuals)
             # A gate that a batch shares lies in its first row, so that row's fold must rotate.
-            folds = (index + torch.arange(len(batch))) % FOLDS
-            total.index_add_(1, folds, self._gradients(batch, with_residuals).square())
+            rows = index + torch.arange(len(batch))
+            total.index_add_(1, rows % FOLDS, gradients.square())
+            signs = torch.randn(len(batch), 1, generator=generator).sign()
+            sketch.index_add_(1, (samples + rows) % _SKETCH_ROWS, gradients * signs)
             samples += len(batch)
         if not total.isfinite().all():
             raise InputError("The network gives NaN or infinity on the calibration data.")
-        return total / samples
+        return total / samples, sketch / math.sqrt(samples)
 
     @torch.enable_grad()
     def _gradients(self, batch: Batch, with_residuals: bool) -> Tensor:
-        """(2, N, S): each sample's gradients with respect to each set's two gates."""
+        """(3, N, S): each sample's gradients with respect to each set's gates."""
         gates: list[tuple[Site, Tensor, tuple[int, ...]]] = []
 
         def attach_gates(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -141,12 +161,14 @@ class _Probe:
                 x = operand_of(site, op, args)
                 gate = self._gate(site, x, batch)
                 placed.append((site, _for_each_row(gate, site, x)))
-                gates.append((site, gate, (0,) if op in self.restored else (0, 1)))
+                gates.append((site, gate, (_PLAIN,) if op in self.restored else _GATES))
             if op in self.restored and with_residuals:
-                shift = torch.zeros_like(gate, requires_grad=True)
-                gates.append((site, shift, (1,)))
+                shifts = [torch.zeros_like(gate, requires_grad=True) for _ in _GATES[1:]]
+                gates.extend([(site, shifts[0], (_RESIDUAL,)), (site, shifts[1], (_CHAINED,))])
+                alone, chained = (_for_each_row(shift, site, x) for shift in shifts)
                 residual = self.moments[op].unpredictable(args[0].detach())
-                args = (torch.addcmul(args[0], residual, _for_each_row(shift, site, x)), *args[1:])
+                shifted = torch.addcmul(args[0], residual, alone)
+                args = (self.moments[op].passing_on(shifted, residual * chained), *args[1:])
             elif op in self.moments and not with_residuals:
                 real = real_rows(
                     self.program, batch, site.operand, site.axis, args[0].movedim(site.axis, -1)
@@ -155,7 +177,7 @@ class _Probe:
             return run_gated(called, args, kwargs, placed)
 
         output = run(self.program, batch, attach_gates)
-        total = torch.zeros(2, len(batch), self.count)
+        total = torch.zeros(len(_GATES), len(batch), self.count)
         if not gates:
             return total
         if self.loss:
@@ -172,7 +194,8 @@ class _Probe:
             gradients = torch.autograd.grad(projection, leaves, materialize_grads=True)
         except RuntimeError as error:
             raise InputError(
-                f"The network has no gradient: {explain(error)}. The scorer 'l2' needs none."
+                f"The network has no gradient: {explain(error)}. The scorers 'gnn-weights' and "
+                "'l2' need none."
             ) from error
         for (site, _, kinds), gradient in zip(gates, gradients, strict=True):
             rows = collect(gradient.reshape(-1, len(site.sets)).cpu(), site.sets, self.count)

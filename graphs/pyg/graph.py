@@ -1,10 +1,12 @@
 """The PyTorch Geometric graph of a network."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from graphs.channels.coupling import PINNED, Coupling
-from graphs.ir.layers import weight_layout
+from graphs.importance.structure import layer_features, weighted_layers
 from graphs.ir.program import Program
 from graphs.pyg.library import Data, to_undirected
 
@@ -18,8 +20,7 @@ def build_graph(
     (2, E). A hub is joined to the hubs that feed it, and has the mean features of the sets that
     it writes. So the number of edges is linear in the number of channels.
     """
-    writing = {site.op.name for site in coupling.writers}
-    layers = [op for op in program.ops if op.name in writing or weight_layout(op, program)]
+    layers = weighted_layers(program, coupling)
     hubs = {op.name: coupling.count + index for index, op in enumerate(layers)}
     x = torch.cat([features, features.new_zeros(len(hubs), features.shape[1])])
     edges = [_data_flow(program, hubs)]
@@ -38,6 +39,37 @@ def build_graph(
         layers=[op.layer for op in layers],
         operators=[op.name for op in layers],
     )
+
+
+def build_ported_graph(
+    program: Program,
+    coupling: Coupling,
+    features: Tensor,
+    nodes_of: Callable[[Tensor], Tensor],
+    links: Tensor,
+) -> Data:
+    """Nodes 0 to N - 1 stand for channels, with `features` (N, F) and directed `links` (2, E).
+    Each layer then has an inlet, joined to the nodes that it reads, and an outlet, joined to those
+    that it writes and to its inlet. `nodes_of` gives the nodes of some sets.
+
+    A port has its nodes' mean features, and its layer's in columns that other kinds of node leave
+    at zero. So a mean over neighbours still tells a reader from a writer.
+    """
+    layers = weighted_layers(program, coupling)
+    inlets = {op.name: len(features) + index for index, op in enumerate(layers)}
+    described = layer_features(program, layers)
+    x = torch.block_diag(features, described, described)
+    flow, own = _data_flow(program, inlets), torch.arange(len(layers)) + len(features)
+    edges = [torch.stack([flow[0] + len(layers), flow[1]]), torch.stack([own, own + len(layers)])]
+    for sites, offset in ((coupling.readers, 0), (coupling.writers, len(layers))):
+        for site in (site for site in sites if site.is_prunable):
+            nodes = nodes_of(site.sets[site.sets != PINNED].unique())
+            port = inlets[site.op.name] + offset
+            x[port, : features.shape[1]] = features[nodes].mean(0)
+            edges.append(torch.stack([nodes, torch.full_like(nodes, port)]))
+    joined = to_undirected(torch.cat(edges, 1), num_nodes=len(x))
+    is_channel = torch.arange(len(x)) < len(features)
+    return Data(x=x, edge_index=torch.cat([joined, links], 1), is_channel=is_channel)
 
 
 def _data_flow(program: Program, hubs: dict[str, int]) -> Tensor:

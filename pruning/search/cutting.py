@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from graphs import Coupling, Pin, Site, spread, without_branches
+from graphs import Branch, Coupling, Pin, Program, Site, gate_hook, run, spread, without_branches
 from pruning.recovery import refitting
 from pruning.recovery.training.taps import Tap, find_taps
 from pruning.removal.branches import with_stubs
 from pruning.removal.surgery import cut
 from pruning.search.analysis import Analysis
 from pruning.search.budget import Budget
-from pruning.search.choice import Choice
-from trainloop import Batch, InputError, seeded
+from pruning.search.choice import Choice, cut_to_limit
+from trainloop import Batch, InputError, both_ends, seeded
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class PruningReport:
 
     `why_parts` is the reason, if only parts of the network could be captured. `stubs` are the
     layers of the residual branches that went, and `taps` are for retraining. `moved` gives the new
-    name of each layer of a stack that was numbered again, or "" for one that went.
+    name of each layer of a stack that was numbered again, or "" for one that went. `why_prior` is
+    the reason, if the default scorer gave way to `residual`.
     """
 
     budget: Budget
@@ -47,6 +50,7 @@ class PruningReport:
     stubs: tuple[str, ...] = ()
     taps: tuple[Tap, ...] = field(default=(), compare=False, repr=False)
     moved: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    why_prior: str = ""
 
 
 def prune_by(
@@ -66,24 +70,61 @@ def prune_by(
     while True:
         choice = choose(coupling)
         removals = [analysis.removals[add] for add in choice.branches]
-        program = without_branches(analysis.program, (x.branch for x in removals))
         # What lies inside a removed branch goes with its stubs, and needs no cutting.
         kept = torch.stack([choice.kept, *(x.interior for x in removals)]).any(0)
-        refitted: set[str] = set()
-        if refit and (removals or not kept.all()):
-            with seeded(analysis.seed):
-                program, refitted = refitting.refit(
-                    analysis.program,
-                    coupling,
-                    kept,
-                    sample or analysis.sample,
-                    program,
-                    shrinks_huge_tokens=analysis.task.shrinks_huge_tokens,
-                )
+        fitted = (sample or analysis.sample) if refit else ()
+        program, refitted = _refitted(analysis, kept, [x.branch for x in removals], fitted)
         model = with_stubs(cut(analysis.model, program, coupling, kept), removals)
         if (problem := analysis.verifier.mismatch(model, program, coupling, kept)) is None:
             return model, _describe(analysis, coupling, choice, budget, refitted)
         coupling = _without_faults(analysis, coupling, kept, problem)
+
+
+@dataclass(frozen=True)
+class TrialCuts:
+    """Cuts that are real but for the surgery: refitted on `fitted`, and measured on `judged`."""
+
+    analysis: Analysis
+    fitted: Sequence[Batch]
+    judged: Sequence[Batch]
+
+    @classmethod
+    def on(cls, analysis: Analysis, samples: int) -> "TrialCuts":
+        """With at most so many of the calibration samples for each purpose."""
+        fitted, judged = both_ends(analysis.sample, samples)
+        return cls(analysis, fitted if analysis.refits else (), judged)
+
+    @torch.no_grad()
+    def distance(self, kept: Tensor, branches: Sequence[Branch] = ()) -> float:
+        """The task's, with only the `kept` sets (S,), and without the `branches`."""
+        program = _refitted(self.analysis, kept, branches, self.fitted)[0]
+        gates = gate_hook(self.analysis.coupling, kept)
+        outputs = (run(program, batch, gates) for batch in self.judged)
+        return self.analysis.task.mean_distance(outputs, self._references, self.judged)
+
+    def distance_by(self, scores: Tensor, kind: str, kept: float) -> float:
+        """Where the lowest `scores` go, until this fraction of a `kind` of cost is `kept`."""
+        cost = self.analysis.cost(kind)
+        return self.distance(cut_to_limit(scores, self.analysis.coupling, cost, kept * cost.total))
+
+    @cached_property
+    def _references(self) -> list[Any]:
+        return [run(self.analysis.program, batch) for batch in self.judged]
+
+
+def _refitted(
+    analysis: Analysis, kept: Tensor, branches: Sequence[Branch], sample: Sequence[Batch]
+) -> tuple[Program, set[str]]:
+    program, shrinks = (
+        without_branches(analysis.program, branches),
+        analysis.task.shrinks_huge_tokens,
+    )
+    if not sample or (kept.all() and not branches):
+        return program, set()
+    with seeded(analysis.seed):
+        return refitting.refit(
+            analysis.program, analysis.coupling, kept, sample, program, shrinks_huge_tokens=shrinks
+        )
 
 
 def _describe(

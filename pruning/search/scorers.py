@@ -7,6 +7,7 @@ from torch import Tensor
 
 from graphs import per_cost, relative_norms
 from pruning.search.analysis import Analysis
+from pruning.search.damage import with_measured_damage
 
 Scorer = Callable[[Analysis, Tensor], Tensor]
 """Given each set's price (S,), returns its score (S,). The lowest scores go first."""
@@ -22,6 +23,11 @@ def residual(analysis: Analysis, price: Tensor) -> Tensor:
     return per_cost(analysis.statistics.residual_fisher, price)
 
 
+def measured(analysis: Analysis, price: Tensor) -> Tensor:
+    """`residual`, with each family's level set by cutting it."""
+    return with_measured_damage(analysis, residual(analysis, price), price)
+
+
 def l2(analysis: Analysis, price: Tensor) -> Tensor:
     """The norms of the weights that write and read a set, each relative to its layer."""
     written, read = relative_norms(analysis.program, analysis.coupling)
@@ -35,6 +41,7 @@ def random(analysis: Analysis, price: Tensor) -> Tensor:
 BASELINE_SCORERS: dict[str, Scorer] = {
     "fisher": fisher,
     "residual": residual,
+    "measured": measured,
     "l2": l2,
     "random": random,
 }

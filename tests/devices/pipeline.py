@@ -1,4 +1,4 @@
-"""The pipeline on the simulated device. `test_second_device.py` runs it in its own process."""
+"""The pipeline on a GPU or the simulated device. `test_second_device.py` gives it a process."""
 
 import sys
 from pathlib import Path
@@ -8,9 +8,15 @@ import torch
 
 import gnnprune
 from tests import tiny_transformers
-from tests.devices.simulated import DEVICE
 from tests.helpers import convnet, images, relative_error, run_onnx
 from trainloop import device_of
+
+if IS_SIMULATED := sys.argv[2] == "simulated":
+    from tests.devices.simulated import DEVICE
+else:
+    DEVICE = torch.device(sys.argv[2])
+    # ONNX Runtime on the CPU is the reference, and TF32 is a thousandth away from it.
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def check_the_device():
@@ -28,7 +34,8 @@ def check_a_convnet(folder):
     model.to(DEVICE)
     small = gnnprune.prune(model, data, max_macs=0.6)
     assert device_of(small.model) == DEVICE
-    assert relative_error(small.model(x.to(DEVICE)).cpu(), expected.model(x)) < 1e-3
+    if IS_SIMULATED:  # A GPU draws other random numbers.
+        assert relative_error(small.model(x.to(DEVICE)).cpu(), expected.model(x)) < 1e-3
     gnnprune.train_scorer(model, data, epochs=1, steps=2)
     gnnprune.retrain(small, data, lr=0.01)
     small = gnnprune.retrain(small, data)
@@ -72,7 +79,8 @@ def check_a_plain_tensor_attribute(folder):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    check_the_device()
+    if IS_SIMULATED:
+        check_the_device()
     check_a_convnet(Path(sys.argv[1]))
     check_a_transformer(Path(sys.argv[1]))
     check_a_plain_tensor_attribute(Path(sys.argv[1]))

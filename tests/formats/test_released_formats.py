@@ -7,7 +7,6 @@ import torch
 
 import gnnprune
 from gnn import GNNScorer
-from gnnprune.bundled import SCORER
 from gnnprune.parser import parse, switches_of
 from gnnprune.reports.record import Record
 from gnnprune.runs.config import read_config
@@ -68,7 +67,8 @@ def test_the_scorer_and_its_checkpoint_give_the_scores_that_they_gave(samples):
 
 def test_the_full_features_give_the_scores_that_they_gave():
     analysis = analysed(convnet())
-    assert_scores(GNNScorer.load(SCORER), analysis, BUNDLED_SCORES, 2e-3)
+    released = Path(__file__).with_name("released-scorer.safetensors")
+    assert_scores(GNNScorer.load(released), analysis, BUNDLED_SCORES, 2e-3)
 
 
 def test_results_and_sensitivities_open(samples):

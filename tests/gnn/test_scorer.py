@@ -23,7 +23,7 @@ def test_an_untrained_scorer_gives_the_residual_ranking():
     assert torch.equal(ours.argsort(), residual.argsort())
 
 
-@pytest.mark.parametrize("features", ["basic", "full"])
+@pytest.mark.parametrize("features", ["basic", "full", "curves", "weights"])
 def test_a_saved_scorer_gives_the_same_scores(features, tmp_path):
     scorer, analysis = GNNScorer.untrained(features), analysed(convnet())
     torch.nn.init.normal_(scorer.network.head.weight)

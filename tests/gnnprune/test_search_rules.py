@@ -133,3 +133,21 @@ def test_retraining_leaves_time_to_round_to_fewer_bits():
     search = Search(1, "size", with_bounds(tried))
     step = next_step(search, (4,), can_cut=True, left=500, longest=math.inf)
     assert step.bits == 4 and 0 < step.seconds <= 500 - (100 - 30) - 90
+
+
+@pytest.mark.parametrize("power", [1.2, 2.8])
+def test_the_second_cut_follows_the_scorers_curve(power):
+    def distance(kept):
+        return 3 * (1 / kept - 1) ** power
+
+    tried = [
+        Candidate(1, bits, quality=quality(0, 0, 0), cost=bits, exported=True) for bits in (32, 8)
+    ]
+    first = Candidate(0.5, 8, quality=quality(3, 0.01, 3), cost=4, distances=(3, 3), seconds=40)
+    search = Search(1, "latency", with_bounds((*tried, first)))
+    blind, led = (
+        next_step(search, (), can_cut=True, left=150, longest=0, forecast=x).kept
+        for x in (None, lambda kept: 7 * distance(kept))
+    )
+    assert distance(led) == pytest.approx(0.88, rel=0.02)
+    assert distance(blind) != pytest.approx(0.88, rel=0.2)

@@ -149,7 +149,7 @@ def test_the_projections_gradient_has_the_distances_curvature(name):
     ]
     rise = task.distance(output.double() + 1e-3 * direction, output.double(), batch) / 1e-6
     # For the sum over the samples, a second-order rise is half the curvature.
-    expected = rise if name == "outputs" else 2 * len(batch) * rise
+    expected = 2 * len(batch) * rise
     assert float(torch.stack(slopes).square().mean()) == pytest.approx(float(expected), rel=0.15)
 
 

@@ -64,8 +64,8 @@ class Task(ABC):
 
     @abstractmethod
     def projection(self, output: Any, batch: Batch) -> Tensor:
-        """The outputs along a random direction whose covariance is the Hessian of `distance`, up
-        to a constant. The square of its gradient estimates the Fisher information."""
+        """The outputs along a random direction whose covariance is the Hessian of `distance`,
+        summed over the samples. The square of its gradient estimates the Fisher information."""
 
     @abstractmethod
     def observe(self, output: Any, reference: Any, batch: Batch) -> Any:

@@ -118,7 +118,7 @@ class Outputs(Task):
             (x * torch.randn_like(x)).sum() / x.detach().norm().clamp_min(_TINY)
             for x in self._values(output, batch)
         ]
-        return torch.stack(terms).sum()
+        return math.sqrt(2 * len(batch)) * torch.stack(terms).sum()
 
     def observe(self, output: Any, reference: Any, batch: Batch) -> list[Tensor]:
         """For each output, (4, columns): the count, the reference's sum and sum of squares, and

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from energy import Bench, measure_table, onnx_stopwatch
+from gnn import Forecast
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.quality import quick_copy
@@ -47,6 +48,7 @@ class Workshop:
     rounding: QuantizationSettings
     checkpoint: Callable[[str], Path | None]
     stage: PruneStage | None = None
+    forecast: Forecast | None = field(default=None, init=False)
     _latest: _Cut | None = field(default=None, init=False)
 
     def score(self, base_file: Path, *, integer: bool) -> None:
@@ -57,7 +59,7 @@ class Workshop:
             whole = onnx_stopwatch(base_file, stage.analysis.signature.example.resized(bench.batch))
             table = measure_table(stage.analysis.program, bench, whole, integer)
             self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
-        stage.planner(self._budget(1.0))
+        self.forecast = stage.forecast(self._budget(1.0))
 
     def cut(self, step: Step, place: int) -> Choice:
         """The float network that the step starts from becomes the latest."""
