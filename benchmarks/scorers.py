@@ -1,7 +1,7 @@
 """What each scorer's cut costs: the KL divergence from the original on test samples, after refit.
 
-The figures are means over seeds, which draw the calibration samples. `gnn` is the default, which
-takes `residual`'s scores where its trial says so. Give a scorer's file to leave the trial out.
+The figures are means over seeds, which draw the calibration samples. `gnn` takes `residual`'s
+scores where its trial says so. Its file, and every other scorer, is measured without a trial.
 """
 
 import argparse
@@ -15,9 +15,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.pipeline.scoring import OnTrial, after_trial, find_scorer
+from gnnprune.pipeline.scoring import OnTrial, after_trial, contenders, find_scorer
 from gnnprune.settings import DEFAULT_CALIBRATION, Common
-from pruning import Budget, TrialCuts, cut_to_limit
+from pruning import BASELINE_SCORERS, Budget, TrialCuts, cut_to_limit
 
 
 def measure(given: argparse.Namespace, seed: int) -> Iterator[tuple[str, str, float]]:
@@ -34,14 +34,16 @@ def measure(given: argparse.Namespace, seed: int) -> Iterator[tuple[str, str, fl
     shared = time.process_time() - start
 
     for name in given.scorers:
-        scorer, start = find_scorer(name), time.process_time()
+        scorer, start = BASELINE_SCORERS.get(name) or find_scorer(name), time.process_time()
         scores = scorer(analysis, price)
         reads_samples = name != "l2" and getattr(scorer, "features", "") != "weights"
         yield name, "Seconds", time.process_time() - start + shared * reads_samples
         for budget in given.budgets:
             chosen, start = scores, time.process_time()
             if isinstance(scorer, OnTrial):
-                chosen = after_trial(analysis, scores, Budget("macs", budget))[0]
+                chosen = after_trial(
+                    analysis, contenders(scorer, analysis, price), Budget("macs", budget)
+                )[0]
                 yield name, "Seconds of a trial", time.process_time() - start
             kept = cut_to_limit(chosen, analysis.coupling, cost, budget * cost.total)
             if (key := kept.numpy().tobytes()) not in known:

@@ -99,7 +99,7 @@ def compress(
     higher_is_better: bool | None = None,
     latency_batch: int = 1,
     hardware: str | Path | HardwareModel | None = None,
-    scorer: str | Path | Scorer = "gnn",
+    scorer: str | Path | Scorer = "measured",
     keep: Sequence[str] = (),
     max_layer_ratio: LayerRatios = None,
     unpack: Unpack | None = None,
@@ -175,7 +175,7 @@ def prune(
     latency_table: str | Path | None = None,
     hardware: str | Path | HardwareModel | None = None,
     precisions: Sequence[int] = (),
-    scorer: str | Path | Scorer = "gnn",
+    scorer: str | Path | Scorer = "measured",
     refit: bool = True,
     keep: Sequence[str] = (),
     max_layer_ratio: LayerRatios = None,
@@ -201,10 +201,11 @@ def prune(
     energy, residual branches may go, unless told to `keep_branches`.
     A `portable` cut is one that a `transformers` config states, for `save_pretrained`.
 
-    `scorer` is `gnn` (the bundled one, checked by a trial cut), `gnn-weights` (which reads no
-    samples), `residual`, `measured`, `fisher`, `l2`, `random`, a scorer file or the result of
-    `train_scorer`. Layers whose whole name matches a regex in `keep` keep their output
-    channels, and none loses more than `max_layer_ratio`: a fraction, or one for each regex.
+    `scorer` is `measured`, `gnn` (the bundled one), `gnn-weights` (which reads no samples),
+    `residual`, `fisher`, `l2`, `random`, a scorer file or the result of `train_scorer`. The first
+    two give way to `residual` if it does better on a trial cut. Layers whose whole name matches a
+    regex in `keep` keep their output channels, and none loses more than `max_layer_ratio`: a
+    fraction, or one for each regex.
     `loss(output, target)` replaces the distance in scoring.
     """
     fractions = {"ratio": ratio, "max_macs": max_macs, "max_params": max_params}

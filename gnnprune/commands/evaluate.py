@@ -34,6 +34,8 @@ from pruning import Budget, UnreachableBudget, WidthRules
 from trainloop import InputError, agreed, alone, is_leader, led
 
 _REPORT_SHARE = 0.02
+# The names that stand for a training run's scorer, and what it is tried against.
+_PRIORS = {"auto": ("residual", "measured"), "gnn": ("residual",)}
 _DEMO_NOTE = """
 This was the demo, on a Fashion-MNIST sample. For CIFAR-10:
   python train.py --net WRN_40_2 --data cifar10
@@ -54,7 +56,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if earlier and "retrain_opt" not in stated and settings.budgets[0][0] == "prune":
         # A run of format 1 has free widths in its checkpoints.
         settings = replace(settings, align=settings.align or 1)
-    scorer = find_scorer(_scorer_name(settings), is_default=settings.scorer.lower() == "gnn")
+    scorer = find_scorer(_scorer_name(settings), priors=_PRIORS.get(settings.scorer.lower(), ()))
     hardware = find_hardware(settings.hardware)
     table = LatencyTable.read(settings.latency_table) if settings.latency_table else None
     if table and settings.latency_batch not in (1, table.batch):
@@ -160,9 +162,11 @@ def _report(folder: Path, record: Record, settings: EvaluateSettings) -> None:
 
 
 def _scorer_name(settings: EvaluateSettings) -> str:
-    if settings.scorer.lower() != "gnn":
+    if (name := settings.scorer.lower()) not in _PRIORS:
         return settings.scorer
-    return str(Path(settings.run) / SCORER_FILE) if settings.run else "bundled"
+    if settings.run:
+        return str(Path(settings.run) / SCORER_FILE)
+    return "bundled" if name == "gnn" else "measured"
 
 
 def _refusals(pruning: PruneStage, budgets: list[Budget]) -> dict[Budget, str]:

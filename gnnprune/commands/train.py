@@ -121,13 +121,12 @@ def _train_scorer(
 
 
 def _show_damage(scorer: GNNScorer, analysis: Analysis, curves: Curves) -> None:
-    scores = scorer(analysis, analysis.price("macs"))
-    if forecast := forecast_of(scorer, analysis, scores, "macs"):
+    if forecast := forecast_of(scorer, analysis, "macs"):
         trial = TrialCuts.on(analysis, _TRIAL_SAMPLES)
         for removed in track(_REMOVED_PERCENTAGES, "measuring damage"):
             kept = 1 - removed / 100
             lines = {
                 "predicted": forecast(kept),
-                "measured": trial.distance_by(scores, "macs", kept),
+                "measured": trial.distance_by(forecast.scores, "macs", kept),
             }
             curves.add("Damage after refit", removed, lines)

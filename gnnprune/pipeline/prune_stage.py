@@ -7,10 +7,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from gnn import Forecast
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
-from gnnprune.pipeline.scoring import OnTrial, after_trial, forecast_of, trial_depth
+from gnnprune.pipeline.scoring import after_trial, contenders, trial_depth
 from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results import Pruned
 from gnnprune.results.saved import Origin
@@ -63,8 +62,10 @@ class PruneStage:
     deployment: Deployment
     origin: Origin = field(default_factory=Origin)
     portable: bool = False
-    _scores: dict[str, Tensor] = field(default_factory=dict, init=False)
-    _tried: dict[tuple[str, float], tuple[Tensor, str]] = field(default_factory=dict, init=False)
+    _scores: dict[str, dict[str, Tensor]] = field(default_factory=dict, init=False)
+    _tried: dict[tuple[str, float | None], tuple[Tensor, str]] = field(
+        default_factory=dict, init=False
+    )
 
     def check(self, budget: Budget) -> None:
         """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
@@ -74,18 +75,16 @@ class PruneStage:
         cheapest = -self.analysis.cost(budget.kind).per_set.log1p()
         budget.check(Planner(self.analysis, cheapest, self.rules), self.deployment)
 
-    def scores(self, budget: Budget) -> Tensor:
-        """The scorer's own. Budgets that price the sets alike share them."""
-        if budget.priced_by not in self._scores:
-            price = self.analysis.price(budget.kind)
-            self._scores[budget.priced_by] = agreed(lambda: self.scorer(self.analysis, price))
-        return self._scores[budget.priced_by]
-
     def planner(self, budget: Budget) -> Planner:
-        return Planner(self.analysis, self._after_trial(budget)[0], self.rules)
-
-    def forecast(self, budget: Budget) -> Forecast | None:
-        return forecast_of(self.scorer, self.analysis, self.scores(budget), budget.priced_by)
+        """Budgets that price the sets alike share their scores, and those near in depth a trial."""
+        analysis, price, key = self.analysis, budget.priced_by, _trial_of(budget)
+        if price not in self._scores:
+            self._scores[price] = agreed(
+                lambda: contenders(self.scorer, analysis, analysis.price(budget.kind))
+            )
+        if key not in self._tried:
+            self._tried[key] = agreed(lambda: after_trial(analysis, self._scores[price], budget))
+        return Planner(analysis, self._tried[key][0], self.rules)
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
         is_costly = budget.is_measured or self.portable
@@ -136,7 +135,10 @@ class PruneStage:
             budget,
             refit=refit and analysis.refits,
         )
-        cut, config_changes = replace(cut, why_prior=self._why_prior(budget)), None
+        # A rank that is handed its choice has run no trial, and must not wait for one.
+        if tried := self._tried.get(_trial_of(budget)):
+            cut = replace(cut, why_prior=tried[1])
+        config_changes = None
         if portable:
             model, cut, config_changes = portable.as_stock(model, cut)
         adopt_leaders_tensors(model)
@@ -155,16 +157,6 @@ class PruneStage:
             fitted=analysis.fitted,
         )
 
-    def _after_trial(self, budget: Budget) -> tuple[Tensor, str]:
-        scores, key = self.scores(budget), (budget.kind, trial_depth(budget))
-        if isinstance(self.scorer, OnTrial) and budget.kept_fraction < 1 and key not in self._tried:
-            self._tried[key] = agreed(lambda: after_trial(self.analysis, scores, budget))
-        return self._tried.get(key, (scores, ""))
-
-    def _why_prior(self, budget: Budget) -> str:
-        """A rank that is handed its choice has run no trial, and must not wait for one."""
-        return self._tried.get((budget.kind, trial_depth(budget)), (None, ""))[1]
-
     @cached_property
     def _portable(self) -> PortablePlanner:
         return PortablePlanner.of(self.analysis, self.rules)
@@ -178,3 +170,7 @@ class PruneStage:
         if self.portable:
             return self._portable.choose(budget, planner.scores, coupling)
         return budget.choose(planner, coupling, self.deployment, self.analysis.refits)
+
+
+def _trial_of(budget: Budget) -> tuple[str, float | None]:
+    return budget.kind, trial_depth(budget) if budget.kept_fraction < 1 else None

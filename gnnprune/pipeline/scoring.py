@@ -1,10 +1,11 @@
-"""Finding a scorer by name, checking the default against its prior, and training a scorer."""
+"""Finding a scorer by name, checking it against its prior, and training a scorer."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 import gnn
@@ -20,12 +21,27 @@ _USUAL_KEPT = 0.5
 
 @dataclass(frozen=True)
 class OnTrial:
-    """A scorer of curves that gives way to `residual` where a real cut shows that ahead."""
+    """A scorer that gives way to its `priors`, from `BASELINE_SCORERS`, where a real cut shows one
+    of them ahead."""
 
-    scorer: gnn.GNNScorer
+    name: str
+    scorer: Scorer
+    priors: tuple[str, ...] = ("residual",)
 
     def __call__(self, analysis: Analysis, price: Tensor) -> Tensor:
         return self.scorer(analysis, price)
+
+
+def contenders(scorer: Scorer, analysis: Analysis, price: Tensor) -> dict[str, Tensor]:
+    """By name: the scorer's own scores, and then those of its priors that differ."""
+    if not isinstance(scorer, OnTrial):
+        return {"": scorer(analysis, price)}
+    found = {scorer.name: scorer(analysis, price)}
+    for name in scorer.priors:
+        scores = BASELINE_SCORERS[name](analysis, price)
+        if not any(torch.equal(scores, other) for other in found.values()):
+            found[name] = scores
+    return found
 
 
 def trial_depth(budget: Budget) -> float:
@@ -33,10 +49,14 @@ def trial_depth(budget: Budget) -> float:
     return _USUAL_KEPT if budget.is_measured else min(max(round(budget.kept_fraction, 1), 0.1), 0.9)
 
 
-def after_trial(analysis: Analysis, scores: Tensor, budget: Budget) -> tuple[Tensor, str]:
-    """The GNN's `scores`, or else the prior's and the reason for that."""
-    prior = BASELINE_SCORERS["residual"](analysis, analysis.price(budget.kind))
-    samples = sum(map(len, analysis.sample))
+def after_trial(
+    analysis: Analysis, scores: Mapping[str, Tensor], budget: Budget
+) -> tuple[Tensor, str]:
+    """The best of the `contenders`' scores, and the reason if they are not the first."""
+    first, *priors = scores
+    if not priors or budget.kept_fraction == 1:
+        return scores[first], ""
+    samples, best = sum(map(len, analysis.sample)), priors[0]
     obstacles = {
         "it follows your loss=": analysis.loss,
         "no trial cut is possible at a fixed batch size": analysis.program.fixed_batch,
@@ -45,29 +65,30 @@ def after_trial(analysis: Analysis, scores: Tensor, budget: Budget) -> tuple[Ten
     if not (reason := next((why for why, holds in obstacles.items() if holds), "")):
         trial = TrialCuts.on(analysis, min(_MOST_TRIED, samples // _TRIED_SHARE))
         kind = budget.priced_by if budget.is_measured else budget.kind
-        ours, priors = (trial.distance_by(x, kind, trial_depth(budget)) for x in (scores, prior))
-        if ours <= priors:
-            return scores, ""
-        reason = f"it left a distance of {priors:.3g} on a trial cut, and the GNN {ours:.3g}"
-    return prior, f"The scores are `residual`'s, since {reason}."
+        left = {name: trial.distance_by(x, kind, trial_depth(budget)) for name, x in scores.items()}
+        best = min(left, key=left.__getitem__)
+        reason = f"it left a distance of {left[best]:.3g} on a trial cut, against {left[first]:.3g}"
+    return scores[best], "" if best == first else f"The scores are `{best}`'s, since {reason}."
 
 
-def forecast_of(
-    scorer: Scorer, analysis: Analysis, scores: Tensor, kind: str
-) -> gnn.Forecast | None:
-    """None unless the scorer predicts curves of damage."""
-    network = _unwrapped(scorer)
-    has_curves = isinstance(network, gnn.GNNScorer) and network.features == "curves"
-    return gnn.Forecast(analysis, scores, kind) if has_curves else None
+def forecast_of(scorer: Scorer, analysis: Analysis, kind: str) -> gnn.Forecast | None:
+    """By the scorer's own curves. For `measured`, by the bundled ones, which cost no more."""
+    if (network := _unwrapped(scorer)) is BASELINE_SCORERS["measured"]:
+        network = gnn.GNNScorer.load(bundled.SCORER)
+    if not (isinstance(network, gnn.GNNScorer) and network.features == "curves"):
+        return None
+    return gnn.Forecast(analysis, network(analysis, analysis.price(kind)), kind)
 
 
-def find_scorer(scorer: str | Path | Scorer, *, is_default: bool = False) -> Scorer:
-    """The default is `OnTrial`. A file or a function is used as it is, unless it `is_default`."""
+def find_scorer(scorer: str | Path | Scorer, *, priors: tuple[str, ...] = ()) -> Scorer:
+    """`measured` and the bundled curves are `OnTrial`. A file is too, if it is given `priors` and
+    corrects `residual`. A function is used as it is."""
     if callable(scorer):
         return scorer
     name = str(scorer).lower()
     if name in BASELINE_SCORERS:
-        return BASELINE_SCORERS[name]
+        baseline = BASELINE_SCORERS[name]
+        return OnTrial(name, baseline) if name == "measured" else baseline
     if name not in _BUNDLED and not Path(scorer).is_file():
         names = [*_BUNDLED, *BASELINE_SCORERS]
         hint = did_you_mean(name, names)
@@ -75,8 +96,10 @@ def find_scorer(scorer: str | Path | Scorer, *, is_default: bool = False) -> Sco
             f"The scorer '{scorer}' is not a file, nor one of {', '.join(names)}.{hint}"
         )
     found = gnn.GNNScorer.load(_BUNDLED.get(name, scorer))
-    is_tried = found.features == "curves" and (is_default or name in _BUNDLED)
-    return OnTrial(found) if is_tried else found
+    priors = ("residual",) if name in _BUNDLED else priors
+    return (
+        OnTrial("gnn", found, priors) if priors and found.features in ("curves", "full") else found
+    )
 
 
 def _unwrapped(scorer: Scorer) -> Scorer:

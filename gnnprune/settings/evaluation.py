@@ -108,9 +108,9 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
         metavar="FRACTION",
     )
     scorer: str = option(
-        "gnn",
-        "gnn (the run's, else the bundled one), bundled, gnn-weights, residual, measured, fisher, "
-        "l2, random or a file",
+        "auto",
+        "auto (the run's, else measured), gnn (the run's, else bundled), measured, bundled, "
+        "gnn-weights, residual, fisher, l2, random or a file",
     )
     run: str | None = option(
         None,

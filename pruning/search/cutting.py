@@ -36,7 +36,7 @@ class PruningReport:
     `why_parts` is the reason, if only parts of the network could be captured. `stubs` are the
     layers of the residual branches that went, and `taps` are for retraining. `moved` gives the new
     name of each layer of a stack that was numbered again, or "" for one that went. `why_prior` is
-    the reason, if the default scorer gave way to `residual`.
+    the reason, if the scorer gave way to a closed form.
     """
 
     budget: Budget

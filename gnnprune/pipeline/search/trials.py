@@ -15,6 +15,7 @@ from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.quality import quick_copy
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
+from gnnprune.pipeline.scoring import forecast_of
 from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.steps import PLAIN_BITS, Step
 from gnnprune.reports.search import FLOAT, Candidate
@@ -59,7 +60,8 @@ class Workshop:
             whole = onnx_stopwatch(base_file, stage.analysis.signature.example.resized(bench.batch))
             table = measure_table(stage.analysis.program, bench, whole, integer)
             self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
-        self.forecast = stage.forecast(self._budget(1.0))
+        stage.planner(whole := self._budget(1.0))
+        self.forecast = forecast_of(stage.scorer, stage.analysis, whole.priced_by)
 
     def cut(self, step: Step, place: int) -> Choice:
         """The float network that the step starts from becomes the latest."""
