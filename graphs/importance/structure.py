@@ -36,7 +36,7 @@ def layer_features(program: Program, layers: Sequence[Op]) -> Tensor:
                 for value in (program.examples[op.name], op.args[0])
             )
             widening = max(-2, min(2, math.log(outputs / inputs)))
-        following, name = [], op.name
+        following, name = list[str](), op.name
         while len(following) < 3 and (user := program.only_user(name)):
             if weight_layout(user, program):
                 break

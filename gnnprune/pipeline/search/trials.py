@@ -60,8 +60,8 @@ class Workshop:
             whole = onnx_stopwatch(base_file, stage.analysis.signature.example.resized(bench.batch))
             table = measure_table(stage.analysis.program, bench, whole, integer)
             self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
-        stage.planner(whole := self._budget(1.0))
-        self.forecast = forecast_of(stage.scorer, stage.analysis, whole.priced_by)
+        stage.planner(uncut := self._budget(1.0))
+        self.forecast = forecast_of(stage.scorer, stage.analysis, uncut.priced_by)
 
     def cut(self, step: Step, place: int) -> Choice:
         """The float network that the step starts from becomes the latest."""
