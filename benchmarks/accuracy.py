@@ -69,7 +69,9 @@ class Trial:
         scorer = (
             find_scorer(method)
             if method in READY
-            else fit_scorer([self.analysis], ScorerSettings(**TRAINED[method]))
+            else fit_scorer(
+                [self.analysis], ScorerSettings(**{"features": "full"} | TRAINED[method])
+            )
         )
         return scorer(self.analysis, self.analysis.price("macs"))
 
