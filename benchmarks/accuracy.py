@@ -42,6 +42,7 @@ from peer import CRITERIA, output_layers, prune_in_steps
 
 PEER = "Torch-Pruning"
 READY = ("fisher", "residual", "bundled")
+_FULL = ScorerSettings(features="full")
 TRAINED: dict[str, dict[str, Any]] = {
     "gnn": {},
     "gnn-no-edges": {"no_edges": True},
@@ -69,9 +70,7 @@ class Trial:
         scorer = (
             find_scorer(method)
             if method in READY
-            else fit_scorer(
-                [self.analysis], ScorerSettings(**{"features": "full"} | TRAINED[method])
-            )
+            else fit_scorer([self.analysis], replace(_FULL, **TRAINED[method]))
         )
         return scorer(self.analysis, self.analysis.price("macs"))
 
