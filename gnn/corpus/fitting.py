@@ -119,9 +119,9 @@ class RankingExample:
 Example = TypeVar("Example", CurveExample, RankingExample)
 
 
-def fitted_scorer(examples: Sequence[Example], *, edges: bool = True, seed: int = 0) -> GNNScorer:
+def fitted_scorer(examples: Sequence[Example], *, edges: bool = True) -> GNNScorer:
     features: FeatureSet = "curves" if isinstance(examples[0], CurveExample) else "weights"
-    with seeded(seed):
+    with seeded(0):
         scorer, recipe = GNNScorer.untrained(features, edges=edges), _RECIPES[features]
 
     def objective(batch: Batch, _: Step) -> dict[str, Tensor]:
@@ -134,7 +134,7 @@ def fitted_scorer(examples: Sequence[Example], *, edges: bool = True, seed: int 
         return {"loss": replace(example, graph=graph).loss(scorer) + recipe.decay * size}
 
     schedule = Schedule(recipe.epochs, 3e-3, "adam", largest_gradient=1.0)
-    fit(scorer.network, objective, _Shuffled(len(examples)), schedule, seed=seed)
+    fit(scorer.network, objective, _Shuffled(len(examples)), schedule)
     return scorer
 
 

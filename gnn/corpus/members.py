@@ -69,10 +69,10 @@ class Corpus:
     def tiny(self, network: TinyNetwork) -> Member:
         return Member(network.name, lambda: self.analyse(network))
 
-    def analyse(self, network: TinyNetwork, samples: int = _SCORED, seed: int = 0) -> Analysis:
-        sample = self.sources.read(network.problem).batches(samples, _BATCH_SIZE, seed)
+    def analyse(self, network: TinyNetwork, samples: int = _SCORED) -> Analysis:
+        sample = self.sources.read(network.problem).batches(samples, _BATCH_SIZE)
         model, task = self._trained(network), TASKS.get(network.problem, "classification")
-        return analyse(model.to(self.device), sample, task=task, seed=seed)
+        return analyse(model.to(self.device), sample, task=task)
 
     def measure(self, members: Sequence[Member]) -> Iterator[Member]:
         """Yields those that this process measured. It passes over any that another is at."""

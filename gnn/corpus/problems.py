@@ -32,9 +32,9 @@ class Samples:
     inputs: Tensor
     labels: Tensor
 
-    def batches(self, count: int, size: int, seed: int) -> list[Batch]:
+    def batches(self, count: int, size: int) -> list[Batch]:
         """`count` samples at random, without their labels."""
-        with seeded(seed):
+        with seeded(0):
             rows = torch.randperm(len(self.inputs))[:count]
         return [self.call(self.inputs[own]) for own in rows.split(size)]
 

@@ -77,7 +77,7 @@ class PruneStage:
 
     def planner(self, budget: Budget) -> Planner:
         """Budgets that price the sets alike share their scores, and those near in depth a trial."""
-        analysis, price, key = self.analysis, budget.priced_by, _trial_of(budget)
+        analysis, price, key = self.analysis, budget.priced_by, (budget.kind, trial_depth(budget))
         if price not in self._scores:
             self._scores[price] = agreed(
                 lambda: contenders(self.scorer, analysis, analysis.price(budget.kind))
@@ -136,7 +136,7 @@ class PruneStage:
             refit=refit and analysis.refits,
         )
         # A rank that is handed its choice has run no trial, and must not wait for one.
-        if tried := self._tried.get(_trial_of(budget)):
+        if tried := self._tried.get((budget.kind, trial_depth(budget))):
             cut = replace(cut, why_prior=tried[1])
         config_changes = None
         if portable:
@@ -170,7 +170,3 @@ class PruneStage:
         if self.portable:
             return self._portable.choose(budget, planner.scores, coupling)
         return budget.choose(planner, coupling, self.deployment, self.analysis.refits)
-
-
-def _trial_of(budget: Budget) -> tuple[str, float | None]:
-    return budget.kind, trial_depth(budget) if budget.kept_fraction < 1 else None

@@ -44,8 +44,10 @@ def contenders(scorer: Scorer, analysis: Analysis, price: Tensor) -> dict[str, T
     return found
 
 
-def trial_depth(budget: Budget) -> float:
-    """The fraction that its trial keeps. Budgets that are near each other share one."""
+def trial_depth(budget: Budget) -> float | None:
+    """The fraction that its trial keeps, or None if nothing is cut. Near budgets share one."""
+    if budget.kept_fraction == 1:
+        return None
     return _USUAL_KEPT if budget.is_measured else min(max(round(budget.kept_fraction, 1), 0.1), 0.9)
 
 
@@ -54,7 +56,7 @@ def after_trial(
 ) -> tuple[Tensor, str]:
     """The best of the `contenders`' scores, and the reason if they are not the first."""
     first, *priors = scores
-    if not priors or budget.kept_fraction == 1:
+    if not priors or (kept := trial_depth(budget)) is None:
         return scores[first], ""
     samples, best = sum(map(len, analysis.sample)), priors[0]
     obstacles = {
@@ -65,7 +67,7 @@ def after_trial(
     if not (reason := next((why for why, holds in obstacles.items() if holds), "")):
         trial = TrialCuts.on(analysis, min(_MOST_TRIED, samples // _TRIED_SHARE))
         kind = budget.priced_by if budget.is_measured else budget.kind
-        left = {name: trial.distance_by(x, kind, trial_depth(budget)) for name, x in scores.items()}
+        left = {name: trial.distance_by(x, kind, kept) for name, x in scores.items()}
         best = min(left, key=left.__getitem__)
         reason = f"it left a distance of {left[best]:.3g} on a trial cut, against {left[first]:.3g}"
     return scores[best], "" if best == first else f"The scores are `{best}`'s, since {reason}."

@@ -104,9 +104,13 @@ def standardise(features: Tensor) -> Tensor:
     return ((features - mean) / (deviation + 1e-4 * mean.abs() + 1e-30)).clamp(-5, 5).float()
 
 
+def floored(values: Tensor) -> Tensor:
+    """A little above zero, which keeps dead channels' logarithms and ratios finite."""
+    return values + 1e-6 * values.mean() + 1e-30
+
+
 def floored_log(values: Tensor) -> Tensor:
-    """The floor keeps dead channels finite."""
-    return (values + 1e-6 * values.mean() + 1e-30).log()
+    return floored(values).log()
 
 
 def slices(program: Program, site: Site, written: bool) -> Tensor:

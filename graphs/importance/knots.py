@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graphs.channels.coupling import Coupling
-from graphs.importance.features import floored_log
+from graphs.importance.features import floored
 from graphs.importance.statistics import ChannelStatistics
 from graphs.importance.structure import PLACE_FEATURES, place_features
 from graphs.ir.program import Program
@@ -34,7 +34,7 @@ class Knots:
 
     @classmethod
     def of(cls, coupling: Coupling, statistics: ChannelStatistics) -> "Knots":
-        worth = floored_log(statistics.residual_fisher).exp()
+        worth = floored(statistics.residual_fisher)
         width = max(map(len, coupling.families))
         order = torch.full((len(coupling.families), width), coupling.count)
         place = torch.zeros(coupling.count)
@@ -52,10 +52,7 @@ def knot_features(
     which mean the same for any task and size."""
     places, rows = place_features(program, coupling), []
     shares = (torch.arange(KNOTS) + 0.5) / KNOTS
-    plain, chained = (
-        floored_log(statistics.fisher).exp(),
-        floored_log(statistics.chained_fisher).exp(),
-    )
+    plain, chained = floored(statistics.fisher), floored(statistics.chained_fisher)
     shifts = statistics.mean / statistics.deviation.clamp_min(1e-8)
     for sets in (order[order < coupling.count] for order in knots.order):
         ends = (shares * len(sets)).long()

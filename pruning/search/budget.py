@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from energy import mac_terms, samples_in
-from graphs import Coupling, Op, Program, spread
+from graphs import Coupling, Op, Program, floored, spread
 from pruning.search.instruments import Instruments
 from trainloop import Batch, InputError
 
@@ -92,8 +92,7 @@ class Budget:
 
     def worth(self, per_price: Tensor, analysis: "Analysis") -> Tensor:
         """(S,): what each set is worth, from that per unit of its price."""
-        price = analysis.price(self.kind)
-        return per_price * (price + 1e-6 * price.mean() + 1e-30)
+        return per_price * floored(analysis.price(self.kind))
 
     def choose(
         self, planner: "Planner", coupling: Coupling, instruments: Instruments, refit: bool

@@ -25,6 +25,7 @@ from graphs import (
     Execution,
     Op,
     Site,
+    floored,
     gate_hook,
     real_rows,
     run,
@@ -63,7 +64,7 @@ def with_measured_damage(analysis: Analysis, scores: Tensor, price: Tensor) -> T
     """From scores (S,) that estimate log(loss / price) to ones that follow the measured loss."""
     if not _is_measurable(analysis):
         return scores
-    worth = worth_per_price(scores) * (price + 1e-6 * price.mean() + 1e-30)
+    worth = worth_per_price(scores) * floored(price)
     removable = ~survivors(scores, analysis.coupling)
     orders = [sets[worth[sets].argsort(stable=True)] for sets in analysis.coupling.families]
     sums = [worth[order].cumsum(0) for order in orders]
