@@ -49,7 +49,13 @@ from graphs.ir.kinds import (
 from graphs.ir.layers import WeightLayout, batch_norm_scale, weight_layout
 from graphs.ir.memory import PausedRuns, cacheable, micro_batches, pausable
 from graphs.ir.module import ProgramModule
-from graphs.ir.padding import find_padding, real_positions, real_rows, with_padding
+from graphs.ir.padding import (
+    find_padding,
+    holds_flattened_samples,
+    real_positions,
+    real_rows,
+    with_padding,
+)
 from graphs.ir.program import Op, Part, Program, Ref, substitute
 from graphs.ir.runner import Execution, Hook, Override, run
 from graphs.ir.signature import Signature
@@ -137,6 +143,7 @@ __all__ = [
     "following_sum",
     "full_features",
     "gate_hook",
+    "holds_flattened_samples",
     "is_residual",
     "knot_features",
     "layer_of",

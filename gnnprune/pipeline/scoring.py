@@ -15,7 +15,7 @@ from pruning import BASELINE_SCORERS, Analysis, Budget, Scorer, TrialCuts
 from trainloop import EpochObserver, InputError, Schedule, seeded
 
 _BUNDLED = {"gnn": bundled.SCORER, "bundled": bundled.SCORER, "gnn-weights": bundled.WEIGHTS_SCORER}
-_FEWEST_TRIED, _MOST_TRIED, _TRIED_SHARE = 16, 256, 4
+_FEWEST_TRIED, _MOST_TRIED, _TRIED_SHARE = 16, 128, 4
 _USUAL_KEPT = 0.5
 
 

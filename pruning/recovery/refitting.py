@@ -1,9 +1,8 @@
 """Refit: a least-squares correction of each reader towards the original network."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +24,7 @@ from graphs import (
     spread,
 )
 from pruning.recovery.held_out import is_held_out
+from pruning.recovery.inherited import inherited_shares
 from pruning.recovery.patches import input_rows, masked_columns, most_rows, random_places
 from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.weights import LayerWeight
@@ -68,14 +68,23 @@ def refit(
     gates = gate_hook(coupling, kept)
     sample = pausable(program, sample)
     fitted, changed = shortened or program, set()
-    readers = [site for site in coupling.readers if site.op.name in fitted.position]
+    shares = inherited_shares(program, fitted)
+    readers = [
+        site
+        for site in coupling.readers
+        if site.op.name in fitted.position
+        and (shares.get(site.op.name, 1) or not spread(kept, site.sets, True).all())
+    ]
     positions = [program.position[site.op.name] for site in readers]
     with PausedRuns(program, sample) as originals, PausedRuns(program, sample) as cuts:
         for site in track(readers, "refitting"):
             if (weight := LayerWeight.of(site.op, program)) is None:
                 continue
             position = program.position[site.op.name]
-            problem = _Problem(site, weight, coupling, kept, program, fitted, shrinks_huge_tokens)
+            share = shares.get(site.op.name, 1)
+            problem = _Problem(
+                site, weight, coupling, kept, program, fitted, shrinks_huge_tokens, share
+            )
             following = next((p for p in positions if p > position), len(program.ops))
             for index, batch in enumerate(sample):
                 original = originals[index].advance(program, position)
@@ -127,24 +136,15 @@ def _shrunk_to(sizes: Tensor, largest: Tensor) -> Tensor:
     return torch.where((sizes > largest) & (largest > 0), largest / sizes, 1)[:, None]
 
 
-def _shrink_stray_rows(wanted: Tensor, actual: Tensor, uncut: Callable[[], Tensor]) -> Tensor:
+def _shrink_stray_rows(wanted: Tensor, actual: Tensor, uncut: Tensor) -> Tensor:
     """Factors (n, 1) that bring each row's error down to the size of a typical row.
 
     A vision transformer makes a few tokens fifty times larger than the rest, and after a cut it
     picks others. No linear map mends that, but it would rule a least-squares fit. An error that
     goes when this layer reads all of its inputs, as in `uncut`, can be mended and keeps its weight.
     """
-    typical, errors = wanted.norm(dim=1).median(), (wanted - actual).norm(dim=1)
-    if errors.max() > typical:
-        errors = errors.minimum((wanted - uncut()).norm(dim=1))
-    return _shrunk_to(errors, typical)
-
-
-def _sparing(spared: Op, gates: Override) -> Override:
-    def override(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return op.target(*args, **kwargs) if op.name == spared.name else gates(op, args, kwargs)
-
-    return override
+    errors = (wanted - actual).norm(dim=1).minimum((wanted - uncut).norm(dim=1))
+    return _shrunk_to(errors, wanted.norm(dim=1).median())
 
 
 def _zeroes_negatives(op: Op) -> bool:
@@ -152,7 +152,10 @@ def _zeroes_negatives(op: Op) -> bool:
 
 
 class _Problem:
-    """One reader's regression: its kept inputs against the error at its aim."""
+    """One reader's regression: its kept inputs against the error at its aim.
+
+    That is the part which its own lost inputs cause, and a `share` of the rest.
+    """
 
     def __init__(
         self,
@@ -163,8 +166,9 @@ class _Problem:
         original: Program,
         fitted: Program,
         shrinks_huge_tokens: bool,
+        share: float,
     ) -> None:
-        self.shrinks_huge_tokens = shrinks_huge_tokens
+        self.shrinks_huge_tokens, self.share = shrinks_huge_tokens, share
         self.site, self.weight, self.original = site, weight, original
         self.coupling, self.kept, self.aim = coupling, kept, _find_aim(site, original)
         self.wanted = _past_removed_branches(self.aim.op.name, fitted)
@@ -204,26 +208,25 @@ class _Problem:
         places = random_places(wanted.shape[:-1], max(1, self.rows // batches), real)
         if not len(places[0]):
             return at_aim
-        rows = input_rows(op, pruned.resolve(fitted, op.args[0]), self.kernel, places, self.inputs)
+        x, matrix = pruned.resolve(fitted, op.args[:2])
+        rows = input_rows(op, x, self.kernel, places, self.inputs)
         # The first axis may hold several rows for each sample. A lone sample has to share its own.
         by_sample = len(wanted) % len(batch) == 0 and batches * len(batch) > 1
         per_sample = len(wanted) // len(batch) if by_sample else 1
         held_out = is_held_out(self.samples_seen + places[0] // per_sample)
         self.samples_seen += len(wanted) // per_sample
-
-        def at(override: Override) -> Tensor:
-            value = self._channels_last(pruned.advance(fitted, stop, override).values[name])
-            return masked_columns(value[places], self.outputs)
-
-        wanted, actual = masked_columns(wanted[places], self.outputs), at(gates)
+        actual = self._channels_last(pruned.advance(fitted, stop, gates).values[name])
+        wanted, actual = (masked_columns(value[places], self.outputs) for value in (wanted, actual))
         healthy = original.resolve(self.original, op.args[0])
         if self.kernel:
             healthy = healthy[:4].nan_to_num(0, 0, 0)
         else:
+            uncut = actual + self._lost(x[places], matrix)
+            wanted = uncut.lerp(wanted, self.share)
             if self.shrinks_huge_tokens:
                 scales = _shrunk_to(wanted.norm(dim=1), _HUGE_ROW * wanted.norm(dim=1).median())
             else:
-                scales = _shrink_stray_rows(wanted, actual, lambda: at(_sparing(op, gates)))
+                scales = _shrink_stray_rows(wanted, actual, uncut)
             healthy, rows = healthy[places] * scales, rows * scales[..., None]
             wanted, actual = wanted * scales, actual * scales
         self.variance += float(healthy.var(correction=0)) / batches
@@ -233,6 +236,12 @@ class _Problem:
             own = targets.take(columns=slice(index * width, (index + 1) * width))
             self.groups[index].add(x, own, held_out)
         return at_aim
+
+    def _lost(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """(n, kept outputs): what the removed columns of rows x (n, C) would add at the aim."""
+        matrix = masked_columns(matrix.movedim(self.weight.layout.filter_axis, 0), ~self.inputs)
+        lost = masked_columns(x, ~self.inputs).nan_to_num(0, 0, 0) @ matrix.T
+        return masked_columns(lost * self.aim.scale, self.outputs)
 
     def _channels_last(self, value: Tensor) -> Tensor:
         """A value at the aim, with the positions of the layer's own output."""

@@ -123,5 +123,5 @@ def test_a_stray_huge_row_is_shrunk_unless_the_layers_lost_inputs_explain_it():
     actual, uncut = torch.ones(5, 4), torch.ones(5, 4)
     uncut[1], actual[2], actual[3] = 51, 11, 1.5
     uncut[2] = 11
-    factors = _shrink_stray_rows(wanted, actual, lambda: uncut)
+    factors = _shrink_stray_rows(wanted, actual, uncut)
     assert factors.flatten().tolist() == pytest.approx([1 / 50, 1, 1 / 10, 1, 1])

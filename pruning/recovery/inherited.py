@@ -1,0 +1,46 @@
+"""How much of the error that reaches a layer from earlier cuts its refit should cancel.
+
+Least squares pulls what it cannot predict towards the mean. A transformer suffers from that, since
+its attention and its rarely active units respond to extremes. So a matrix inside a branch only
+makes up for the inputs that it lost, and one at the branch's end cancels half of the rest.
+"""
+
+from collections.abc import Iterator
+
+from graphs import (
+    BYPASS,
+    MATRIX_PRODUCTS,
+    Branch,
+    Program,
+    find_branches,
+    holds_flattened_samples,
+    weight_layout,
+)
+
+_INSIDE, _AT_END = 0.0, 0.5
+
+
+def inherited_shares(program: Program, shortened: Program) -> dict[str, float]:
+    """By name, for the layers that cancel less than all of it.
+
+    The layers next to a branch that `shortened` lacks have to do its work, so they cancel all.
+    """
+    branches, shares = find_branches(program), {}
+    gone = [False, *(shortened.op(branch.add).kind == BYPASS for branch in branches), False]
+    for branch, before, after in zip(branches, gone, gone[2:], strict=False):
+        for name, is_last in _token_matrices(program, branch):
+            if not (before or (after and is_last)):
+                shares[name] = _AT_END if is_last else _INSIDE
+    return shares
+
+
+def _token_matrices(program: Program, branch: Branch) -> Iterator[tuple[str, bool]]:
+    """Those with several rows for each sample, and whether no layer of the branch follows each."""
+    feed_a_layer = set[str]()
+    for op in reversed([op for op in program.ops if op.name in branch.names]):
+        if op.name in feed_a_layer or weight_layout(op, program):
+            feed_a_layer.update(op.reads)
+        if op.kind in MATRIX_PRODUCTS and (
+            program.examples[op.name].ndim > 2 or holds_flattened_samples(program, op.args[0].name)
+        ):
+            yield op.name, op.name not in feed_a_layer
