@@ -33,6 +33,7 @@ from trainloop import Batch, track
 # A language model's first token may be a thousand times larger than the others. The next norm
 # evens that out, but it would rule a least-squares fit.
 _HUGE_ROW = 4
+_SILENT_POWER = 1e-4
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,23 @@ class _Aim:
 
     It lies beyond any batch norm and residual addition, so that errors which arrive through the
     shortcut are cancelled too. A constant is added to the output through `sign * tensors[offset]`.
+    `variance` is what the batch norm has stored of the output, or else 1.
     """
 
     op: Op
     scale: Tensor
+    variance: Tensor
     offset: str | None
     sign: int
+
+    def inverse(self) -> Tensor:
+        """1 / scale, but near 0 for a channel that adds next to nothing to the value.
+
+        To revive one would take it far outside its stored variance, where the least step of
+        retraining in the norm's weight has a huge effect.
+        """
+        power = self.scale.square() * self.variance
+        return self.scale * self.variance / (power + _SILENT_POWER * power.mean() + 1e-30)
 
 
 @torch.no_grad()
@@ -113,12 +125,13 @@ def _find_aim(site: Site, program: Program) -> _Aim:
         program.examples[op.name].shape[site.axis], dtype=torch.float32
     )
     has_bias = program.owns(op, bias) and program.tensors[bias.name].shape == ones.shape
-    aim = _Aim(op, ones, bias.name if has_bias else None, 1)
+    aim = _Aim(op, ones, ones, bias.name if has_bias else None, 1)
     norm = program.only_user(op.name)
     if norm and site.axis == 1 and (scale := batch_norm_scale(norm, program)) is not None:
         mean = norm.argument("running_mean")
         through_mean = aim.offset is None and program.owns(norm, mean)
-        aim = _Aim(norm, scale, *((mean.name, -1) if through_mean else (aim.offset, 1)))
+        variance = program.tensors[norm.argument("running_var").name]
+        aim = _Aim(norm, scale, variance, *((mean.name, -1) if through_mean else (aim.offset, 1)))
     return replace(aim, op=following_sum(aim.op, program) or aim.op)
 
 
@@ -251,9 +264,7 @@ class _Problem:
 
     def _targets(self, wanted: Tensor, actual: Tensor) -> Targets:
         """The changes in the layer's own output that would cancel the error at the aim."""
-        scale = self.aim.scale[self.outputs]
-        # A channel that its batch norm all but silences must not get huge weights.
-        inverse = scale / (scale.square() + 1e-4 * self.aim.scale.square().mean() + 1e-30)
+        scale, inverse = self.aim.scale[self.outputs], self.aim.inverse()[self.outputs]
         exact = (wanted - actual) * inverse
         follower = self.original.only_user(self.wanted)
         if follower is None or not _zeroes_negatives(follower):

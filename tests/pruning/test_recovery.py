@@ -42,6 +42,34 @@ def test_channels_that_are_all_but_constant_win_no_huge_weights():
     assert smaller[3].weight.abs().max() < 10 * model[3].weight.abs().max()
 
 
+@pytest.mark.parametrize("size", [1e-3, 1e-5])
+def test_a_dead_channel_before_a_sum_stays_within_its_norms_reach(size):
+    model = as_if_trained(CifarResNet(2))
+    block = model.layer1[1]
+    with torch.no_grad():
+        # As weight decay leaves it: the norm's eps outweighs the variance.
+        block.conv2.weight[0] *= size
+        block.bn2.running_var[0], block.bn2.running_mean[0], block.bn2.weight[0] = size**2, 0, 3e-5
+    analysis, seen = analysed(model, keep=["conv1"]), []
+    small, _ = prune_to(analysis, torch.rand(analysis.coupling.count), Budget("macs", 0.5))
+    norm = small.layer1[1].bn2
+    norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][:, 0]))
+    small(torch.randn(16, 3, 8, 8))
+    assert (seen[0] - norm.running_mean[0]).std() < 10 * (norm.running_var[0] + norm.eps).sqrt()
+
+
+def test_a_channel_is_refitted_however_large_the_variance_that_its_norm_divides_out():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 5, 3), nn.BatchNorm2d(5))
+    with torch.no_grad():
+        model[0].weight[0], model[0].bias[0] = 2 * model[0].weight[1], 2 * model[0].bias[1]
+        model[2].weight[0] *= 1e3
+        model[3].running_var[0] *= 1e6
+    analysis, x = analysed(model.eval()), torch.randn(8, 3, 8, 8)
+    scores = torch.ones(4).index_fill(0, analysis.coupling.axes["0.weight"][0][:1], 0)
+    refitted, _ = prune_to(analysis, scores, Budget("prune", 0.25))
+    assert relative_error(refitted(x)[:, 0], model(x)[:, 0]) < 0.01
+
+
 def test_retraining_without_labels_moves_towards_the_original():
     model = nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 3))
     data, x = list(torch.randn(8, 32, 6)), torch.randn(64, 6)
