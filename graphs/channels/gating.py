@@ -15,11 +15,13 @@ from torch.fx.node import map_aggregate
 
 from graphs.channels.coupling import Coupling, Site, spread
 from graphs.ir.branches import BYPASS
-from graphs.ir.kinds import RECURRENCES, SOFTMAXES
+from graphs.ir.kinds import MATRIX_PRODUCTS, RECURRENCES, SOFTMAXES
 from graphs.ir.program import Op, Ref
 from graphs.ir.runner import Override
 
 Arguments = tuple[Any, ...]
+# Copying a weight takes about as long as multiplying this many rows by it.
+_ROWS_PER_COPY = 64
 
 
 def gated_sites(coupling: Coupling) -> dict[str, list[Site]]:
@@ -43,6 +45,12 @@ def gate_hook(coupling: Coupling, gates: Tensor) -> Override:
             args = (args[0] * float(width.at(gates.detach()) / width.value) ** power, *args[1:])
         if op.name not in sites:
             return op.target(*args, **kwargs)
+        if gates.dtype == torch.bool and _only_reads_columns(op, sites[op.name], args):
+            kept = spread(gates, sites[op.name][0].sets, True).nonzero()[:, 0].to(args[0].device)
+            rows, removed = math.prod(args[0].shape[:-1]), args[0].shape[-1] - len(kept)
+            if rows * removed > _ROWS_PER_COPY * len(kept):
+                weight = args[1].index_select(-1 if op.kind == "linear" else 0, kept)
+                return op.target(args[0].index_select(-1, kept), weight, *args[2:], **kwargs)
         placed = []
         for site in sites[op.name]:
             x = operand_of(site, op, args)
@@ -51,6 +59,12 @@ def gate_hook(coupling: Coupling, gates: Tensor) -> Override:
         return run_gated(op, args, kwargs, placed)
 
     return apply_gates
+
+
+def _only_reads_columns(op: Op, sites: Sequence[Site], args: Arguments) -> bool:
+    """Then a product that leaves the removed columns out is the same, and faster."""
+    places = [(site.operand, site.axis) for site in sites]
+    return op.kind in MATRIX_PRODUCTS and places == [(op.args[0].name, args[0].ndim - 1)]
 
 
 def operand_of(site: Site, op: Op, args: Arguments) -> Tensor:

@@ -185,6 +185,8 @@ class _Problem:
         self.site, self.weight, self.original = site, weight, original
         self.coupling, self.kept, self.aim = coupling, kept, _find_aim(site, original)
         self.wanted = _past_removed_branches(self.aim.op.name, fitted)
+        follower = original.only_user(self.wanted)
+        self.has_slack = follower is not None and _zeroes_negatives(follower)
         self.shape = weight.shape(original)
         self.kernel = self.shape[2:]
         filters = coupling.axes[weight.name].get(weight.layout.filter_axis)
@@ -228,8 +230,11 @@ class _Problem:
         per_sample = len(wanted) // len(batch) if by_sample else 1
         held_out = is_held_out(self.samples_seen + places[0] // per_sample)
         self.samples_seen += len(wanted) // per_sample
-        actual = self._channels_last(pruned.advance(fitted, stop, gates).values[name])
-        wanted, actual = (masked_columns(value[places], self.outputs) for value in (wanted, actual))
+        actual = wanted = masked_columns(wanted[places], self.outputs)
+        # Otherwise only the lost part counts, which needs no run of the layer.
+        if self.share or self.has_slack:
+            actual = self._channels_last(pruned.advance(fitted, stop, gates).values[name])
+            actual = masked_columns(actual[places], self.outputs)
         healthy = original.resolve(self.original, op.args[0])
         if self.kernel:
             healthy = healthy[:4].nan_to_num(0, 0, 0)
@@ -266,8 +271,7 @@ class _Problem:
         """The changes in the layer's own output that would cancel the error at the aim."""
         scale, inverse = self.aim.scale[self.outputs], self.aim.inverse()[self.outputs]
         exact = (wanted - actual) * inverse
-        follower = self.original.only_user(self.wanted)
-        if follower is None or not _zeroes_negatives(follower):
+        if not self.has_slack:
             return Targets(exact, exact, exact, scale)
         silent = wanted <= 0
         near = torch.where(silent, -actual * inverse, exact)

@@ -1,12 +1,14 @@
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import DenseNet
 
 from gnnprune.zoo import CifarResNet, LeNet5, WideResNet
 from graphs import gate_hook, run
 from pruning import BASELINE_SCORERS, Budget, UnreachableBudget, choose, cut, prune_to
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
-from trainloop import Batch, InputError
+from tests.tiny_transformers import batches, tiny
+from trainloop import Batch, InputError, float_outputs
 
 NETWORKS = {
     "residual streams": lambda: WideResNet(16, 1, 10, 3),
@@ -86,3 +88,19 @@ def test_of_two_copies_the_residual_scorer_drops_one_and_keeps_the_other():
     )
     assert sorted(fisher[2:].tolist()) == sorted(copies)
     assert sorted(residual[[0, 3]].tolist()) == sorted(copies)
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "gpt2"])
+def test_a_mask_gives_what_gates_of_zero_do_with_less_work(kind):
+    model = tiny(kind, layers=1)
+    analysis = analysed(model, batches(model, count=1, size=32))
+    kept, outputs, work = torch.arange(analysis.coupling.count) % 3 == 0, [], []
+    for sets in analysis.coupling.families:
+        kept[sets[0]] = True
+    for gates in (kept, kept.float()):
+        with FlopCounterMode(display=False) as counter:
+            output = run(analysis.program, analysis.sample[0], gate_hook(analysis.coupling, gates))
+        outputs.append(float_outputs(output)[0])
+        work.append(counter.get_total_flops())
+    assert relative_error(*outputs) < 1e-5
+    assert work[0] < 0.8 * work[1]
