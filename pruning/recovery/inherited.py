@@ -8,7 +8,6 @@ makes up for the inputs that it lost, and one at the branch's end cancels half o
 from collections.abc import Iterator
 
 from graphs import (
-    BYPASS,
     MATRIX_PRODUCTS,
     Branch,
     Program,
@@ -26,7 +25,8 @@ def inherited_shares(program: Program, shortened: Program) -> dict[str, float]:
     The layers next to a branch that `shortened` lacks have to do its work, so they cancel all.
     """
     branches, shares = find_branches(program), {}
-    gone = [False, *(shortened.op(branch.add).kind == BYPASS for branch in branches), False]
+    places = (program.position[branch.add] for branch in branches)
+    gone = [False, *(shortened.ops[at].kind != program.ops[at].kind for at in places), False]
     for branch, before, after in zip(branches, gone, gone[2:], strict=False):
         for name, is_last in _token_matrices(program, branch):
             if not (before or (after and is_last)):
