@@ -334,7 +334,13 @@ def retrain(
         checked = time.monotonic()
         yardstick = checked_yardstick(original, result.signature.example, measured, judged, parts)
         # Measuring the result will take about as long again.
-        started -= time.monotonic() - checked
+        started -= (measuring := time.monotonic() - checked)
+        if time_limit and time_limit < 4 * measuring:
+            warnings.warn(
+                f"Measuring the quality before and after takes about {2 * measuring:.3g} s of "
+                f"time_limit={time_limit:g}. Give more time, or fewer validation samples.",
+                stacklevel=2,
+            )
         result = replace(result, validation=judged)
         result = retrain_cut(result, data, drawn, schedule, loss=loss, started=started)
         if result.retraining and result.retraining.kept_start:

@@ -147,6 +147,19 @@ def test_a_time_limit_covers_the_whole_call_on_data_with_no_end(clock):
     assert not trained.retraining.kept_start
 
 
+def test_a_time_limit_that_goes_mostly_on_measuring_gets_a_warning(clock):
+    class Slow(list):
+        def __iter__(self):
+            for batch in super().__iter__():
+                clock[0] += 1
+                yield batch
+
+    data, dev = Slow(torch.randn(4, 32, 6)), Slow(torch.randn(30, 8, 6))
+    small = gnnprune.prune(mlp(), data, ratio=0.5, validation=dev)
+    with pytest.warns(UserWarning, match="takes about 60 s of time_limit=50"):
+        gnnprune.retrain(small, data, time_limit=50)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
