@@ -33,6 +33,7 @@ from trainloop import Batch, track
 # A language model's first token may be a thousand times larger than the others. The next norm
 # evens that out, but it would rule a least-squares fit.
 _HUGE_ROW = 4
+# A channel is silent below this share of the mean power of its layer's channels.
 _SILENT_POWER = 1e-4
 
 
