@@ -23,19 +23,19 @@ from torch import Tensor, nn
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
 from gnnprune.results.inspection import Inspection
-from gnnprune.settings import Common, EvaluateSettings, ScorerSettings
-from pruning import Analysis, Budget, prune_to, retrain
-from trainloop import (
-    Batch,
-    Schedule,
-    Step,
-    clone,
-    fit,
-    label_loss,
-    measure_quality,
-    prefer_channels_last,
-    seeded,
-)
+from gnnprune.settings.common import Common
+from gnnprune.settings.evaluation import EvaluateSettings
+from gnnprune.settings.training import ScorerSettings
+from pruning.recovery.training.retraining import retrain
+from pruning.search.analysis import Analysis
+from pruning.search.budget import Budget
+from pruning.search.planning import prune_to
+from trainloop.batches import Batch
+from trainloop.devices import seeded
+from trainloop.loop import Step, fit
+from trainloop.modules import clone, prefer_channels_last
+from trainloop.optimizing.schedule import Schedule
+from trainloop.tasks.metrics import label_loss, measure_quality
 
 from any_network import count_macs
 from peer import CRITERIA, output_layers, prune_in_steps

@@ -21,8 +21,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import gnnprune
-from graphs import as_captured, parts_inputs
-from trainloop import Batch, clone, float_outputs
+from graphs.ir.tracing.parts import as_captured, parts_inputs
+from trainloop.batches import Batch, float_outputs
+from trainloop.modules import clone
 
 from public_networks import NAMES, build, inputs
 

@@ -8,7 +8,8 @@ import onnxruntime
 import torch
 
 from gnnprune.cli import main
-from gnnprune.data import Preprocessing, open_dataset
+from gnnprune.data.images import Preprocessing
+from gnnprune.data.sources import open_dataset
 from gnnprune.reports.record import Record
 from gnnprune.reports.text import align
 

@@ -20,11 +20,16 @@ from text_files import dynamic_peers, export_original, milliseconds
 
 import gnnprune
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
-from gnnprune.data import ImageBatches
-from gnnprune.settings import Common
-from graphs import Signature, export_onnx, run_session
+from gnnprune.data.images import ImageBatches
+from gnnprune.settings.common import Common
 from graphs.export.conversion import input_names
-from trainloop import Batch, Comparison, Validation, Yardstick, first_samples, split
+from graphs.export.onnx_files import export_onnx
+from graphs.export.running import run_session
+from graphs.ir.signature import Signature
+from trainloop.batches import Batch
+from trainloop.sampling import first_samples, split
+from trainloop.tasks.comparison import Comparison
+from trainloop.tasks.yardstick import Validation, Yardstick
 
 _TIMED_SAMPLES = 32
 _NNCF_SAMPLES = 300

@@ -3,12 +3,13 @@
 import argparse
 
 import gnnprune
-from energy import BitAwareModel
+from energy.hardware import BitAwareModel
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.results.networks import Result
 from gnnprune.results.profiling import count_costs
-from gnnprune.settings import ENERGY_PRECISIONS, Common
-from trainloop import measure_quality
+from gnnprune.settings.common import Common
+from gnnprune.settings.evaluation import ENERGY_PRECISIONS
+from trainloop.tasks.metrics import measure_quality
 
 METHODS = ("together", "quantizing", "pruning", "pruning-8-bits")
 

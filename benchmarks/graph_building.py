@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from torchvision import models
 
-from gnn import GNNScorer
-from gnnprune.zoo import CifarResNet
-from pruning import analyse
-from trainloop import Batch
+from gnn.scorer import GNNScorer
+from gnnprune.zoo.resnet import CifarResNet
+from pruning.search.analysis import analyse
+from trainloop.batches import Batch
 
 NETWORKS = ("resnet50", "vit_b_16", "ResNet-56", "ResNet-542")
 

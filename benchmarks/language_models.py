@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import gnnprune
-from gnnprune.settings import QuantizationSettings
+from gnnprune.settings.quantization import QuantizationSettings
 
 _WINDOW = 128
 

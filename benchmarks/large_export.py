@@ -7,8 +7,9 @@ import torch
 import transformers
 from text_files import outputs
 
-from graphs import Signature, export_onnx
-from trainloop import Batch
+from graphs.export.onnx_files import export_onnx
+from graphs.ir.signature import Signature
+from trainloop.batches import Batch
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from compress import judge
 
 import gnnprune
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.settings import Common
+from gnnprune.settings.common import Common
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

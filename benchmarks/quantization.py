@@ -12,9 +12,12 @@ from pathlib import Path
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.results.networks import Quantized
-from gnnprune.settings import Common, QuantizationSettings
-from quant import Option, Problem, Training, allocate
-from trainloop import clone, measure_quality, named_tensors, prefer_channels_last
+from gnnprune.settings.common import Common
+from gnnprune.settings.quantization import QuantizationSettings
+from quant.bits.allocation import Option, Problem, allocate
+from quant.rounding.training import Training
+from trainloop.modules import clone, named_tensors, prefer_channels_last
+from trainloop.tasks.metrics import measure_quality
 
 from cifar_pipeline import onnx_accuracy
 

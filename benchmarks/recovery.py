@@ -15,8 +15,8 @@ from torch import nn
 
 import gnnprune
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
-from gnnprune.settings import DEFAULT_CALIBRATION, Common
-from trainloop import prefer_channels_last, working_copy
+from gnnprune.settings.common import DEFAULT_CALIBRATION, Common
+from trainloop.modules import prefer_channels_last, working_copy
 
 _TIMED_BATCHES = 8
 

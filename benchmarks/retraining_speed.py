@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import gnnprune
-from gnnprune.zoo import NetworkSpec, build_network
-from trainloop import clone, distillation_loss
+from gnnprune.zoo.catalog import NetworkSpec, build_network
+from trainloop.modules import clone
+from trainloop.tasks.metrics import distillation_loss
 
 _BATCH = 64
 

@@ -16,8 +16,11 @@ from tabulate import tabulate
 
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.pipeline.scoring import OnTrial, after_trial, contenders, find_scorer
-from gnnprune.settings import DEFAULT_CALIBRATION, Common
-from pruning import BASELINE_SCORERS, Budget, TrialCuts, cut_to_limit
+from gnnprune.settings.common import DEFAULT_CALIBRATION, Common
+from pruning.search.budget import Budget
+from pruning.search.choice import cut_to_limit
+from pruning.search.cutting import TrialCuts
+from pruning.search.scorers import BASELINE_SCORERS
 
 
 def measure(given: argparse.Namespace, seed: int) -> Iterator[tuple[str, str, float]]:

@@ -16,8 +16,9 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.quantization.onnx_model import ONNXModel
 from torch import Tensor, nn
 
-from graphs import Signature, export_onnx
-from trainloop import Batch
+from graphs.export.onnx_files import export_onnx
+from graphs.ir.signature import Signature
+from trainloop.batches import Batch
 
 Inputs = Mapping[str, Tensor]
 # Importing the quantizers turns on every library's log.

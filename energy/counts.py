@@ -9,7 +9,7 @@ from torch import Tensor
 
 from energy.macs import count_macs, mac_terms, samples_in
 from energy.products import integer_codes, set_bits, summed_products
-from graphs import (
+from graphs.ir.kinds import (
     ACTIVATIONS,
     COPIES,
     NORMS,
@@ -18,12 +18,12 @@ from graphs import (
     REDUCTIONS,
     RESHAPES,
     SOFTMAXES,
-    Op,
-    Program,
-    run,
-    weight_layout,
 )
-from trainloop import Batch, tensors_in, with_largest_samples
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Op, Program
+from graphs.ir.runner import run
+from trainloop.batches import Batch, tensors_in
+from trainloop.sampling import with_largest_samples
 
 FLOAT_BITS = 32
 METERING_SAMPLES = 16

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from graphs import Op, Program, weight_layout
-from trainloop import in_float64
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Op, Program
+from trainloop.devices import in_float64
 
 
 def set_bits(codes: Tensor) -> Tensor:

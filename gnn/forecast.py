@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from graphs import floored_log
-from pruning import Analysis, cut_to_limit
+from graphs.importance.features import floored_log
+from pruning.search.analysis import Analysis
+from pruning.search.choice import cut_to_limit
 
 
 @dataclass(frozen=True)

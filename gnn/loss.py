@@ -6,9 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from graphs import Program, gate_hook, run
-from pruning import Analysis, cut_to_limit
-from trainloop import Batch, InputError, Step, user_loss
+from graphs.channels.gating import gate_hook
+from graphs.ir.program import Program
+from graphs.ir.runner import run
+from pruning.search.analysis import Analysis
+from pruning.search.choice import cut_to_limit
+from trainloop.batches import Batch
+from trainloop.errors import InputError
+from trainloop.loop import Step
+from trainloop.tasks.metrics import user_loss
 
 CLASSIC_GAMMA1 = 10.0
 CLASSIC_GAMMA2 = 0.1

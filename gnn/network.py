@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from graphs import SAGEConv
+from graphs.pyg.library import SAGEConv
 
 _BOUND = 2.0
 

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from gnn.network import GNNPrunningNet
 from gnn.views import VIEWS, FeatureSet
-from graphs import Data
-from pruning import Analysis
-from trainloop import InputError, device_of, read_tensors, reading, write_tensors
+from graphs.pyg.library import Data
+from pruning.search.analysis import Analysis
+from trainloop.errors import InputError
+from trainloop.io.files import read_tensors, reading, write_tensors
+from trainloop.modules import device_of
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,12 @@ from torch import Tensor
 from gnn.loss import LossRecipe, ScorerLoss
 from gnn.scorer import GNNScorer
 from gnn.validation import choose_strength
-from pruning import Analysis
-from trainloop import Batch, EpochObserver, RandomBatches, Schedule, Step, device_of, fit
+from pruning.search.analysis import Analysis
+from trainloop.batches import Batch
+from trainloop.loop import EpochObserver, Step, fit
+from trainloop.modules import device_of
+from trainloop.optimizing.schedule import Schedule
+from trainloop.sampling import RandomBatches
 
 
 @dataclass(frozen=True)

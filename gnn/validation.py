@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from gnn.scorer import GNNScorer
-from graphs import Data
-from pruning import Analysis, TrialCuts
-from trainloop import track
+from graphs.pyg.library import Data
+from pruning.search.analysis import Analysis
+from pruning.search.cutting import TrialCuts
+from trainloop.progress import track
 
 STRENGTHS = (0.125, 0.35, 1.0)
 _KEPT_MACS = 0.45

@@ -13,26 +13,21 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gnn.network import GNNPrunningNet
-from graphs import (
+from graphs.importance.features import (
     BASIC_FEATURES,
     FEATURES,
-    KNOT_FEATURES,
-    KNOTS,
-    LAYER_FEATURES,
-    WEIGHT_FEATURES,
-    Data,
-    Knots,
     basic_features,
-    build_graph,
-    build_ported_graph,
     floored_log,
     full_features,
-    knot_features,
     per_cost,
     standardise,
-    weight_features,
 )
-from pruning import Analysis
+from graphs.importance.knots import KNOT_FEATURES, KNOTS, Knots, knot_features
+from graphs.importance.structure import LAYER_FEATURES
+from graphs.importance.weight_features import WEIGHT_FEATURES, weight_features
+from graphs.pyg.graph import build_graph, build_ported_graph
+from graphs.pyg.library import Data
+from pruning.search.analysis import Analysis
 
 FeatureSet = Literal["curves", "weights", "full", "basic"]
 _PORTS = tuple(f"{port} {name}" for port in ("inlet", "outlet") for name in LAYER_FEATURES)

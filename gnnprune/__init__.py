@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gnnprune.former_names import keep_moved_modules
 from gnnprune.shadowing import check_not_shadowed
 
 if TYPE_CHECKING:
@@ -22,9 +21,10 @@ if TYPE_CHECKING:
     from gnnprune.results.networks import open_result as open  # noqa: F401
     from gnnprune.results.profiling import Profile
     from gnnprune.results.saved import load
-    from graphs import register_rule
-    from quant import LayerQuantizer, QBits, Quantizer
-    from trainloop import InputError, Task
+    from graphs.channels.rules import register_rule
+    from quant.network.quantizer import LayerQuantizer, QBits, Quantizer
+    from trainloop.errors import InputError
+    from trainloop.tasks.task import Task
 
 __all__ = [
     "Compressed",
@@ -50,13 +50,15 @@ __all__ = [
     "train_scorer",
 ]
 _HOMES = {
+    **dict.fromkeys(("Compressed", "Opened", "Pruned", "Quantized"), "gnnprune.results.networks"),
+    **dict.fromkeys(("LayerQuantizer", "QBits", "Quantizer"), "quant.network.quantizer"),
+    "InputError": "trainloop.errors",
+    "Inspection": "gnnprune.results.inspection",
+    "Profile": "gnnprune.results.profiling",
+    "Task": "trainloop.tasks.task",
     "load": "gnnprune.results.saved",
-    "register_rule": "graphs",
-    "Task": "trainloop",
-    **dict.fromkeys(("LayerQuantizer", "QBits", "Quantizer"), "quant"),
+    "register_rule": "graphs.channels.rules",
 }
-
-keep_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

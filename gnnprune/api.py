@@ -20,17 +20,12 @@ from typing import Any, overload
 
 from torch import nn
 
-from energy import (
-    FLOAT_BITS,
-    METERING_SAMPLES,
-    Bench,
-    HardwareModel,
-    LatencyTable,
-    Runtime,
-    find_hardware,
-    write_kit,
-)
-from gnn import GNNScorer
+from energy.counts import FLOAT_BITS, METERING_SAMPLES
+from energy.hardware import HardwareModel
+from energy.hardware_files import find_hardware
+from energy.timers.latency import LatencyTable, write_kit
+from energy.timers.timing import Bench, Runtime
+from gnn.scorer import GNNScorer
 from gnnprune.arguments import (
     bits_asked,
     check_keywords,
@@ -57,31 +52,31 @@ from gnnprune.pipeline.scoring import find_scorer, fit_scorer
 from gnnprune.pipeline.search.job import CutRules, SearchJob
 from gnnprune.portable.planner import check_portable
 from gnnprune.reports.search import Search
-from gnnprune.results import Compressed, Opened, Pruned, Quantized, Result, float_module
 from gnnprune.results.inspection import Inspection
+from gnnprune.results.networks import Compressed, Opened, Pruned, Quantized, Result, float_module
 from gnnprune.results.profiling import Profile, count_costs, with_times
-from gnnprune.settings import (
-    DEFAULT_CALIBRATION,
-    DEFAULT_TIME_LIMIT,
-    QuantizationSettings,
-    ScorerSettings,
-    default_precisions,
-)
-from graphs import Signature, task_of_parts
-from pruning import Budget, LayerRatios, Scorer, WidthRules, retraining_schedule
-from quant import EnergyLimit, Quantizer, Training, read_overrides
-from trainloop import (
-    InputError,
-    Loss,
-    Metric,
-    Task,
-    Unpack,
-    draw_sample,
-    match_state,
-    measure_metric,
-    unpack_for,
-    working_copy,
-)
+from gnnprune.settings.common import DEFAULT_CALIBRATION
+from gnnprune.settings.evaluation import DEFAULT_TIME_LIMIT, default_precisions
+from gnnprune.settings.quantization import QuantizationSettings
+from gnnprune.settings.training import ScorerSettings
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.parts import task_of_parts
+from pruning.recovery.training.retraining import retraining_schedule
+from pruning.removal.protection import LayerRatios
+from pruning.search.budget import Budget
+from pruning.search.planning import WidthRules
+from pruning.search.scorers import Scorer
+from quant.bits.energy_limit import EnergyLimit
+from quant.network.overrides import read_overrides
+from quant.network.quantizer import Quantizer
+from quant.rounding.training import Training
+from trainloop.batches import Unpack
+from trainloop.errors import InputError
+from trainloop.modules import match_state, working_copy
+from trainloop.readers import unpack_for
+from trainloop.sampling import draw_sample
+from trainloop.tasks.metrics import Loss, Metric, measure_metric
+from trainloop.tasks.task import Task
 
 Fractions = float | Sequence[float] | None
 """One budget, or several."""

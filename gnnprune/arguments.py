@@ -10,18 +10,17 @@ from typing import Any
 
 from torch import nn
 
-from gnnprune.results import Opened, Pruned, Result
-from gnnprune.results.networks import is_settled
-from gnnprune.settings import (
-    AIM_NAMES,
-    ENERGY_PRECISIONS,
-    QuantizationSettings,
-    SettingsError,
-    did_you_mean,
-)
-from pruning import Budget
-from quant import EnergyLimit, Quantizer
-from trainloop import InputError, Task, plain_torch, progress_if
+from gnnprune.results.networks import Opened, Pruned, Result, is_settled
+from gnnprune.settings.evaluation import AIM_NAMES, ENERGY_PRECISIONS
+from gnnprune.settings.options import SettingsError, did_you_mean
+from gnnprune.settings.quantization import QuantizationSettings
+from pruning.search.budget import Budget
+from quant.bits.energy_limit import EnergyLimit
+from quant.network.quantizer import Quantizer
+from trainloop.devices import plain_torch
+from trainloop.errors import InputError
+from trainloop.progress import progress_if
+from trainloop.tasks.task import Task
 
 _FLAG = re.compile(r"--([a-z][a-z-]*)(?: (\d[\d.,]*\d|\d))?")
 

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from gnnprune.parser import COMMANDS, parse, switches_of
-from gnnprune.settings import BUDGETS, SettingsError, names_code
+from gnnprune.settings.common import names_code
+from gnnprune.settings.evaluation import BUDGETS
+from gnnprune.settings.options import SettingsError
 from gnnprune.shadowing import check_not_shadowed
 
 
@@ -39,7 +41,9 @@ def _run(
     command: str, given: dict[str, Any], config: str | None, out: str | None, resume: bool
 ) -> int:
     from gnnprune.commands.terminal import warn
-    from trainloop import InputError, joined, launched_ranks, show_progress
+    from trainloop.errors import InputError
+    from trainloop.progress import show_progress
+    from trainloop.ranks import joined, launched_ranks
 
     try:
         if launched_ranks() > 1 and command not in ("train", "evaluate"):

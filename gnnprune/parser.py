@@ -5,20 +5,12 @@ from collections.abc import Sequence
 from dataclasses import Field, dataclass, fields
 from typing import Any, NoReturn
 
-from gnnprune.settings import (
-    PER_NETWORK,
-    AllocateSettings,
-    EvaluateSettings,
-    InspectSettings,
-    KitSettings,
-    ProfileSettings,
-    QuantizeSettings,
-    SettingsError,
-    TrainSettings,
-    did_you_mean,
-    flag,
-    split_networks,
-)
+from gnnprune.settings.common import InspectSettings
+from gnnprune.settings.costs import KitSettings, ProfileSettings
+from gnnprune.settings.evaluation import EvaluateSettings
+from gnnprune.settings.options import SettingsError, did_you_mean, flag
+from gnnprune.settings.quantization import AllocateSettings, QuantizeSettings
+from gnnprune.settings.training import PER_NETWORK, TrainSettings, split_networks
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from functools import cached_property
 
 from torch import nn
 
-from graphs import NotCapturable, Signature, calls_of_parts, find_parts
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import NotCapturable
+from graphs.ir.tracing.parts import calls_of_parts, find_parts
 from quant.bits.allocation import Problem
 from quant.bits.sensitivity import Outcome, Sensitivities
 from quant.network.module import QuantizedNetwork
@@ -16,7 +18,11 @@ from quant.network.parts import Alone, put_parts
 from quant.network.quantizer import Quantizer, UnknownArgument
 from quant.planning import BitPlanner, BitReport
 from quant.rounding.training import Training
-from trainloop import Batch, InputError, Task, draw_sample, working_copy
+from trainloop.batches import Batch
+from trainloop.errors import InputError
+from trainloop.modules import working_copy
+from trainloop.sampling import draw_sample
+from trainloop.tasks.task import Task
 
 # A part may see many rows for each sample, as a detector's regions.
 _MOST_ROWS = 2048

@@ -6,17 +6,15 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from energy import FLOAT_BITS, Counts, count_operations, metering_batch, set_bits, with_loads
-from graphs import (
-    NotCapturable,
-    Part,
-    Program,
-    Signature,
-    capture_freely,
-    checked_on,
-    micro_batches,
-    with_padding,
-)
+from energy.counts import FLOAT_BITS, Counts, count_operations, metering_batch
+from energy.macs import with_loads
+from energy.products import set_bits
+from graphs.ir.memory import micro_batches
+from graphs.ir.padding import with_padding
+from graphs.ir.program import Part, Program
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import NotCapturable, checked_on
+from graphs.ir.tracing.free_axes import capture_freely
 from quant.bits.allocation import Problem
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
@@ -32,17 +30,13 @@ from quant.rounding.reconstruction import reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
 from quant.rounding.sparing import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
-from trainloop import (
-    Batch,
-    InputError,
-    Task,
-    clone,
-    count_parameters,
-    find_task,
-    first_samples,
-    seeded,
-    working_copy,
-)
+from trainloop.batches import Batch
+from trainloop.devices import seeded
+from trainloop.errors import InputError
+from trainloop.modules import clone, count_parameters, working_copy
+from trainloop.sampling import first_samples
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.task import Task
 
 _PER_ROW = Grids()
 _DRIFT_SAMPLES = 16

@@ -12,13 +12,11 @@ from pathlib import Path
 from gnnprune.bundled import CIFAR10_WEIGHTS
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.pipeline.original import Recipe, train_original
-from gnnprune.settings import Common
-from trainloop import (
-    joined,
-    measure_quality,
-    show_progress,
-    write_tensors,
-)
+from gnnprune.settings.common import Common
+from trainloop.io.files import write_tensors
+from trainloop.progress import show_progress
+from trainloop.ranks import joined
+from trainloop.tasks.metrics import measure_quality
 
 RECIPE = Recipe("muon", peak_rate=0.025, label_smoothing=0.1, sides=(16, 20, 20, 24, 28, 32, 32))
 

@@ -13,11 +13,13 @@ import torch
 import transformers
 
 import gnnprune
-from gnn import GNNPrunningNet, GNNScorer
+from gnn.network import GNNPrunningNet
+from gnn.scorer import GNNScorer
 from gnnprune.bundled import DEMO_DATA
 from gnnprune.cli import main
-from graphs import BASIC_FEATURES
-from trainloop import FORMAT, seeded, write_tensors
+from graphs.importance.features import BASIC_FEATURES
+from trainloop.devices import seeded
+from trainloop.io.files import FORMAT, write_tensors
 
 TARGET = Path(__file__).resolve().parents[1] / "tests" / "formats" / f"v{FORMAT}"
 COMMON = "--net lenet5 --data small.npz --image-size 16 --calibration 64 --device cpu"

@@ -4,9 +4,13 @@ import onnxruntime
 import torch
 from torch import nn
 
-from graphs import Signature, capture
-from pruning import analyse
-from trainloop import Batch, draw_sample, seeded, working_copy
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import capture
+from pruning.search.analysis import analyse
+from trainloop.batches import Batch
+from trainloop.devices import seeded
+from trainloop.modules import working_copy
+from trainloop.sampling import draw_sample
 
 
 def convnet(width=8, classes=4):

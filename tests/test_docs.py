@@ -3,7 +3,6 @@
 import re
 import runpy
 import shlex
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,12 +10,11 @@ import torch
 from torch import nn
 
 import gnnprune
-from energy import find_hardware
-from gnnprune.former_names import RENAMED
+from energy.hardware_files import find_hardware
 from gnnprune.parser import COMMANDS, parse
 from tests import hub_folders
 from tests.helpers import convnet, images, relative_error, run_onnx, trained_convnet
-from trainloop import TASKS
+from trainloop.tasks.kinds import TASKS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,15 +53,11 @@ def test_the_readme_lists_every_page_and_the_tutorial_first():
     assert sorted(ROOT / page for page in listed) == PAGES[1:]
 
 
-def test_the_architecture_names_every_folder_and_former_name():
+def test_the_architecture_names_every_folder():
     text = (ROOT / "docs/architecture.md").read_text()
     packages = [path for path in ROOT.glob("*/*/__init__.py") if "tests" not in path.parts[-3:]]
     folders = [path.parent.relative_to(ROOT).as_posix() for path in packages]
     assert [folder for folder in folders if f"| `{folder}/`" not in text.replace(", ", " | ")] == []
-    rows = re.findall(r"^\| `([\w.]+)\.(\w+)` \| `([\w.]+)\.(\w+)` \|", text, re.MULTILINE)
-    assert {old: f"{home}:{new}" for _, old, home, new in rows} == RENAMED
-    for old_home, old, home, new in rows:
-        assert getattr(import_module(old_home), old) is getattr(import_module(home), new)
 
 
 def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):

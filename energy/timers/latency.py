@@ -18,18 +18,15 @@ from energy.counts import metering_batch
 from energy.timers import kit
 from energy.timers.probes import Probe, probes_of
 from energy.timers.timing import Bench, device_clock
-from graphs import Program, Signature, capture, export_onnx
-from trainloop import (
-    Batch,
-    InputError,
-    atomic,
-    read_json,
-    reading,
-    track,
-    working_copy,
-    write_json,
-    write_text,
-)
+from graphs.export.onnx_files import export_onnx
+from graphs.ir.program import Program
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import capture
+from trainloop.batches import Batch
+from trainloop.errors import InputError
+from trainloop.io.files import atomic, read_json, reading, write_json, write_text
+from trainloop.modules import working_copy
+from trainloop.progress import track
 
 KIT_FILES = ("kit.py", kit.PROBES_FILE, kit.ORIGINAL_FILE, kit.SAMPLE_FILE)
 _TORCH_RUNS = 12

@@ -10,8 +10,10 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from graphs import Execution, Op, Program, run
-from trainloop import Batch, atomic
+from graphs.ir.program import Op, Program
+from graphs.ir.runner import Execution, run
+from trainloop.batches import Batch
+from trainloop.io.files import atomic
 
 _WARM_UP = 2
 _RUNS = 5

@@ -12,7 +12,9 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from energy.macs import samples_in
-from graphs import OPSET, Op, Program, weight_layout
+from graphs.export.conversion import OPSET
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Op, Program
 
 _WIDEST_BLOCK = 16
 _GRID_POINTS = 4

@@ -10,8 +10,12 @@ import torch
 from torch import nn
 
 from energy.timers.kit import Stopwatch, open_session, session_stopwatch, wall_clock
-from graphs import Signature, export_onnx
-from trainloop import Batch, InputError, device_of, muted, working_copy
+from graphs.export.onnx_files import export_onnx
+from graphs.ir.signature import Signature
+from trainloop.batches import Batch
+from trainloop.errors import InputError
+from trainloop.modules import device_of, working_copy
+from trainloop.threads import muted
 
 Runtime = Literal["onnxruntime", "torch"]
 

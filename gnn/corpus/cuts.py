@@ -7,9 +7,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from graphs import ChannelStatistics, find_branches, per_cost, survivors
-from pruning import Analysis, TrialCuts, cut_to_limit, interior_sets
-from trainloop import InputError, read_tensors, seeded, track, write_tensors
+from graphs.channels.coupling import survivors
+from graphs.importance.features import per_cost
+from graphs.importance.statistics import ChannelStatistics
+from graphs.ir.branches import find_branches
+from pruning.removal.branches import interior_sets
+from pruning.search.analysis import Analysis
+from pruning.search.choice import cut_to_limit
+from pruning.search.cutting import TrialCuts
+from trainloop.devices import seeded
+from trainloop.errors import InputError
+from trainloop.io.files import read_tensors, write_tensors
+from trainloop.progress import track
 
 ALONE, BRANCH, TOGETHER = range(3)
 _MOST_ALONE, _MOST_BRANCHES, _CUTS_TOGETHER = 22, 3, 20

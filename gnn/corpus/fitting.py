@@ -11,9 +11,13 @@ from torch.nn import functional as F
 from gnn.corpus.cuts import ALONE, BRANCH, TOGETHER, MeasuredCuts
 from gnn.scorer import GNNScorer
 from gnn.views import FeatureSet, log_worth
-from graphs import Data, floored_log
-from pruning import Analysis
-from trainloop import Batch, Schedule, Step, fit, seeded
+from graphs.importance.features import floored_log
+from graphs.pyg.library import Data
+from pruning.search.analysis import Analysis
+from trainloop.batches import Batch
+from trainloop.devices import seeded
+from trainloop.loop import Step, fit
+from trainloop.optimizing.schedule import Schedule
 
 _KIND_WEIGHTS = {ALONE: 0.3, BRANCH: 0.03, TOGETHER: 2.0}
 # An error that all of a network's cuts share changes no choice.

@@ -12,8 +12,10 @@ from torch import nn
 from gnn.corpus.architectures import Problem, TinyNetwork
 from gnn.corpus.cuts import MeasuredCuts, measure_cuts
 from gnn.corpus.problems import TASKS, Sources, train
-from pruning import Analysis, analyse
-from trainloop import alone, read_tensors, seeded, write_tensors
+from pruning.search.analysis import Analysis, analyse
+from trainloop.devices import seeded
+from trainloop.io.files import read_tensors, write_tensors
+from trainloop.ranks import alone
 
 _SCORED, _FITTED, _BATCH_SIZE = 1024, 128, 128
 

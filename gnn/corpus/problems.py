@@ -13,7 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gnn.corpus.architectures import BYTES, SIDE, WINDOW, WORDS, Problem
-from trainloop import Batch, Schedule, Step, device_of, fit, float_outputs, seeded
+from trainloop.batches import Batch, float_outputs
+from trainloop.devices import seeded
+from trainloop.loop import Step, fit
+from trainloop.modules import device_of
+from trainloop.optimizing.schedule import Schedule
 
 _IMAGES = 10_000
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -9,9 +9,10 @@ from gnnprune.commands.terminal import say
 from gnnprune.pipeline.quantize_stage import objective_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
 from gnnprune.runs.folders import check_unused, new_folder
-from gnnprune.settings import AllocateSettings
-from quant import expected_outcome, read_sensitivities
-from trainloop import InputError
+from gnnprune.settings.quantization import AllocateSettings
+from quant.bits.objective import expected_outcome
+from quant.bits.sensitivity_files import read_sensitivities
+from trainloop.errors import InputError
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:

@@ -7,7 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from energy import Bench, LatencyTable, find_hardware
+from energy.hardware_files import find_hardware
+from energy.timers.latency import LatencyTable
+from energy.timers.timing import Bench
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
@@ -28,10 +30,11 @@ from gnnprune.reports.table import closing_table
 from gnnprune.runs.config import command_line
 from gnnprune.runs.folders import SCORER_FILE, Run, canonical, find_earlier, hold_run
 from gnnprune.runs.inheritance import with_training_run
-from gnnprune.settings import EvaluateSettings
-from gnnprune.settings.evaluation import SGD_SETTINGS
-from pruning import Budget, UnreachableBudget, WidthRules
-from trainloop import InputError, agreed, alone, is_leader, led
+from gnnprune.settings.evaluation import SGD_SETTINGS, EvaluateSettings
+from pruning.search.budget import Budget, UnreachableBudget
+from pruning.search.planning import WidthRules
+from trainloop.errors import InputError
+from trainloop.ranks import agreed, alone, is_leader, led
 
 _REPORT_SHARE = 0.02
 # The names that stand for a training run's scorer, and what it is tried against.

@@ -11,43 +11,36 @@ from torch import Tensor, nn
 
 from gnnprune import bundled
 from gnnprune.commands.terminal import warn
-from gnnprune.data import Dataset, ImageBatches, Preprocessing, Split, open_dataset
-from gnnprune.data.images import image_batch
+from gnnprune.data.images import ImageBatches, Preprocessing, image_batch
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.rows import RowBatches
+from gnnprune.data.sources import open_dataset
+from gnnprune.data.splits import Dataset, Split
 from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.opening import open_texts
 from gnnprune.data.text.tables import TEXT_SUFFIXES
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.prune_stage import analyse_model
 from gnnprune.results.saved import Origin
-from gnnprune.settings import IMAGE_OPTIONS, TEXT_OPTIONS, Common, flag, hub_id, is_user_code
-from gnnprune.zoo import (
-    Architecture,
-    Checkpoint,
-    NetworkSpec,
-    find_architecture,
-    spec_from_weights,
-)
+from gnnprune.settings.common import IMAGE_OPTIONS, TEXT_OPTIONS, Common, hub_id, is_user_code
+from gnnprune.settings.options import flag
+from gnnprune.zoo.catalog import Architecture, NetworkSpec, find_architecture
 from gnnprune.zoo.hub import HubModel
 from gnnprune.zoo.preprocessing import choose_preprocessing, input_channels
+from gnnprune.zoo.sizing import spec_from_weights
 from gnnprune.zoo.text_models import text_use
-from graphs import explain
-from pruning import Analysis
-from trainloop import (
-    Batch,
-    Classification,
-    InputError,
-    Task,
-    Validation,
-    class_logits,
-    feed_copy,
-    find_task,
-    pick_device,
-    run_or_explain,
-    seeded,
-    working_copy,
-)
+from gnnprune.zoo.weights import Checkpoint
+from pruning.search.analysis import Analysis
+from trainloop.batches import Batch
+from trainloop.devices import pick_device, seeded
+from trainloop.errors import InputError, explain
+from trainloop.modules import feed_copy, working_copy
+from trainloop.tasks.class_scores import Classification
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.metrics import class_logits
+from trainloop.tasks.task import Task
+from trainloop.tasks.trial import run_or_explain
+from trainloop.tasks.yardstick import Validation
 
 Samples = TypeVar("Samples", bound=RowBatches)
 

@@ -11,7 +11,7 @@ from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
 from gnnprune.pipeline.prune_stage import analyse_model
 from gnnprune.results.inspection import Inspection
 from gnnprune.runs.folders import canonical, check_absent, new_folder
-from gnnprune.settings import DEFAULT_SOURCE, InspectSettings
+from gnnprune.settings.common import DEFAULT_SOURCE, InspectSettings
 
 _FILES = ("graph.png", "graph.graphml")
 

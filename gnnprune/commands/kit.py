@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from energy import KIT_FILES, write_kit
+from energy.timers.latency import KIT_FILES, write_kit
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.terminal import say
 from gnnprune.runs.folders import canonical, check_absent, new_folder
-from gnnprune.settings import DEFAULT_SOURCE, KitSettings
+from gnnprune.settings.common import DEFAULT_SOURCE
+from gnnprune.settings.costs import KitSettings
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:

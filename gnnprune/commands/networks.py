@@ -11,11 +11,16 @@ from torch import nn
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.data.images import image_batch
 from gnnprune.results.saved import RECIPE_FILE, load
-from gnnprune.settings import Common, InspectSettings, ProfileSettings
-from gnnprune.zoo import NetworkSpec, find_architecture, load_weights
+from gnnprune.settings.common import Common, InspectSettings
+from gnnprune.settings.costs import ProfileSettings
+from gnnprune.zoo.catalog import NetworkSpec, find_architecture
 from gnnprune.zoo.text_models import random_text
-from graphs import Signature
-from trainloop import Batch, InputError, pick_device, read_json, reading, seeded
+from gnnprune.zoo.weights import load_weights
+from graphs.ir.signature import Signature
+from trainloop.batches import Batch
+from trainloop.devices import pick_device, seeded
+from trainloop.errors import InputError
+from trainloop.io.files import read_json, reading
 
 _CLASSES = 10
 

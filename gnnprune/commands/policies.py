@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from gnnprune.commands.terminal import say
-from gnnprune.settings import SweepSettings
-from quant import Problem, distinct_policies
-from trainloop import InputError
+from gnnprune.settings.quantization import SweepSettings
+from quant.bits.allocation import Problem, distinct_policies
+from trainloop.errors import InputError
 
 
 def feasible_targets(

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from energy import METERING_SAMPLES, Bench, find_hardware
+from energy.counts import METERING_SAMPLES
+from energy.hardware_files import find_hardware
+from energy.timers.timing import Bench
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.networks import (
     check_one_input,
@@ -24,9 +26,11 @@ from gnnprune.results.profile_files import PROFILE_FILES, write_profile
 from gnnprune.results.profiling import count_costs, with_times
 from gnnprune.results.saved import RECIPE_FILE, load
 from gnnprune.runs.folders import canonical, check_absent, new_folder
-from gnnprune.settings import DEFAULT_SOURCE, ProfileSettings
-from graphs import Signature
-from trainloop import Batch, read_json
+from gnnprune.settings.common import DEFAULT_SOURCE
+from gnnprune.settings.costs import ProfileSettings
+from graphs.ir.signature import Signature
+from trainloop.batches import Batch
+from trainloop.io.files import read_json
 
 _TRACE_FILE = "trace.json"
 _NOISE = "The inputs are noise, so the counts of zeros mean little. --data gives real ones."

@@ -19,16 +19,17 @@ from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, 
 from gnnprune.reports.text import describe_quality
 from gnnprune.results.saved import ONNX_FILE
 from gnnprune.runs.folders import Run, canonical, find_earlier, hold_run
-from gnnprune.settings import DEFAULT_SOURCE, QuantizeSettings
-from graphs import run as run_program
-from quant import (
-    Outcome,
-    expected_outcome,
-    read_sensitivities,
-    sensitivity_file,
-    write_sensitivities,
-)
-from trainloop import Measurement, Validation, feed_copy, read_json, track, write_json
+from gnnprune.settings.common import DEFAULT_SOURCE
+from gnnprune.settings.quantization import QuantizeSettings
+from graphs.ir.runner import run as run_program
+from quant.bits.objective import expected_outcome
+from quant.bits.sensitivity import Outcome
+from quant.bits.sensitivity_files import read_sensitivities, sensitivity_file, write_sensitivities
+from trainloop.io.files import read_json, write_json
+from trainloop.modules import feed_copy
+from trainloop.progress import track
+from trainloop.tasks.task import Measurement
+from trainloop.tasks.yardstick import Validation
 
 _SHOWN_AS_ACCURACY = ("accuracy", "top-1 agreement")
 

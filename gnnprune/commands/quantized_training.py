@@ -6,8 +6,9 @@ from gnnprune.commands.inputs import NetworkAndData
 from gnnprune.commands.terminal import say
 from gnnprune.reports.curves import Curves
 from gnnprune.runs.folders import Run
-from gnnprune.settings import QuantizationSettings
-from quant import PHASES, Training
+from gnnprune.settings.quantization import QuantizationSettings
+from quant.network.meters import PHASES
+from quant.rounding.training import Training
 
 _MOST_VALIDATION = 1000
 

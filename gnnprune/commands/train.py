@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gnn import GNNScorer
+from gnn.scorer import GNNScorer
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.commands.terminal import say
-from gnnprune.data import ImageBatches
+from gnnprune.data.images import ImageBatches
 from gnnprune.pipeline.original import train_original
 from gnnprune.pipeline.scoring import fit_scorer, forecast_of, starting_scorer
 from gnnprune.reports.curves import Curves
@@ -19,14 +19,13 @@ from gnnprune.runs.folders import (
     find_earlier,
     hold_run,
 )
-from gnnprune.settings import (
-    DEFAULT_ORIGINAL_EPOCHS,
-    DEFAULT_SOURCE,
-    TrainSettings,
-    is_user_code,
-)
-from pruning import Analysis, TrialCuts
-from trainloop import InputError, track, write_tensors
+from gnnprune.settings.common import DEFAULT_SOURCE, is_user_code
+from gnnprune.settings.training import DEFAULT_ORIGINAL_EPOCHS, TrainSettings
+from pruning.search.analysis import Analysis
+from pruning.search.cutting import TrialCuts
+from trainloop.errors import InputError
+from trainloop.io.files import write_tensors
+from trainloop.progress import track
 
 _REMOVED_PERCENTAGES, _TRIAL_SAMPLES = (20, 40, 60, 80), 128
 

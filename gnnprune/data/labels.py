@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from trainloop import InputError
+from trainloop.errors import InputError
 
 _LISTED = 12
 

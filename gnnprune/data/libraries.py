@@ -7,7 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from trainloop import InputError, muted
+from trainloop.errors import InputError
+from trainloop.threads import muted
 
 _LIBRARIES = ("transformers", "datasets")
 

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor
 
-from trainloop import Batch, InputError, own_rows
+from trainloop.batches import Batch
+from trainloop.errors import InputError
+from trainloop.ranks import own_rows
 
 _HELD_OUT = 0.2
 

@@ -12,8 +12,10 @@ from gnnprune.bundled import DEMO_DATA
 from gnnprune.data.arrays import as_split, read_npz
 from gnnprune.data.folders import read_folder
 from gnnprune.data.splits import Dataset
-from gnnprune.settings import HUB_PREFIX, did_you_mean, hub_id
-from trainloop import InputError, read_text
+from gnnprune.settings.common import HUB_PREFIX, hub_id
+from gnnprune.settings.options import did_you_mean
+from trainloop.errors import InputError
+from trainloop.io.text import read_text
 
 _TORCHVISION = {
     "cifar10": "CIFAR10",

@@ -8,19 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pruning import all_fingerprints, among
-from trainloop import (
-    Batch,
-    InputError,
-    Task,
-    Unpack,
-    check_task,
-    draw_sample,
-    find_task,
-    first_samples,
-    trim_padding,
-    unpack_for,
-)
+from pruning.recovery.held_out import all_fingerprints, among
+from trainloop.batches import Batch, Unpack
+from trainloop.errors import InputError
+from trainloop.readers import unpack_for
+from trainloop.sampling import draw_sample, first_samples
+from trainloop.tasks.kinds import check_task, find_task
+from trainloop.tasks.task import Task
+from trainloop.tasks.trimming import trim_padding
 
 # Enough to see which axes vary between batches.
 INSPECTED_SAMPLES = 128

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from energy import Bench, HardwareModel, LatencyTable
+from energy.hardware import HardwareModel
+from energy.timers.latency import LatencyTable
+from energy.timers.timing import Bench
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.results.profiling import count_costs
-from gnnprune.settings import QuantizationSettings
-from quant import ACTIVATION_BITS, EnergyLimit
-from trainloop import Batch, Task
+from gnnprune.settings.quantization import QuantizationSettings
+from quant.bits.energy_limit import EnergyLimit
+from quant.network.grids import ACTIVATION_BITS
+from trainloop.batches import Batch
+from trainloop.tasks.task import Task
 
 _TRIAL_SENSITIVITY_SAMPLES = 96
 

@@ -4,11 +4,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from energy import onnx_stopwatch, time_interleaved
+from energy.timers.kit import time_interleaved
+from energy.timers.timing import onnx_stopwatch
 from gnnprune.pipeline.measure_stage import MeasureStage
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.results.saved import ONNX_FILE
-from graphs import export_onnx
+from graphs.export.onnx_files import export_onnx
 
 
 def with_cpu_times(record: Record, folder: Path, measuring: MeasureStage) -> Record:

@@ -7,8 +7,10 @@ import torch
 from gnnprune.portable.stock import renamed
 from gnnprune.reports.breakdown import Breakdown, GraphNode, LayerRow
 from gnnprune.results.profiling import LayerProfile, Profile
-from graphs import PINNED, build_graph
-from pruning import Planner, PruningReport
+from graphs.channels.coupling import PINNED
+from graphs.pyg.graph import build_graph
+from pruning.search.cutting import PruningReport
+from pruning.search.planning import Planner
 
 _OTHERS = "norms, additions and the rest"
 _CELLS = 32

@@ -7,17 +7,20 @@ from functools import cached_property
 
 from torch import nn
 
-from energy import HardwareModel
+from energy.hardware import HardwareModel
 from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.quality import quick_copy, yardstick_for
 from gnnprune.reports.machine import describe_machine
 from gnnprune.reports.record import Record, Stage
 from gnnprune.reports.text import describe_sizes_timed
 from gnnprune.results.profiling import Profile, count_costs, gpu_time, with_layer_times
-from graphs import Signature
-from pruning import Analysis
-from trainloop import Batch, Comparison, Validation, Yardstick, device_of
+from graphs.ir.signature import Signature
+from pruning.search.analysis import Analysis
+from trainloop.batches import Batch
+from trainloop.modules import device_of
 from trainloop.sampling import with_typical_samples
+from trainloop.tasks.comparison import Comparison
+from trainloop.tasks.yardstick import Validation, Yardstick
 
 
 @dataclass(frozen=True)

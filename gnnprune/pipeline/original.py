@@ -8,16 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gnnprune.data.rows import RowBatches
-from trainloop import (
-    Batch,
-    EpochObserver,
-    Schedule,
-    Step,
-    fit,
-    float_outputs,
-    label_loss,
-    prefer_channels_last,
-)
+from trainloop.batches import Batch, float_outputs
+from trainloop.loop import EpochObserver, Step, fit
+from trainloop.modules import prefer_channels_last
+from trainloop.optimizing.schedule import Schedule
+from trainloop.tasks.metrics import label_loss
 
 BATCH_SIZE = 128
 PEAK_RATE = 0.1

@@ -11,22 +11,18 @@ from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.scoring import after_trial, contenders, trial_depth
 from gnnprune.portable.planner import PortablePlanner
-from gnnprune.results import Pruned
+from gnnprune.results.networks import Pruned
 from gnnprune.results.saved import Origin
-from graphs import Coupling
-from pruning import (
-    Analysis,
-    Budget,
-    Choice,
-    LayerRatios,
-    Planner,
-    Scorer,
-    UnreachableBudget,
-    WidthRules,
-    analyse,
-    prune_by,
-)
-from trainloop import Loss, adopt_leaders_tensors, agreed
+from graphs.channels.coupling import Coupling
+from pruning.removal.protection import LayerRatios
+from pruning.search.analysis import Analysis, analyse
+from pruning.search.budget import Budget, UnreachableBudget
+from pruning.search.choice import Choice
+from pruning.search.cutting import prune_by
+from pruning.search.planning import Planner, WidthRules
+from pruning.search.scorers import Scorer
+from trainloop.ranks import adopt_leaders_tensors, agreed
+from trainloop.tasks.metrics import Loss
 
 _RECOUNTS = 6
 # The two counts treat a few small products differently.

@@ -8,27 +8,21 @@ from typing import Any, TypeVar
 from torch import nn
 
 from gnnprune.pipeline.calibration import Calibration
-from gnnprune.results import Result
-from gnnprune.results.networks import is_settled
-from graphs import Part, as_captured, parts_inputs
-from pruning import all_fingerprints
-from quant import quantized_parts
-from trainloop import (
-    Batch,
-    Batches,
-    Comparison,
-    InputError,
-    Metric,
-    Task,
-    Unpack,
-    Validation,
-    Yardstick,
-    find_task,
-    prefer_channels_last,
-    seeded,
-    varies_at_random,
-    working_copy,
-)
+from gnnprune.results.networks import Result, is_settled
+from graphs.ir.program import Part
+from graphs.ir.tracing.parts import as_captured, parts_inputs
+from pruning.recovery.held_out import all_fingerprints
+from quant.network.parts import quantized_parts
+from trainloop.batches import Batch, Batches, Unpack
+from trainloop.devices import seeded
+from trainloop.errors import InputError
+from trainloop.modules import prefer_channels_last, working_copy
+from trainloop.sampling import varies_at_random
+from trainloop.tasks.comparison import Comparison
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.metrics import Metric
+from trainloop.tasks.task import Task
+from trainloop.tasks.yardstick import Validation, Yardstick
 
 SET_ASIDE, SET_ASIDE_TO_CHOOSE = 256, 2048
 _LARGE_DROP = 5.0

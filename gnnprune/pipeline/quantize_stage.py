@@ -8,22 +8,24 @@ from typing import Any, Generic, TypeVar
 
 from torch import nn
 
-from gnnprune.results import Pruned, Quantized, float_module
+from gnnprune.results.networks import Pruned, Quantized, float_module
 from gnnprune.results.saved import Origin, describe_sizes
-from gnnprune.settings import AllocationSettings, QuantizationSettings
-from graphs import NotCapturable, task_of_parts
-from quant import (
-    BitPlanner,
-    EnergyLimit,
-    Grids,
-    Objective,
-    PartsPlanner,
-    Quantizer,
-    Training,
-    allocate,
-    read_overrides,
-)
-from trainloop import Batch, InputError, Task, adopt_leaders_tensors, agreed
+from gnnprune.settings.quantization import AllocationSettings, QuantizationSettings
+from graphs.ir.tracing.capture import NotCapturable
+from graphs.ir.tracing.parts import task_of_parts
+from quant.bits.allocation import allocate
+from quant.bits.energy_limit import EnergyLimit
+from quant.bits.objective import Objective
+from quant.network.overrides import read_overrides
+from quant.network.quantizer import Quantizer
+from quant.part_planning import PartsPlanner
+from quant.planning import BitPlanner
+from quant.rounding.schemes import Grids
+from quant.rounding.training import Training
+from trainloop.batches import Batch
+from trainloop.errors import InputError
+from trainloop.ranks import adopt_leaders_tensors, agreed
+from trainloop.tasks.task import Task
 
 _ENERGY_ATTEMPTS = 6
 

@@ -11,10 +11,23 @@ import torch
 from gnnprune.data.images import ImageBatches
 from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.calibration import Calibration
-from gnnprune.results import Pruned
-from graphs import task_of_parts
-from pruning import Judge, Without, all_fingerprints, among, choose_held_out, fingerprints, retrain
-from trainloop import EpochBatches, Loss, Schedule, Task, draw_sample, seeded, split
+from gnnprune.results.networks import Pruned
+from graphs.ir.tracing.parts import task_of_parts
+from pruning.recovery.held_out import (
+    Without,
+    all_fingerprints,
+    among,
+    choose_held_out,
+    fingerprints,
+)
+from pruning.recovery.training.judge import Judge
+from pruning.recovery.training.retraining import retrain
+from trainloop.devices import seeded
+from trainloop.loop import EpochBatches
+from trainloop.optimizing.schedule import Schedule
+from trainloop.sampling import draw_sample, split
+from trainloop.tasks.metrics import Loss
+from trainloop.tasks.task import Task
 
 # The held-out samples come from a pool, which is drawn as the calibration sample is.
 _SMALLEST_POOL, _LARGEST_POOL, _POOL_BYTES = 32, 1024, 2**30

@@ -8,11 +8,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import gnn
+from gnn.forecast import Forecast
+from gnn.loss import LossRecipe
+from gnn.scorer import GNNScorer
+from gnn.training import train_scorer
 from gnnprune import bundled
-from gnnprune.settings import ScorerSettings, did_you_mean
-from pruning import BASELINE_SCORERS, Analysis, Budget, Scorer, TrialCuts
-from trainloop import EpochObserver, InputError, Schedule, seeded
+from gnnprune.settings.options import did_you_mean
+from gnnprune.settings.training import ScorerSettings
+from pruning.search.analysis import Analysis
+from pruning.search.budget import Budget
+from pruning.search.cutting import TrialCuts
+from pruning.search.scorers import BASELINE_SCORERS, Scorer
+from trainloop.devices import seeded
+from trainloop.errors import InputError
+from trainloop.loop import EpochObserver
+from trainloop.optimizing.schedule import Schedule
 
 _BUNDLED = {"gnn": bundled.SCORER, "bundled": bundled.SCORER, "gnn-weights": bundled.WEIGHTS_SCORER}
 _FEWEST_TRIED, _MOST_TRIED, _TRIED_SHARE = 16, 128, 4
@@ -73,13 +83,13 @@ def after_trial(
     return scores[best], "" if best == first else f"The scores are `{best}`'s, since {reason}."
 
 
-def forecast_of(scorer: Scorer, analysis: Analysis, kind: str) -> gnn.Forecast | None:
+def forecast_of(scorer: Scorer, analysis: Analysis, kind: str) -> Forecast | None:
     """By the scorer's own curves. For `measured`, by the bundled ones, which cost no more."""
     if (network := _unwrapped(scorer)) is BASELINE_SCORERS["measured"]:
-        network = gnn.GNNScorer.load(bundled.SCORER)
-    if not (isinstance(network, gnn.GNNScorer) and network.features == "curves"):
+        network = GNNScorer.load(bundled.SCORER)
+    if not (isinstance(network, GNNScorer) and network.features == "curves"):
         return None
-    return gnn.Forecast(analysis, network(analysis, analysis.price(kind)), kind)
+    return Forecast(analysis, network(analysis, analysis.price(kind)), kind)
 
 
 def find_scorer(scorer: str | Path | Scorer, *, priors: tuple[str, ...] = ()) -> Scorer:
@@ -97,7 +107,7 @@ def find_scorer(scorer: str | Path | Scorer, *, priors: tuple[str, ...] = ()) ->
         raise InputError(
             f"The scorer '{scorer}' is not a file, nor one of {', '.join(names)}.{hint}"
         )
-    found = gnn.GNNScorer.load(_BUNDLED.get(name, scorer))
+    found = GNNScorer.load(_BUNDLED.get(name, scorer))
     priors = ("residual",) if name in _BUNDLED else priors
     return (
         OnTrial("gnn", found, priors) if priors and found.features in ("curves", "full") else found
@@ -108,7 +118,7 @@ def _unwrapped(scorer: Scorer) -> Scorer:
     return scorer.scorer if isinstance(scorer, OnTrial) else scorer
 
 
-def starting_scorer(settings: ScorerSettings, seed: int) -> gnn.GNNScorer:
+def starting_scorer(settings: ScorerSettings, seed: int) -> GNNScorer:
     features, edges, init = settings.features, not settings.no_edges, settings.init
     if init is None and edges and features in (None, "curves"):
         init = "bundled"
@@ -118,9 +128,9 @@ def starting_scorer(settings: ScorerSettings, seed: int) -> gnn.GNNScorer:
         init = None
     if init is None:
         with seeded(seed):
-            return gnn.GNNScorer.untrained(features or "curves", edges=edges)
+            return GNNScorer.untrained(features or "curves", edges=edges)
     scorer = _unwrapped(find_scorer(init))
-    if not isinstance(scorer, gnn.GNNScorer):
+    if not isinstance(scorer, GNNScorer):
         raise InputError(f"--init takes bundled or a scorer file, not '{init}'.")
     if (scorer.features, scorer.edges) != (features or scorer.features, edges):
         raise InputError(f"--init {init} was trained with other --features or --no-edges.")
@@ -133,8 +143,8 @@ def fit_scorer(
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
     on_strength: Callable[[float], None] | None = None,
-) -> gnn.GNNScorer:
-    recipe = gnn.LossRecipe(
+) -> GNNScorer:
+    recipe = LossRecipe(
         settings.gates,
         settings.sparsity,
         settings.data_term,
@@ -147,7 +157,7 @@ def fit_scorer(
         settings.epochs, settings.lr, settings.opt, "steps" if settings.opt == "sgd" else "constant"
     )
     scorer = starting_scorer(settings, analyses[0].seed)
-    strength = gnn.train_scorer(
+    strength = train_scorer(
         scorer,
         analyses,
         recipe,

@@ -19,13 +19,17 @@ from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
 from gnnprune.reports.text import describe_quality
-from gnnprune.results import Pruned, Quantized, Result
+from gnnprune.results.networks import Pruned, Quantized, Result
 from gnnprune.results.profiling import Profile
 from gnnprune.results.saved import ONNX_FILE
-from gnnprune.settings import EvaluateSettings
-from pruning import Budget, UnreachableBudget, retraining_schedule, seconds_per_epoch
-from quant import Training, write_sensitivities
-from trainloop import Comparison, InputError, agreed, is_leader
+from gnnprune.settings.evaluation import EvaluateSettings
+from pruning.recovery.training.retraining import retraining_schedule, seconds_per_epoch
+from pruning.search.budget import Budget, UnreachableBudget
+from quant.bits.sensitivity_files import write_sensitivities
+from quant.rounding.training import Training
+from trainloop.errors import InputError
+from trainloop.ranks import agreed, is_leader
+from trainloop.tasks.comparison import Comparison
 
 
 class Workspace(Protocol):

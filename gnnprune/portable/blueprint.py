@@ -12,8 +12,11 @@ import torch
 from torch import nn
 
 from gnnprune.data.libraries import hf_library
-from pruning import stubs_in
-from trainloop import InputError, explain, muted, named_tensors, seeded
+from pruning.stubs import stubs_in
+from trainloop.devices import seeded
+from trainloop.errors import InputError, explain
+from trainloop.modules import named_tensors
+from trainloop.threads import muted
 
 FieldPath = tuple[str, ...]
 """The names that lead to a field, through any sub-configs."""

@@ -13,9 +13,13 @@ from torch import Tensor, nn
 from gnnprune.portable.blueprint import Blueprint, FieldPath, RejectedConfig
 from gnnprune.portable.fields import DepthField, WidthField, find_fields
 from gnnprune.portable.stock import restated
-from graphs import PINNED, Coupling, find_branches, without_branches
-from pruning import Analysis, LayerRemoval, WidthRules, cut, find_layer_removals
-from trainloop import integer_attributes
+from graphs.channels.coupling import PINNED, Coupling
+from graphs.ir.branches import find_branches, without_branches
+from pruning.removal.layers import LayerRemoval, find_layer_removals
+from pruning.removal.surgery import cut
+from pruning.search.analysis import Analysis
+from pruning.search.planning import WidthRules
+from trainloop.modules import integer_attributes
 
 # Counts of heads must suit other fields. Trying each of thousands of units would only take time.
 _MOST_CHECKED_COUNTS = 128

@@ -4,9 +4,18 @@ from collections.abc import Sequence
 
 import torch
 
-from graphs import Execution, gate_hook, run, without_branches
-from pruning import Analysis, Budget, Choice, prune_by
-from trainloop import Batch, both_ends, feed_copy, first_samples, seeded, track
+from graphs.channels.gating import gate_hook
+from graphs.ir.branches import without_branches
+from graphs.ir.runner import Execution, run
+from pruning.search.analysis import Analysis
+from pruning.search.budget import Budget
+from pruning.search.choice import Choice
+from pruning.search.cutting import prune_by
+from trainloop.batches import Batch
+from trainloop.devices import seeded
+from trainloop.modules import feed_copy
+from trainloop.progress import track
+from trainloop.sampling import both_ends, first_samples
 
 # Tokens or patches to judge on. A language model has hundreds in a sample, a sentence a dozen.
 _POSITIONS = 4096

@@ -15,18 +15,17 @@ from gnnprune.portable.fields import DepthField, WidthField
 from gnnprune.portable.losses import plain_losses
 from gnnprune.portable.search import Ladder, Search
 from gnnprune.portable.stock import renamed, restated, states_sizes
-from graphs import Coupling
-from pruning import (
-    Analysis,
-    Budget,
-    Choice,
-    LayerRemoval,
-    PruningReport,
-    WidthRules,
-    check_scores,
-    unreachable,
-)
-from trainloop import InputError, feed_copy, float_outputs, seeded
+from graphs.channels.coupling import Coupling
+from pruning.removal.layers import LayerRemoval
+from pruning.search.analysis import Analysis
+from pruning.search.budget import Budget
+from pruning.search.choice import Choice, check_scores, unreachable
+from pruning.search.cutting import PruningReport
+from pruning.search.planning import WidthRules
+from trainloop.batches import float_outputs
+from trainloop.devices import seeded
+from trainloop.errors import InputError
+from trainloop.modules import feed_copy
 
 # The two models have the same tensors, and run the same operators.
 _TOLERANCE = 1e-4

@@ -9,8 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from gnnprune.portable.blueprint import Blueprint, RejectedConfig, shapes_of
-from pruning import stubs_in
-from trainloop import TEMPORARY_PREFIX, InputError, atomic, clone
+from pruning.stubs import stubs_in
+from trainloop.errors import InputError
+from trainloop.io.files import TEMPORARY_PREFIX, atomic
+from trainloop.modules import clone
 
 
 def renamed(name: str, renames: Mapping[str, str]) -> str:

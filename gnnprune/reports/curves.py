@@ -10,7 +10,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from gnnprune.reports.record import Record
-from trainloop import is_leader, write_table
+from trainloop.io.tables import write_table
+from trainloop.ranks import is_leader
 
 _CHARTS = {
     "Network number of parameters": "params",

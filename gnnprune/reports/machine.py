@@ -5,7 +5,7 @@ import platform
 import onnxruntime
 import torch
 
-from energy import describe_processor
+from energy.timers.kit import describe_processor
 
 
 def describe_machine(device: torch.device) -> str:

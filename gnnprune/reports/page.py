@@ -14,7 +14,8 @@ from gnnprune.reports.charts import (
 from gnnprune.reports.record import Record
 from gnnprune.reports.search import Search
 from gnnprune.reports.table import remarks, sources
-from trainloop import Comparison, write_text
+from trainloop.io.files import write_text
+from trainloop.tasks.comparison import Comparison
 
 REPORT_FILE = "report.html"
 

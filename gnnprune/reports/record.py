@@ -6,8 +6,8 @@ from typing import Any
 
 from gnnprune.reports.search import Search
 from gnnprune.reports.text import unit_of
-from pruning import Budget
-from trainloop import read_json, reading, write_json
+from pruning.search.budget import Budget
+from trainloop.io.files import read_json, reading, write_json
 
 RESULTS_FILE = "results.json"
 COSTS = {

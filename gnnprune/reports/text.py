@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from graphs import Part
-from trainloop import Batch, Measurement
+from graphs.ir.program import Part
+from trainloop.batches import Batch
+from trainloop.tasks.task import Measurement
 
 
 def unit_of(measure: str) -> str:

@@ -7,9 +7,12 @@ import networkx as nx
 import torch
 
 from gnnprune.reports.text import align, describe_parts
-from graphs import Pin, build_graph, networkx_view
-from pruning import Analysis, cut_to_limit
-from trainloop import atomic
+from graphs.channels.coupling import Pin
+from graphs.pyg.graph import build_graph
+from graphs.pyg.view import networkx_view
+from pruning.search.analysis import Analysis
+from pruning.search.choice import cut_to_limit
+from trainloop.io.files import atomic
 
 _NAMED_LAYERS = 3
 

@@ -12,22 +12,25 @@ from gnnprune.reports.page import describe_result
 from gnnprune.reports.search import Candidate, Search
 from gnnprune.reports.text import align, describe_parts
 from gnnprune.results.saved import RECIPE_FILE, Origin, describe_sizes, load, save_model
-from graphs import Part, Signature, export_onnx
-from pruning import Instruments, PruningReport, Verdict
-from quant import BitReport, EnergyLimit, Sensitivities, quantized_parts
-from trainloop import (
-    TASKS,
-    Comparison,
-    InputError,
-    Outputs,
-    Task,
-    Validation,
-    count_parameters,
-    plain_torch,
-    read_json,
-    reading,
-    write_text,
-)
+from graphs.export.onnx_files import export_onnx
+from graphs.ir.program import Part
+from graphs.ir.signature import Signature
+from pruning.recovery.training.judge import Verdict
+from pruning.search.cutting import PruningReport
+from pruning.search.instruments import Instruments
+from quant.bits.energy_limit import EnergyLimit
+from quant.bits.sensitivity import Sensitivities
+from quant.network.parts import quantized_parts
+from quant.planning import BitReport
+from trainloop.devices import plain_torch
+from trainloop.errors import InputError
+from trainloop.io.files import read_json, reading, write_text
+from trainloop.modules import count_parameters
+from trainloop.tasks.comparison import Comparison
+from trainloop.tasks.kinds import TASKS
+from trainloop.tasks.task import Task
+from trainloop.tasks.vectors import Outputs
+from trainloop.tasks.yardstick import Validation
 
 _STEPS = {"pruning": "pruned", "quantization": "quantized", "parts": "quantized in parts"}
 

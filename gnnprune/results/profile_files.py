@@ -3,9 +3,10 @@
 from dataclasses import asdict, fields
 from pathlib import Path
 
-from energy import METERS
+from energy.meters import METERS
 from gnnprune.results.profiling import Profile
-from trainloop import write_json, write_table
+from trainloop.io.files import write_json
+from trainloop.io.tables import write_table
 
 PROFILE_FILES = ("profile.json", "layers.csv")
 

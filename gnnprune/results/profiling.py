@@ -7,24 +7,22 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from energy import (
-    FLOAT_BITS,
-    ASICModel,
-    Bench,
-    HardwareModel,
-    LayerCounts,
-    Widths,
-    count_operations,
-    metering_batch,
-    read_meters,
-    time_interleaved,
-    time_operators,
-)
+from energy.counts import FLOAT_BITS, LayerCounts, Widths, count_operations, metering_batch
+from energy.hardware import ASICModel, HardwareModel
+from energy.meters import read_meters
+from energy.timers.kit import time_interleaved
+from energy.timers.layer_times import time_operators
+from energy.timers.timing import Bench
 from gnnprune.reports.text import align
 from gnnprune.results.saved import stored_tensors
-from graphs import Program, Signature, capture_whole_or_parts
-from quant import QuantizedNetwork, quantized_parts
-from trainloop import Batch, InputError, count_parameters, device_of, working_copy
+from graphs.ir.program import Program
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.parts import capture_whole_or_parts
+from quant.network.module import QuantizedNetwork
+from quant.network.parts import quantized_parts
+from trainloop.batches import Batch
+from trainloop.errors import InputError
+from trainloop.modules import count_parameters, device_of, working_copy
 
 
 @dataclass(frozen=True)

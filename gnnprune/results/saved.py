@@ -8,30 +8,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gnnprune.data import Preprocessing
+from gnnprune.data.images import Preprocessing
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.stock import states_sizes
-from gnnprune.zoo import NetworkSpec, build_network
-from graphs import Signature, capture
-from pruning import put_stubs, replace_tensors, stubs_in
-from quant import Alone, Plan, QuantizedNetwork, fold, put_parts, quantized_parts
-from trainloop import (
-    InputError,
+from gnnprune.zoo.catalog import NetworkSpec, build_network
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import capture
+from pruning.removal.surgery import replace_tensors
+from pruning.stubs import put_stubs, stubs_in
+from quant.network.folding import fold
+from quant.network.module import QuantizedNetwork
+from quant.network.parts import Alone, put_parts, quantized_parts
+from quant.network.placement import Plan
+from trainloop.devices import plain_torch, seeded
+from trainloop.errors import InputError
+from trainloop.io.files import read_json, read_tensors, reading, write_json, write_tensors
+from trainloop.modules import (
     clone,
     count_parameters,
     device_of,
     integer_attributes,
     named_tensors,
-    plain_torch,
-    read_json,
-    read_tensors,
-    reading,
-    seeded,
     set_integer_attributes,
     unwrapped,
     working_copy,
-    write_json,
-    write_tensors,
 )
 
 WEIGHTS_FILE = "model.safetensors"

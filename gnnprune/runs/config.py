@@ -10,18 +10,13 @@ from typing import Any
 
 import yaml
 
-from gnnprune.settings import PER_NETWORK, Common, flag, hub_id
+from gnnprune.settings.common import Common, hub_id
 from gnnprune.settings.evaluation import SGD_SETTINGS
-from trainloop import (
-    FORMAT,
-    YAML_NULLS,
-    YAML_SWITCHES,
-    InputError,
-    check_format,
-    read_yaml,
-    write_text,
-    yaml_entries,
-)
+from gnnprune.settings.options import flag
+from gnnprune.settings.training import PER_NETWORK
+from trainloop.errors import InputError
+from trainloop.io.files import FORMAT, check_format, write_text
+from trainloop.io.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
 
 CONFIG_FILE = "settings.yaml"
 _LIBRARIES = ("gnnprune", "torch", "torchvision", "torch_geometric", "numpy", "onnxruntime", "pulp")

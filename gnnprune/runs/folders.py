@@ -13,11 +13,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from gnnprune.data import canonical_name
+from gnnprune.data.sources import canonical_name
 from gnnprune.runs.config import CONFIG_FILE, write_config
-from gnnprune.settings import Common, flag, names_code
+from gnnprune.settings.common import Common, names_code
+from gnnprune.settings.options import flag
 from gnnprune.zoo.catalog import canonical_network
-from trainloop import TEMPORARY_PREFIX, InputError, agreed, read_json, reading, write_json
+from trainloop.errors import InputError
+from trainloop.io.files import TEMPORARY_PREFIX, read_json, reading, write_json
+from trainloop.ranks import agreed
 
 RUNS = Path("runs")
 # Other programs write to ./runs too, so the name is one that they will not use.

@@ -6,13 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gnnprune.runs.folders import ORIGINAL_FILE, Run, runs_of
-from gnnprune.settings import (
-    DEFAULT_SOURCE,
-    PER_NETWORK,
-    Source,
-    names_code,
-)
-from trainloop import InputError
+from gnnprune.settings.common import DEFAULT_SOURCE, Source, names_code
+from gnnprune.settings.training import PER_NETWORK
+from trainloop.errors import InputError
 
 
 def with_training_run(given: Mapping[str, Any]) -> dict[str, Any]:

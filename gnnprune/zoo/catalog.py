@@ -12,14 +12,14 @@ from torch import nn
 
 from gnnprune.data.images import Preprocessing
 from gnnprune.data.sources import canonical_hub_name
-from gnnprune.settings import did_you_mean, hub_id, is_user_code
+from gnnprune.settings.common import hub_id, is_user_code
+from gnnprune.settings.options import did_you_mean
 from gnnprune.zoo.hub import HubModel
 from gnnprune.zoo.image_processors import preprocessing_of
 from gnnprune.zoo.lenet import LeNet5
 from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideResNet
-from graphs import explain
-from trainloop import InputError
+from trainloop.errors import InputError, explain
 
 _CIFAR_RESNETS = {f"resnet{depth}": (depth - 2) // 6 for depth in (20, 32, 44, 56, 110)}
 # About a billion parameters.

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from gnnprune.data.libraries import reading_with
-from gnnprune.settings import HUB_PREFIX
-from trainloop import InputError
+from gnnprune.settings.common import HUB_PREFIX
+from trainloop.errors import InputError
 
 _INPUTS = ("input_ids", "pixel_values")
 _NOT_ONE_CLASS = ("regression", "multi_label_classification")

@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gnnprune.data import Dataset, Preprocessing, Split
-from trainloop import InputError
+from gnnprune.data.images import Preprocessing
+from gnnprune.data.splits import Dataset, Split
+from trainloop.errors import InputError
 
 _TOLERANCE = 0.02
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from torch import nn
 
-from gnnprune.data import Dataset, Preprocessing
-from gnnprune.data.images import COLOUR, GREY
-from gnnprune.settings import Common
+from gnnprune.data.images import COLOUR, GREY, Preprocessing
+from gnnprune.data.splits import Dataset
+from gnnprune.settings.common import Common
 from gnnprune.zoo.catalog import Architecture
-from trainloop import InputError
+from trainloop.errors import InputError
 
 
 def input_channels(model: nn.Module) -> int | None:

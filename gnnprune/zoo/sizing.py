@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from gnnprune.settings import is_user_code
+from gnnprune.settings.common import is_user_code
 from gnnprune.zoo.catalog import Architecture, NetworkSpec
 from gnnprune.zoo.weights import Checkpoint
-from trainloop import seeded
+from trainloop.devices import seeded
 
 
 def spec_from_weights(

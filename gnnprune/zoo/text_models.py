@@ -11,17 +11,13 @@ from gnnprune.data.sources import class_names
 from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.opening import TextUse
 from gnnprune.data.text.tokenizing import Tokenizing
-from gnnprune.settings import DEFAULT_WINDOW, Common
+from gnnprune.settings.common import DEFAULT_WINDOW, Common
 from gnnprune.zoo.hub import HubModel
-from trainloop import (
-    Batch,
-    Classification,
-    InputError,
-    find_task,
-    float_outputs,
-    run_or_explain,
-)
-from trainloop.tasks.class_scores import LanguageModel, Tokens
+from trainloop.batches import Batch, float_outputs
+from trainloop.errors import InputError
+from trainloop.tasks.class_scores import Classification, LanguageModel, Tokens
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.trial import run_or_explain
 
 _PROBE = "The quick brown fox jumps over the lazy dog."
 # Tokenizers state a huge length to say that they know of none.

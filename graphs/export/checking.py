@@ -18,7 +18,13 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import difference, lifelike, output_if_it_runs
 from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.free_axes import other_batches
-from trainloop import Batch, Outputs, Task, Trial, clone, explain, feed_copy, seeded, tensors_in
+from trainloop.batches import Batch, tensors_in
+from trainloop.devices import seeded
+from trainloop.errors import explain
+from trainloop.modules import clone, feed_copy
+from trainloop.tasks.task import Task
+from trainloop.tasks.trial import Trial
+from trainloop.tasks.vectors import Outputs
 
 _TOLERANCE = 1e-3
 # One rounding that falls the other way moves a small network's output by this much.

@@ -14,16 +14,10 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
 from graphs.ir.tracing.rewrites import exportable
-from trainloop import (
-    Batch,
-    InputError,
-    OpenGraph,
-    clone,
-    explain,
-    feed_copy,
-    named_tensors,
-    tensors_in,
-)
+from trainloop.batches import Batch, tensors_in
+from trainloop.errors import InputError, explain
+from trainloop.graph_inputs import OpenGraph
+from trainloop.modules import clone, feed_copy, named_tensors
 
 OPSET = 21
 # A protocol buffer holds less than 2 GiB, and the graph needs some of that.

@@ -15,7 +15,10 @@ from graphs.export.conversion import convert, save
 from graphs.ir.module import ProgramModule
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.free_axes import widen
-from trainloop import InputError, atomic, moved, plain_torch, working_copy
+from trainloop.devices import plain_torch
+from trainloop.errors import InputError
+from trainloop.io.files import atomic
+from trainloop.modules import moved, working_copy
 
 
 @plain_torch()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graphs.export.conversion import input_names
-from trainloop import Batch
+from trainloop.batches import Batch
 
 
 def run_session(session: Any, batch: Batch) -> list[Tensor]:

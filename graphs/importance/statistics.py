@@ -17,16 +17,11 @@ from graphs.ir.kinds import MATRIX_PRODUCTS
 from graphs.ir.padding import holds_flattened_samples, real_rows
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import run
-from trainloop import (
-    Batch,
-    InputError,
-    Loss,
-    Task,
-    explain,
-    task_of_output,
-    track,
-    user_loss,
-)
+from trainloop.batches import Batch
+from trainloop.errors import InputError, explain
+from trainloop.progress import track
+from trainloop.tasks.metrics import Loss, task_of_output, user_loss
+from trainloop.tasks.task import Task
 
 # The gates of a set: on all of it, on its residual, and on its residual and what that predicts.
 _PLAIN, _RESIDUAL, _CHAINED = _GATES = (0, 1, 2)

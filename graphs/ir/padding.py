@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from graphs.ir.kinds import RESHAPES
 from graphs.ir.program import Program
-from trainloop import Batch, Task, find_task
+from trainloop.batches import Batch
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.task import Task
 
 
 def find_padding(model: nn.Module, program: Program) -> tuple[int, int] | None:

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainloop import Batch, InputError, Layout, OpenGraph, arranged_like, with_largest_samples
+from trainloop.batches import Batch, Layout, arranged_like
+from trainloop.errors import InputError
+from trainloop.graph_inputs import OpenGraph
+from trainloop.sampling import with_largest_samples
 
 # Export takes a size of 1 for a constant.
 EXAMPLE_BATCH_SIZE = 2

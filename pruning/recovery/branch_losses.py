@@ -9,18 +9,16 @@ from dataclasses import replace
 
 import torch
 
-from graphs import (
-    Branch,
-    Coupling,
-    Execution,
-    Program,
-    Site,
-    cacheable,
-    run,
-    without_branches,
-)
+from graphs.channels.coupling import Coupling, Site
+from graphs.ir.branches import Branch, without_branches
+from graphs.ir.memory import cacheable
+from graphs.ir.program import Program
+from graphs.ir.runner import Execution, run
 from pruning.recovery.refitting import aims_at_sum, refit
-from trainloop import Batch, Task, both_ends, first_samples, float_outputs, track
+from trainloop.batches import Batch, float_outputs
+from trainloop.progress import track
+from trainloop.sampling import both_ends, first_samples
+from trainloop.tasks.task import Task
 
 # Each trial fits on some samples and is judged on as many others. Together, they take the sample
 # about `_PASSES` times.

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trainloop import Batch, EpochBatches, Task, tensors_in
+from trainloop.batches import Batch, tensors_in
+from trainloop.loop import EpochBatches
+from trainloop.tasks.task import Task
 
 _EVERY = 8
 _FEWEST_JUDGED = 2

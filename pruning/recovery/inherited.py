@@ -7,14 +7,11 @@ makes up for the inputs that it lost, and one at the branch's end cancels half o
 
 from collections.abc import Iterator
 
-from graphs import (
-    MATRIX_PRODUCTS,
-    Branch,
-    Program,
-    find_branches,
-    holds_flattened_samples,
-    weight_layout,
-)
+from graphs.ir.branches import Branch, find_branches
+from graphs.ir.kinds import MATRIX_PRODUCTS
+from graphs.ir.layers import weight_layout
+from graphs.ir.padding import holds_flattened_samples
+from graphs.ir.program import Program
 
 _INSIDE, _AT_END = 0.0, 0.5
 

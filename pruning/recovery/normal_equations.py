@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from trainloop import in_float64
+from trainloop.devices import in_float64
 
 # Rows are multiplied in fp32 in runs of about this many, and the products added in fp64.
 _ROWS_AT_ONCE = 4096

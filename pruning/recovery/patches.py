@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from graphs import TRANSPOSED_CONVOLUTIONS, Op
+from graphs.ir.kinds import TRANSPOSED_CONVOLUTIONS
+from graphs.ir.program import Op
 
 _MOST_ROWS = 32_768
 _MOST_MATRIX_ELEMENTS = 2**26

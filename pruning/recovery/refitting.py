@@ -7,28 +7,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from graphs import (
-    BYPASS,
-    Coupling,
-    Execution,
-    Op,
-    Override,
-    PausedRuns,
-    Program,
-    Site,
-    batch_norm_scale,
-    following_sum,
-    gate_hook,
-    pausable,
-    real_rows,
-    spread,
-)
+from graphs.channels.coupling import Coupling, Site, spread
+from graphs.channels.gating import gate_hook
+from graphs.ir.branches import BYPASS, following_sum
+from graphs.ir.layers import batch_norm_scale
+from graphs.ir.memory import PausedRuns, pausable
+from graphs.ir.padding import real_rows
+from graphs.ir.program import Op, Program
+from graphs.ir.runner import Execution, Override
 from pruning.recovery.held_out import is_held_out
 from pruning.recovery.inherited import inherited_shares
 from pruning.recovery.patches import input_rows, masked_columns, most_rows, random_places
 from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.weights import LayerWeight
-from trainloop import Batch, track
+from trainloop.batches import Batch
+from trainloop.progress import track
 
 # A language model's first token may be a thousand times larger than the others. The next norm
 # evens that out, but it would rule a least-squares fit.

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from graphs import Coupling, Op, Program, WeightLayout, spread, weight_layout
+from graphs.channels.coupling import Coupling, spread
+from graphs.ir.layers import WeightLayout, weight_layout
+from graphs.ir.program import Op, Program
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from graphs import (
-    PINNED,
-    Branch,
-    Coupling,
-    find_branches,
-    without_branches,
-)
+from graphs.channels.coupling import PINNED, Coupling
+from graphs.ir.branches import Branch, find_branches, without_branches
 from pruning.removal.verification import Verifier
 from pruning.stubs import Absent, Stubs, put_stubs
-from trainloop import (
-    Batch,
-    clone,
-    feed_copy,
-    named_tensors,
-)
+from trainloop.batches import Batch
+from trainloop.modules import clone, feed_copy, named_tensors
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from graphs import Branch, Coupling, Program, weight_layout, without_branches
+from graphs.channels.coupling import Coupling
+from graphs.ir.branches import Branch, without_branches
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Program
 from pruning.removal.branches import Removal, interior_sets, tuple_lengths
 from pruning.removal.verification import Verifier
-from trainloop import named_tensors, tensors_in
+from trainloop.batches import tensors_in
+from trainloop.modules import named_tensors
 
 
 class _Passage(nn.Module):

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from graphs import PINNED, Coupling, Program
-from trainloop import InputError
+from graphs.channels.coupling import PINNED, Coupling
+from graphs.ir.program import Program
+from trainloop.errors import InputError
 
 LayerRatios = float | Mapping[str, float] | None
 """The most that any layer may lose, or that by regex, where the first match wins."""

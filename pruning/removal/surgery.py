@@ -10,8 +10,15 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from graphs import Coupling, Program, spread
-from trainloop import clone, in_mode, integer_attributes, named_tensors, set_integer_attributes
+from graphs.channels.coupling import Coupling, spread
+from graphs.ir.program import Program
+from trainloop.modules import (
+    clone,
+    in_mode,
+    integer_attributes,
+    named_tensors,
+    set_integer_attributes,
+)
 
 
 def cut(model: nn.Module, program: Program, coupling: Coupling, kept: Tensor) -> nn.Module:

@@ -10,10 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from energy import NoFastPaths
-from graphs import Coupling, Program, as_captured, explain, gate_hook, run, survivors
+from energy.real_macs import NoFastPaths
+from graphs.channels.coupling import Coupling, survivors
+from graphs.channels.gating import gate_hook
+from graphs.ir.program import Program
+from graphs.ir.runner import run
+from graphs.ir.tracing.parts import as_captured
 from pruning.removal.surgery import cut
-from trainloop import Batch, InputError, clone, device_of, feed_copy, float_outputs, seeded
+from trainloop.batches import Batch, float_outputs
+from trainloop.devices import seeded
+from trainloop.errors import InputError, explain
+from trainloop.modules import clone, device_of, feed_copy
 
 # A literal view(-1, n) can turn one batch size into another, so a single size proves little.
 _BATCH_SIZES = (2, 3)

@@ -7,38 +7,31 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from energy import real_macs, unpriced_products, with_loads
-from graphs import (
-    ChannelStatistics,
-    Coupling,
-    Program,
-    Signature,
-    capture_whole_or_parts,
-    couple,
-    measure_channels,
-    micro_batches,
-    task_of_parts,
-    with_padding,
-)
+from energy.macs import unpriced_products, with_loads
+from energy.real_macs import real_macs
+from graphs.channels.coupling import Coupling
+from graphs.channels.following import couple
+from graphs.importance.statistics import ChannelStatistics, measure_channels
+from graphs.ir.memory import micro_batches
+from graphs.ir.padding import with_padding
+from graphs.ir.program import Program
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.parts import capture_whole_or_parts, task_of_parts
 from pruning.recovery.branch_losses import measure_losses
 from pruning.recovery.held_out import fitted_in
 from pruning.removal.branches import Removal, find_removals
 from pruning.removal.protection import LayerRatios, Protection
 from pruning.removal.verification import Verifier
 from pruning.search.budget import Budget, Cost
-from trainloop import (
-    Batch,
-    InputError,
-    Loss,
-    Outputs,
-    Task,
-    device_of,
-    find_task,
-    first_samples,
-    has_fast_bfloat16,
-    seeded,
-    working_copy,
-)
+from trainloop.batches import Batch
+from trainloop.devices import has_fast_bfloat16, seeded
+from trainloop.errors import InputError
+from trainloop.modules import device_of, working_copy
+from trainloop.sampling import first_samples
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.metrics import Loss
+from trainloop.tasks.task import Task
+from trainloop.tasks.vectors import Outputs
 
 _FEWEST_SCORED = 320
 _SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from energy import mac_terms, samples_in
-from graphs import Coupling, Op, Program, floored, spread
+from energy.macs import mac_terms, samples_in
+from graphs.channels.coupling import Coupling, spread
+from graphs.importance.features import floored
+from graphs.ir.program import Op, Program
 from pruning.search.instruments import Instruments
-from trainloop import Batch, InputError
+from trainloop.batches import Batch
+from trainloop.errors import InputError
 
 if TYPE_CHECKING:
     from pruning.search.analysis import Analysis

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from graphs import Coupling, survivors
+from graphs.channels.coupling import Coupling, survivors
 from pruning.search.budget import Budget, Cost, UnreachableBudget
-from trainloop import InputError, read_tensors, reading, write_tensors
+from trainloop.errors import InputError
+from trainloop.io.files import read_tensors, reading, write_tensors
 
 
 @dataclass(frozen=True, eq=False)

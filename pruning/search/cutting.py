@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphs import Branch, Coupling, Pin, Program, Site, gate_hook, run, spread, without_branches
+from graphs.channels.coupling import Coupling, Pin, Site, spread
+from graphs.channels.gating import gate_hook
+from graphs.ir.branches import Branch, without_branches
+from graphs.ir.program import Program
+from graphs.ir.runner import run
 from pruning.recovery import refitting
 from pruning.recovery.training.taps import Tap, find_taps
 from pruning.removal.branches import with_stubs
@@ -16,7 +20,10 @@ from pruning.removal.surgery import cut
 from pruning.search.analysis import Analysis
 from pruning.search.budget import Budget
 from pruning.search.choice import Choice, cut_to_limit
-from trainloop import Batch, InputError, both_ends, seeded
+from trainloop.batches import Batch
+from trainloop.devices import seeded
+from trainloop.errors import InputError
+from trainloop.sampling import both_ends
 
 
 @dataclass(frozen=True)

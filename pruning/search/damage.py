@@ -20,23 +20,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphs import (
-    MATRIX_PRODUCTS,
-    Execution,
-    Op,
-    Site,
-    floored,
-    gate_hook,
-    real_rows,
-    run,
-    spread,
-    survivors,
-)
+from graphs.channels.coupling import Site, spread, survivors
+from graphs.channels.gating import gate_hook
+from graphs.importance.features import floored
+from graphs.ir.kinds import MATRIX_PRODUCTS
+from graphs.ir.padding import real_rows
+from graphs.ir.program import Op
+from graphs.ir.runner import Execution, run
 from pruning.recovery.normal_equations import NormalEquations
 from pruning.recovery.patches import masked_columns
 from pruning.recovery.weights import LayerWeight
 from pruning.search.analysis import Analysis
-from trainloop import Batch, both_ends, first_samples, float_outputs, in_float64, seeded, track
+from trainloop.batches import Batch, float_outputs
+from trainloop.devices import in_float64, seeded
+from trainloop.progress import track
+from trainloop.sampling import both_ends, first_samples
 
 # A typical family is cut by these shares, and any other until the scores promise the same damage.
 _SHARES = (0.2, 0.5)

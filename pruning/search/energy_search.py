@@ -13,14 +13,17 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from energy import BitAwareModel, Counts, Widths, count_operations, metering_batch
+from energy.counts import Counts, Widths, count_operations, metering_batch
+from energy.hardware import BitAwareModel
 from pruning.search.budget import Budget, UnreachableBudget
 from pruning.search.choice import Choice
 from pruning.search.cutting import prune_by
 from pruning.search.instruments import Instruments
 from pruning.search.measured import energy_terms
 from pruning.search.planning import Planner
-from trainloop import both_ends, feed_copy, track
+from trainloop.modules import feed_copy
+from trainloop.progress import track
+from trainloop.sampling import both_ends
 
 _MEAN_BITS = (3, 4, 6)
 _SAMPLES = 256

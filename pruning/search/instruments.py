@@ -5,8 +5,11 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from energy import Bench, HardwareModel, LatencyTable
-from trainloop import Batch, Task
+from energy.hardware import HardwareModel
+from energy.timers.latency import LatencyTable
+from energy.timers.timing import Bench
+from trainloop.batches import Batch
+from trainloop.tasks.task import Task
 
 
 class Instruments(Protocol):

@@ -5,10 +5,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from energy import Counts, HardwareModel, LatencyTable, Probe
-from graphs import COPIES, PINNED, RESHAPES, Coupling, Program, weight_layout
+from energy.counts import Counts
+from energy.hardware import HardwareModel
+from energy.timers.latency import LatencyTable
+from energy.timers.probes import Probe
+from graphs.channels.coupling import PINNED, Coupling
+from graphs.ir.kinds import COPIES, RESHAPES
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Program
 from pruning.search.budget import Term, mac_products
-from trainloop import tensors_in
+from trainloop.batches import tensors_in
 
 # The time outside the weighted layers is shared out by these rough equivalents of moving a value.
 _VALUES_PER_CALL = 2048

@@ -9,8 +9,10 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from energy import Bench, LatencyTable, measure_table, time_interleaved
-from graphs import Coupling
+from energy.timers.kit import time_interleaved
+from energy.timers.latency import LatencyTable, measure_table
+from energy.timers.timing import Bench
+from graphs.channels.coupling import Coupling
 from pruning.removal.branches import Removal
 from pruning.search.analysis import Analysis
 from pruning.search.budget import Budget, Term, UnreachableBudget
@@ -19,7 +21,8 @@ from pruning.search.cutting import PruningReport, prune_by
 from pruning.search.damage import worth_per_price
 from pruning.search.measured import latency_terms
 from pruning.search.shaping import round_widths, shape_to_limit
-from trainloop import InputError, track
+from trainloop.errors import InputError
+from trainloop.progress import track
 
 _ATTEMPTS = 8
 _CLOSE_ENOUGH = 0.96

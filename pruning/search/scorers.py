@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from graphs import per_cost, relative_norms
+from graphs.importance.features import per_cost, relative_norms
 from pruning.search.analysis import Analysis
 from pruning.search.damage import with_measured_damage
 

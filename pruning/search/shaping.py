@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphs import PINNED, Coupling
+from graphs.channels.coupling import PINNED, Coupling
 from pruning.removal.branches import Removal
 from pruning.search.budget import Term
 from pruning.search.choice import Choice

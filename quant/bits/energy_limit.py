@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from energy import Counts, HardwareModel
+from energy.counts import Counts
+from energy.hardware import HardwareModel
 from quant.bits.allocation import Problem
 from quant.network.layers import Layer
 from quant.network.quantizer import QBits

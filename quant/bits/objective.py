@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from energy import FLOAT_BITS
+from energy.counts import FLOAT_BITS
 from quant.bits.allocation import SMALLEST_RISE, Option, Problem
 from quant.bits.sensitivity import Outcome, Sensitivities
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.quantizer import QBits
-from trainloop import InputError
+from trainloop.errors import InputError
 
 
 @dataclass(frozen=True)

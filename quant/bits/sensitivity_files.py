@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quant.bits.sensitivity import LayerTrials, Outcome, Sensitivities
-from trainloop import InputError, Row, read_table, write_table
+from trainloop.errors import InputError
+from trainloop.io.tables import Row, read_table, write_table
 
 _ELEMENTS = "Parameters Size [Elements]"
 _COLUMNS = ("base precision", "replaced layer", "accuracy", "loss", _ELEMENTS, "MACs")

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from graphs import Execution, Op, Program, Ref, batch_norm_scale, substitute, weight_layout
+from graphs.ir.layers import batch_norm_scale, weight_layout
+from graphs.ir.program import Op, Program, Ref, substitute
+from graphs.ir.runner import Execution
 
 
 @torch.no_grad()

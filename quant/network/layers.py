@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from energy import example_macs
-from graphs import MATRIX_PRODUCTS, Op, Program, Ref, WeightLayout, layer_of, weight_layout
+from energy.macs import example_macs
+from graphs.channels.coupling import layer_of
+from graphs.ir.kinds import MATRIX_PRODUCTS
+from graphs.ir.layers import WeightLayout, weight_layout
+from graphs.ir.program import Op, Program, Ref
 from quant.network.quantizer import LayerQuantizer, Quantizer
 
 NIBBLE_BITS = 4

@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.onnx.ops import symbolic, symbolic_multi_out
 
-from graphs import MATRIX_PRODUCTS, Op, Program, Ref, is_residual, weight_layout
+from graphs.ir.branches import is_residual
+from graphs.ir.kinds import MATRIX_PRODUCTS
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Op, Program, Ref
 from quant.network.grids import block_size, dequantize, in_blocks, quantize
 from quant.network.layers import NIBBLE_BITS
 from quant.network.placement import RUN_TIME, STATIC, Plan

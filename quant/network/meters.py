@@ -7,9 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from energy import Widths, count_operations, metering_batch, read_meters
-from graphs import Program, run
-from trainloop import Batch, ClassScores, Task, label_loss
+from energy.counts import Widths, count_operations, metering_batch
+from energy.meters import read_meters
+from graphs.ir.program import Program
+from graphs.ir.runner import run
+from trainloop.batches import Batch
+from trainloop.tasks.class_scores import ClassScores
+from trainloop.tasks.metrics import label_loss
+from trainloop.tasks.task import Task
 
 PHASES = ("train", "valid")
 

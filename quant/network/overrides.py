@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 
 from quant.network.quantizer import BIT_KEYS
-from trainloop import YAML_NULLS, InputError, read_yaml, yaml_entries
+from trainloop.errors import InputError
+from trainloop.io.yaml_files import YAML_NULLS, read_yaml, yaml_entries
 
 _NONE = (*YAML_NULLS, "none")
 

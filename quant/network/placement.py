@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from graphs import MATRIX_PRODUCTS, Op, Program, Ref, is_residual, substitute
+from graphs.ir.branches import is_residual
+from graphs.ir.kinds import MATRIX_PRODUCTS
+from graphs.ir.program import Op, Program, Ref, substitute
 from quant.network.grids import (
     ACTIVATION_BITS,
     dequantize,

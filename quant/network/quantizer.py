@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from quant.network.grids import ACCUMULATOR_BITS, ACTIVATION_BITS, quantize_weight
-from trainloop import InputError
+from trainloop.errors import InputError
 
 BIT_KEYS = {"bits_activations": "activations", "bits_weights": "weights", "bits_bias": "bias"}
 

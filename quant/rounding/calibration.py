@@ -7,9 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphs import Execution, Program, real_rows
+from graphs.ir.padding import real_rows
+from graphs.ir.program import Program
+from graphs.ir.runner import Execution
 from quant.network.grids import ACTIVATION_BITS, activation_grid, quantize
-from trainloop import Batch, track
+from trainloop.batches import Batch
+from trainloop.progress import track
 
 # Attention masks stand in for minus infinity with values like these.
 _MASK_MAGNITUDE = 1e4

@@ -5,8 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphs import Execution, Op, Program, difference, layer_of, real_rows, run, weight_layout
-from trainloop import Batch, Task, float_outputs, seeded
+from graphs.channels.coupling import layer_of
+from graphs.ir.layers import weight_layout
+from graphs.ir.padding import real_rows
+from graphs.ir.program import Op, Program
+from graphs.ir.runner import Execution, run
+from graphs.ir.tracing.agreement import difference
+from trainloop.batches import Batch, float_outputs
+from trainloop.devices import seeded
+from trainloop.tasks.task import Task
 
 _FAR = 0.3
 

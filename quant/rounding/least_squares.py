@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quant.network.grids import SMALLEST_SCALE, best_scales, block_scales, code_range, per_column
-from trainloop import in_float64
+from trainloop.devices import in_float64
 
 _BLOCK = 96
 # Passing errors on widens the weights' spread, so the best scale is not that of plain rounding.

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphs import MATRIX_PRODUCTS, Program
+from graphs.ir.kinds import MATRIX_PRODUCTS
+from graphs.ir.program import Program
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.layers import Layer
 from quant.network.placement import with_smoothing
 from quant.rounding.calibration import counted_values
-from trainloop import Batch
+from trainloop.batches import Batch
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
 # Smoothing costs an operator, so it must take away this much of the noise.

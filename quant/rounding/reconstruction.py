@@ -11,12 +11,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphs import Execution, Op, PausedRuns, Program, following_sum, pausable, real_rows
-from pruning import NormalEquations, input_rows, most_rows, random_places
+from graphs.ir.branches import following_sum
+from graphs.ir.memory import PausedRuns, pausable
+from graphs.ir.padding import real_rows
+from graphs.ir.program import Op, Program
+from graphs.ir.runner import Execution
+from pruning.recovery.normal_equations import NormalEquations
+from pruning.recovery.patches import input_rows, most_rows, random_places
 from quant.network.grids import dequantize, quantize_weight
 from quant.network.layers import Layer
 from quant.rounding.least_squares import fit_block_codes, fit_codes
-from trainloop import Batch, track
+from trainloop.batches import Batch
+from trainloop.progress import track
 
 # A Gram matrix for more inputs than this would take gigabytes.
 _WIDEST = 8192

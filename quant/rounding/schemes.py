@@ -8,14 +8,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from graphs import Program, run
+from graphs.ir.program import Program
+from graphs.ir.runner import run
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.layers import Layer
 from quant.network.placement import RUN_TIME, STATIC, Plan, make_plan, place_quantizers
 from quant.network.quantizer import QBits
 from quant.rounding.calibration import Range, calibrate
 from quant.rounding.outliers import tame_outliers
-from trainloop import Batch, Task, both_ends, seeded
+from trainloop.batches import Batch
+from trainloop.devices import seeded
+from trainloop.sampling import both_ends
+from trainloop.tasks.task import Task
 
 _SAMPLES = 96
 _MOST_BATCHES = 8

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphs import Op, Program, run, weight_layout
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Op, Program
+from graphs.ir.runner import run
 from quant.network.layers import Layer
 from quant.network.quantizer import BIT_KEYS
-from trainloop import Batch, both_ends
+from trainloop.batches import Batch
+from trainloop.sampling import both_ends
 
 _SAMPLES = 64
 # A choice that more layers feed is made on a residual stream, and has no router of its own.

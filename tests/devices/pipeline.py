@@ -9,7 +9,7 @@ import torch
 import gnnprune
 from tests import tiny_transformers
 from tests.helpers import convnet, images, relative_error, run_onnx
-from trainloop import device_of
+from trainloop.modules import device_of
 
 if IS_SIMULATED := sys.argv[2] == "simulated":
     from tests.devices.simulated import DEVICE

@@ -5,9 +5,13 @@ import torch
 from torch import nn
 
 import gnnprune
-from energy import ASICModel, ShiftAddModel, Widths, count_operations, find_hardware, read_meters
+from energy.counts import Widths, count_operations
+from energy.hardware import ASICModel, ShiftAddModel
+from energy.hardware_files import find_hardware
+from energy.meters import read_meters
 from tests.helpers import program_of
-from trainloop import Batch, InputError
+from trainloop.batches import Batch
+from trainloop.errors import InputError
 
 
 def counts_of(model, x, widths=None):

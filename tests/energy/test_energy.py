@@ -3,10 +3,12 @@ import torch
 from torch import nn
 
 import gnnprune
-from energy import BitAwareModel, LayerCounts, count_operations
-from gnnprune.zoo import CifarResNet, WideResNet
+from energy.counts import LayerCounts, count_operations
+from energy.hardware import BitAwareModel
+from gnnprune.zoo.resnet import CifarResNet
+from gnnprune.zoo.wrn import WideResNet
 from tests.helpers import program_of
-from trainloop import Batch
+from trainloop.batches import Batch
 
 SRAM, DRAM = 100 / 64, 1950 / 64
 

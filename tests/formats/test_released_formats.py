@@ -6,16 +6,17 @@ import pytest
 import torch
 
 import gnnprune
-from gnn import GNNScorer
+from gnn.scorer import GNNScorer
 from gnnprune.parser import parse, switches_of
 from gnnprune.reports.record import Record
 from gnnprune.runs.config import read_config
 from gnnprune.runs.folders import Run
-from gnnprune.settings import EvaluateSettings, TrainSettings
-from quant import read_sensitivities
+from gnnprune.settings.evaluation import EvaluateSettings
+from gnnprune.settings.training import TrainSettings
+from quant.bits.sensitivity_files import read_sensitivities
 from tests.helpers import analysed, convnet
-from trainloop import FORMAT, read_tensors
 from trainloop.checkpoints import load_checkpoint
+from trainloop.io.files import FORMAT, read_tensors
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

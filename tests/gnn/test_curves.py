@@ -8,16 +8,19 @@ import torch
 from filelock import FileLock
 from torch import nn
 
-from gnn import Forecast, GNNScorer
 from gnn.corpus import cuts, fitting, problems
 from gnn.corpus.architectures import TinyNetwork
 from gnn.corpus.members import TRAINING, VALIDATION, Corpus, Member
+from gnn.forecast import Forecast
+from gnn.scorer import GNNScorer
 from gnnprune.bundled import SCORER, WEIGHTS_SCORER
-from graphs import WEIGHT_FEATURES, weight_features
-from pruning import BASELINE_SCORERS, TrialCuts
+from graphs.importance.weight_features import WEIGHT_FEATURES, weight_features
+from pruning.search.cutting import TrialCuts
+from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, convnet, images, same_weights, trained_convnet
 from tests.tiny_transformers import analysis_of
-from trainloop import InputError, seeded
+from trainloop.devices import seeded
+from trainloop.errors import InputError
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +71,9 @@ def test_scores_from_weights_run_nothing_and_find_silenced_channels(monkeypatch)
         model[1].weight[:3] *= 0.01
         model[3].weight[:, 3:6] *= 0.01
     one, other = (analysed(model, data) for data in (images(), [torch.rand(4, 3, 8, 8)]))
-    monkeypatch.setattr("graphs.Execution.advance", lambda *_: pytest.fail("It ran the network."))
+    monkeypatch.setattr(
+        "graphs.ir.runner.Execution.advance", lambda *_: pytest.fail("It ran the network.")
+    )
     scorer = GNNScorer.load(WEIGHTS_SCORER)
     scores = scorer(one, one.price("macs"))
     assert torch.equal(scores, scorer(other, other.price("macs")))

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import gnnprune
-from gnn import GNNScorer
+from gnn.scorer import GNNScorer
 from gnnprune.bundled import SCORER
 from gnnprune.pipeline import scoring
-from gnnprune.settings import ScorerSettings
-from pruning import BASELINE_SCORERS
+from gnnprune.settings.training import ScorerSettings
+from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import convnet, images, same_weights
 
 RESIDUAL = BASELINE_SCORERS["residual"]

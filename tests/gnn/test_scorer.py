@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from gnn import GNNPrunningNet, GNNScorer
-from pruning import BASELINE_SCORERS
+from gnn.network import GNNPrunningNet
+from gnn.scorer import GNNScorer
+from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, convnet
 
 

@@ -7,12 +7,15 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gnn import LossRecipe, ScorerLoss, temper, temperature_at
+from gnn.loss import LossRecipe, ScorerLoss, temper, temperature_at
 from gnnprune.pipeline.scoring import fit_scorer
-from gnnprune.settings import ScorerSettings
-from graphs import gate_hook, run
+from gnnprune.settings.training import ScorerSettings
+from graphs.channels.gating import gate_hook
+from graphs.ir.runner import run
 from tests.helpers import analysed, convnet, same_weights
-from trainloop import Step, label_loss, seeded
+from trainloop.devices import seeded
+from trainloop.loop import Step
+from trainloop.tasks.metrics import label_loss
 
 DEFAULT = LossRecipe("hard", "balanced", "distillation", 10, 0.1, False, False)
 CLASSIC = LossRecipe("soft", "classic", "labels", 10, 0.1, False, False)

@@ -1,10 +1,13 @@
+import pickle
+
 import pytest
 import torch
 from torch import nn
 
 import gnnprune
+import pruning
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
-from trainloop import clone
+from trainloop.modules import clone
 
 X = images()[0][0][:5]
 
@@ -111,3 +114,9 @@ def test_every_stage_stays_on_the_gpu():
     tiny = gnnprune.quantize(small, data)
     assert tiny.model(X.cuda()).is_cuda
     assert gnnprune.profile(tiny.model, data).gpu_ms > 0
+
+
+def test_a_pickled_result_holds_its_weights_and_its_stubs_keep_their_path():
+    result = gnnprune.prune(convnet(), images(), ratio=0.5, scorer="l2")
+    assert same_weights(pickle.loads(pickle.dumps(result)).model, result.model)
+    assert pickle.loads(b"cpruning.stubs\nStub\n.") is pruning.Stub

@@ -16,7 +16,8 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Tensor
 import gnnprune
 from gnnprune import InputError
 from tests.helpers import relative_error, run_onnx, same_weights
-from trainloop import draw_sample, seeded
+from trainloop.devices import seeded
+from trainloop.sampling import draw_sample
 
 
 def mlp(*middle):
@@ -204,7 +205,7 @@ def test_a_last_batch_of_one_sample_trains_a_network_with_batch_norm():
 
 def test_a_users_loss_runs_outside_autocast():
     from pruning.recovery.training.distilling import Distillation
-    from trainloop import Batch
+    from trainloop.batches import Batch
 
     def loss(output, target):
         assert output.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

@@ -9,10 +9,10 @@ import torch
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 import gnnprune
-from gnn import GNNScorer
+from gnn.scorer import GNNScorer
 from gnnprune.bundled import SCORER
 from gnnprune.commands import evaluate, train
-from gnnprune.zoo import CifarResNet
+from gnnprune.zoo.resnet import CifarResNet
 from tests.gnnprune.commands import EVALUATE, TRAIN, command
 
 

@@ -13,7 +13,8 @@ from gnnprune.pipeline.search import searching, trials
 from gnnprune.reports.record import Record
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command
 from tests.helpers import convnet, images, run_onnx, same_weights, trained_convnet
-from trainloop import clone, progress
+from trainloop import progress
+from trainloop.modules import clone
 
 SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
 

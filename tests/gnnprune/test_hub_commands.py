@@ -18,13 +18,13 @@ import gnnprune
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.pipeline import file_times
 from gnnprune.pipeline.calibration import Calibration
-from gnnprune.results import Result
-from gnnprune.settings import Common
+from gnnprune.results.networks import Result
+from gnnprune.settings.common import Common
 from gnnprune.zoo.image_processors import preprocessing_of
 from tests import hub_folders
 from tests.gnnprune.commands import command, results_in
 from tests.hub_folders import reviews, sentences
-from trainloop import InputError
+from trainloop.errors import InputError
 
 QUICK = "--calibration 64 --device cpu"
 

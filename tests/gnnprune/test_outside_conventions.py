@@ -11,14 +11,14 @@ from torch import nn
 from torchvision import models
 
 from gnnprune.cli import main
-from gnnprune.data import Dataset
-from gnnprune.data.splits import Split
+from gnnprune.data.splits import Dataset, Split
 from gnnprune.parser import parse
 from gnnprune.runs.config import read_config
-from gnnprune.zoo import NetworkSpec, find_architecture
+from gnnprune.zoo.catalog import NetworkSpec, find_architecture
 from gnnprune.zoo.weights import load_weights
-from quant import read_overrides
-from trainloop import InputError, reading
+from quant.network.overrides import read_overrides
+from trainloop.errors import InputError
+from trainloop.io.files import reading
 
 
 @pytest.mark.parametrize("mode", ["squash", "border", "center"])

@@ -11,12 +11,13 @@ from torch import nn
 import gnnprune
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.reports.record import Record
-from gnnprune.settings import BUDGETS, TASK_NAMES, Common
-from pruning import BASELINE_SCORERS, Budget, UnreachableBudget
-from pruning.search.budget import Term
+from gnnprune.settings.common import TASK_NAMES, Common
+from gnnprune.settings.evaluation import BUDGETS
+from pruning.search.budget import Budget, Term, UnreachableBudget
+from pruning.search.scorers import BASELINE_SCORERS
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
 from tests.helpers import convnet, images, same_weights
-from trainloop import TASKS
+from trainloop.tasks.kinds import TASKS
 
 SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
 

@@ -10,18 +10,21 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gnnprune
-from energy import Bench, find_hardware
+from energy.hardware_files import find_hardware
+from energy.timers.timing import Bench
 from gnnprune import InputError
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.fields import DepthField, find_fields
-from gnnprune.settings import QuantizationSettings
-from pruning import BASELINE_SCORERS, Budget, UnreachableBudget, WidthRules
+from gnnprune.settings.quantization import QuantizationSettings
 from pruning.removal.protection import Protection
+from pruning.search.budget import Budget, UnreachableBudget
+from pruning.search.planning import WidthRules
+from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
 from tests.tiny_transformers import analysis_of, assert_generates_alike, batches, logits, tiny
-from trainloop import count_parameters
+from trainloop.modules import count_parameters
 
 WITHOUT_GNNPRUNE = """
 import sys

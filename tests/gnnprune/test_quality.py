@@ -12,9 +12,13 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import gnnprune
-from pruning import all_fingerprints
+from pruning.recovery.held_out import all_fingerprints
 from tests.helpers import convnet, images, trained_convnet
-from trainloop import Batch, Batches, Classification, Comparison, Validation, Yardstick, find_task
+from trainloop.batches import Batch, Batches
+from trainloop.tasks.class_scores import Classification
+from trainloop.tasks.comparison import Comparison
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.yardstick import Validation, Yardstick
 
 
 def hits(model, data):

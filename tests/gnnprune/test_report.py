@@ -11,8 +11,8 @@ from gnnprune.reports.page import write_report
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.reports.table import remarks
 from gnnprune.runs.folders import Run
-from gnnprune.settings import EvaluateSettings
-from pruning import Budget
+from gnnprune.settings.evaluation import EvaluateSettings
+from pruning.search.budget import Budget
 
 
 def test_the_report_stands_alone_and_gives_the_answer_first(home):

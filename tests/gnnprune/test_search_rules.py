@@ -10,8 +10,8 @@ from gnnprune.pipeline.search.aims import AIMS
 from gnnprune.pipeline.search.promise import bound_of, too_few_samples, with_bounds
 from gnnprune.pipeline.search.steps import next_step
 from gnnprune.reports.search import Candidate, Search
-from gnnprune.settings import AIM_NAMES
-from trainloop import Comparison
+from gnnprune.settings.evaluation import AIM_NAMES
+from trainloop.tasks.comparison import Comparison
 
 
 def quality(drop, error, distance, name="accuracy", before=90.0):

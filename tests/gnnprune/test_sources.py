@@ -8,12 +8,15 @@ from PIL import Image
 
 from gnnprune.bundled import CIFAR10_WEIGHTS
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.data import Preprocessing, open_dataset
-from gnnprune.settings import Common
-from gnnprune.zoo import NetworkSpec, find_architecture, load_weights
+from gnnprune.data.images import Preprocessing
+from gnnprune.data.sources import open_dataset
+from gnnprune.settings.common import Common
+from gnnprune.zoo.catalog import NetworkSpec, find_architecture
+from gnnprune.zoo.weights import load_weights
 from gnnprune.zoo.wrn import WideResNet
 from tests.helpers import convnet, same_weights
-from trainloop import InputError, measure_quality
+from trainloop.errors import InputError
+from trainloop.tasks.metrics import measure_quality
 
 
 def test_a_folder_and_an_npz_give_the_same_batches(tmp_path):

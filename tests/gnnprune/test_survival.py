@@ -18,10 +18,13 @@ import gnnprune
 from gnnprune.commands import quantize
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.reports.record import Record
-from gnnprune.settings import Common
+from gnnprune.settings.common import Common
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command, results_in, same_files
 from tests.helpers import relative_error
-from trainloop import InputError, loop, measure_quality, read_tensors
+from trainloop import loop
+from trainloop.errors import InputError
+from trainloop.io.files import read_tensors
+from trainloop.tasks.metrics import measure_quality
 
 # The process kills itself just before it would put a file in place for the n-th time.
 KILLED_AT_A_WRITE = """

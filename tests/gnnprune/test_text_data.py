@@ -9,10 +9,11 @@ import torch
 
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.data.text import opening
-from gnnprune.settings import Common
+from gnnprune.settings.common import Common
 from tests import hub_folders
 from tests.hub_folders import WORDS, reviews, sentences
-from trainloop import InputError, seeded
+from trainloop.devices import seeded
+from trainloop.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are cut to")
 

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import gnnprune
-from energy import Bench, Timing
 from energy.timers import kit
+from energy.timers.kit import Timing
+from energy.timers.timing import Bench
 from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files

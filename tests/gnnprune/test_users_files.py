@@ -12,10 +12,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from gnnprune.commands import evaluate
-from gnnprune.data import Preprocessing, open_dataset
-from gnnprune.zoo import LeNet5
+from gnnprune.data.images import Preprocessing
+from gnnprune.data.sources import open_dataset
+from gnnprune.zoo.lenet import LeNet5
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in
-from trainloop import measure_quality
+from trainloop.tasks.metrics import measure_quality
 
 
 @pytest.fixture

@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from gnnprune.zoo import CifarResNet
-from graphs import Execution, run
+from gnnprune.zoo.resnet import CifarResNet
+from graphs.ir.runner import Execution, run
 from tests.helpers import as_if_trained, program_of
-from trainloop import Batch, InputError
+from trainloop.batches import Batch
+from trainloop.errors import InputError
 
 
 def test_the_program_equals_the_module_at_another_batch_size():

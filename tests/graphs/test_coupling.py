@@ -1,8 +1,12 @@
 import torch
 from torch import nn
 
-from gnnprune.zoo import CifarResNet, LeNet5, WideResNet
-from graphs import basic_features, build_graph, couple
+from gnnprune.zoo.lenet import LeNet5
+from gnnprune.zoo.resnet import CifarResNet
+from gnnprune.zoo.wrn import WideResNet
+from graphs.channels.following import couple
+from graphs.importance.features import basic_features
+from graphs.pyg.graph import build_graph
 from tests.helpers import program_of
 
 IMAGES = torch.randn(2, 3, 32, 32)

@@ -10,10 +10,12 @@ from timm.models import beit
 from torch import nn
 
 import gnnprune
-from graphs import Signature, export_onnx
 from graphs.export import conversion
+from graphs.export.onnx_files import export_onnx
+from graphs.ir.signature import Signature
 from tests.helpers import relative_error, run_onnx
-from trainloop import Batch, InputError
+from trainloop.batches import Batch
+from trainloop.errors import InputError
 
 
 class Around(nn.Module):

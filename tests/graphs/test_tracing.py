@@ -11,9 +11,12 @@ import torch
 from torch import nn
 
 import gnnprune
-from graphs import Signature, capture, export_onnx, run
+from graphs.export.onnx_files import export_onnx
+from graphs.ir.runner import run
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import capture
 from tests.helpers import convnet, images, program_of, run_onnx, same_weights
-from trainloop import Batch
+from trainloop.batches import Batch
 
 
 class Around(nn.Module):

@@ -8,12 +8,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import gnnprune
-from graphs import couple, gate_hook, run
-from pruning import Budget, Cost, choose, cut
+from graphs.channels.following import couple
+from graphs.channels.gating import gate_hook
+from graphs.ir.runner import run
+from pruning.removal.surgery import cut
+from pruning.search.budget import Budget, Cost
+from pruning.search.choice import choose
 from tests.awkward import CASES
 from tests.helpers import as_if_trained, program_of, relative_error
 from tests.spellings import BLOCKS, Composed, chain
-from trainloop import Batch, float_outputs
+from trainloop.batches import Batch, float_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm` is deprecated|oneDNN)")
 

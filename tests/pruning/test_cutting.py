@@ -3,12 +3,20 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import DenseNet
 
-from gnnprune.zoo import CifarResNet, LeNet5, WideResNet
-from graphs import gate_hook, run
-from pruning import BASELINE_SCORERS, Budget, UnreachableBudget, choose, cut, prune_to
+from gnnprune.zoo.lenet import LeNet5
+from gnnprune.zoo.resnet import CifarResNet
+from gnnprune.zoo.wrn import WideResNet
+from graphs.channels.gating import gate_hook
+from graphs.ir.runner import run
+from pruning.removal.surgery import cut
+from pruning.search.budget import Budget, UnreachableBudget
+from pruning.search.choice import choose
+from pruning.search.planning import prune_to
+from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
 from tests.tiny_transformers import batches, tiny
-from trainloop import Batch, InputError, float_outputs
+from trainloop.batches import Batch, float_outputs
+from trainloop.errors import InputError
 
 NETWORKS = {
     "residual streams": lambda: WideResNet(16, 1, 10, 3),

@@ -7,13 +7,16 @@ import torch
 from torch import nn
 
 from gnnprune.pipeline.calibration import Calibration
-from graphs import following_sum, measure_channels
-from pruning import BASELINE_SCORERS, Budget, prune_to, with_measured_damage
+from graphs.importance.statistics import measure_channels
+from graphs.ir.branches import following_sum
 from pruning.recovery.refitting import _shrink_stray_rows
-from pruning.search.damage import _log_slope
+from pruning.search.budget import Budget
+from pruning.search.damage import _log_slope, with_measured_damage
+from pruning.search.planning import prune_to
+from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, convnet, relative_error
 from tests.tiny_transformers import batches, tiny
-from trainloop import seeded
+from trainloop.devices import seeded
 
 
 def test_a_family_that_the_scores_underrate_gets_its_worth_back():

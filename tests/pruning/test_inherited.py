@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from gnnprune.zoo import CifarResNet
-from graphs import find_branches, gate_hook, run, without_branches
-from pruning import refit
+from gnnprune.zoo.resnet import CifarResNet
+from graphs.channels.gating import gate_hook
+from graphs.ir.branches import find_branches, without_branches
+from graphs.ir.runner import run
 from pruning.recovery.inherited import inherited_shares
+from pruning.recovery.refitting import refit
 from tests.helpers import analysed, images
 from tests.tiny_transformers import batches, tiny
 

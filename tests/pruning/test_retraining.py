@@ -10,13 +10,21 @@ from torch import nn
 import gnnprune
 from gnnprune.data.images import GREY, ImageBatches
 from gnnprune.pipeline.retrain_stage import _hold_out
-from gnnprune.zoo import CifarResNet
-from pruning import Judge, fingerprints, retrain, retraining_schedule
+from gnnprune.zoo.resnet import CifarResNet
+from pruning.recovery.held_out import fingerprints
 from pruning.recovery.training import retraining
+from pruning.recovery.training.judge import Judge
+from pruning.recovery.training.retraining import retrain, retraining_schedule
 from pruning.recovery.training.views import holds_images, mixed_views
 from tests.helpers import as_if_trained, convnet, images, relative_error, same_weights
 from tests.tiny_transformers import tiny
-from trainloop import Batch, Batches, InputError, Outputs, Schedule, clone, find_task, fit
+from trainloop.batches import Batch, Batches
+from trainloop.errors import InputError
+from trainloop.loop import fit
+from trainloop.modules import clone
+from trainloop.optimizing.schedule import Schedule
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.vectors import Outputs
 
 
 def mlp():

@@ -12,12 +12,16 @@ from torchvision.models.vision_transformer import EncoderBlock
 
 import gnnprune
 from gnnprune.results.saved import Origin
-from gnnprune.zoo import CifarResNet
+from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideBlock
-from pruning import Budget, Choice, Planner, UnreachableBudget, WidthRules, prune_by, stubs_in
+from pruning.search.budget import Budget, UnreachableBudget
+from pruning.search.choice import Choice
+from pruning.search.cutting import prune_by
+from pruning.search.planning import Planner, WidthRules
+from pruning.stubs import stubs_in
 from tests.awkward import CASES
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error, run_onnx
-from trainloop import InputError
+from trainloop.errors import InputError
 
 
 class Tokens(nn.Module):

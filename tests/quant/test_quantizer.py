@@ -6,10 +6,11 @@ from torch import nn
 
 import gnnprune
 from gnnprune import LayerQuantizer, QBits, Quantizer
-from graphs import run
-from quant import read_overrides
+from graphs.ir.runner import run
+from quant.network.overrides import read_overrides
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
-from trainloop import Batch, InputError
+from trainloop.batches import Batch
+from trainloop.errors import InputError
 
 X = images()[0][0]
 

@@ -8,15 +8,16 @@ import torch
 from torch import nn
 
 import gnnprune
-from gnnprune.zoo import CifarResNet
-from graphs import run
-from quant import fold
+from gnnprune.zoo.resnet import CifarResNet
+from graphs.ir.runner import run
+from quant.network.folding import fold
 from quant.network.grids import dequantize, quantize_weight
 from quant.network.packing import pack, unpack
 from quant.rounding.least_squares import fit_codes
 from quant.rounding.training import set_bits
 from tests.helpers import as_if_trained, convnet, images, program_of, relative_error
-from trainloop import Batch, draw_sample
+from trainloop.batches import Batch
+from trainloop.sampling import draw_sample
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

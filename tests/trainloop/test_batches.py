@@ -2,7 +2,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainloop import Batches, InputError, both_ends, draw_sample
+from trainloop.batches import Batches
+from trainloop.errors import InputError
+from trainloop.sampling import both_ends, draw_sample
 
 X, Y = torch.ones(4, 3), torch.arange(4)
 

@@ -2,19 +2,14 @@ import pytest
 import torch
 
 from tests.helpers import convnet, images, same_weights
-from trainloop import (
-    Batches,
-    InputError,
-    Schedule,
-    clone,
-    fit,
-    label_loss,
-    measure_quality,
-    read_json,
-    read_tensors,
-    write_tensors,
-)
+from trainloop.batches import Batches
+from trainloop.errors import InputError
+from trainloop.io.files import read_json, read_tensors, write_tensors
+from trainloop.loop import fit
+from trainloop.modules import clone
 from trainloop.optimizing.muon import orthogonalise
+from trainloop.optimizing.schedule import Schedule
+from trainloop.tasks.metrics import label_loss, measure_quality
 
 
 def train(model, schedule, **options):

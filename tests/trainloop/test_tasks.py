@@ -6,7 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import gnnprune
-from trainloop import Batch, InputError, draw_sample, find_task
+from trainloop.batches import Batch
+from trainloop.errors import InputError
+from trainloop.sampling import draw_sample
+from trainloop.tasks.kinds import find_task
 
 VOCABULARY, LENGTH = 11, 6
 GENERATOR = torch.Generator().manual_seed(0)

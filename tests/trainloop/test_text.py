@@ -1,6 +1,7 @@
 import pytest
 
-from trainloop import InputError, read_text
+from trainloop.errors import InputError
+from trainloop.io.text import read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

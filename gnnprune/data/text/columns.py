@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from gnnprune.data.text.tables import Table
-from gnnprune.settings import did_you_mean
-from trainloop import InputError
+from gnnprune.settings.options import did_you_mean
+from trainloop.errors import InputError
 
 _TEXTS = ("text", "sentence", "tokens", "words", "content", "review", "document")
 _PAIRS = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainloop import InputError
+from trainloop.errors import InputError
 
 _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 

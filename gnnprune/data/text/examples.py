@@ -7,7 +7,7 @@ from typing import Any
 
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.text.tables import Table
-from trainloop import InputError
+from trainloop.errors import InputError
 
 _NO_LABEL = ("", "-1")
 

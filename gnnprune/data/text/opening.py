@@ -13,9 +13,10 @@ from gnnprune.data.text.examples import has_labels, read_examples, running_text
 from gnnprune.data.text.roles import choose_splits, validation_split
 from gnnprune.data.text.tables import Table, find_tables
 from gnnprune.data.text.tokenizing import Tokenizing
-from gnnprune.settings import Common
-from trainloop import InputError, Task
+from gnnprune.settings.common import Common
+from trainloop.errors import InputError
 from trainloop.tasks.class_scores import LanguageModel, Tokens
+from trainloop.tasks.task import Task
 
 # 256 MB of outputs. A loss makes several copies of them.
 _LARGEST_OUTPUT = 2**26

@@ -4,8 +4,9 @@ import re
 import warnings
 from collections.abc import Callable, Collection
 
-from gnnprune.settings import Common, did_you_mean
-from trainloop import InputError
+from gnnprune.settings.common import Common
+from gnnprune.settings.options import did_you_mean
+from trainloop.errors import InputError
 
 _TRAIN, _TEST = {"train", "training"}, {"test", "testing"}
 _VALIDATION = {"validation", "valid", "val", "dev"}

@@ -11,8 +11,9 @@ from typing import Any
 
 from gnnprune.data.libraries import reading_with
 from gnnprune.data.text.dialects import find_dialect
-from gnnprune.settings import hub_id
-from trainloop import InputError, read_text
+from gnnprune.settings.common import hub_id
+from trainloop.errors import InputError
+from trainloop.io.text import read_text
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt")
 _LARGEST_BYTES = 2**30

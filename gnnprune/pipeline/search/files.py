@@ -8,14 +8,18 @@ from typing import Any
 
 import torch
 
-from energy import HardwareModel, onnx_stopwatch, time_interleaved
-from energy.timers.kit import Timing, open_session
+from energy.hardware import HardwareModel
+from energy.timers.kit import Timing, open_session, time_interleaved
+from energy.timers.timing import onnx_stopwatch
 from gnnprune.pipeline.measure_stage import typical_signature
 from gnnprune.pipeline.search.aims import Aim, Meters
-from gnnprune.results import Result
+from gnnprune.results.networks import Result
 from gnnprune.results.profiling import count_costs
-from graphs import run_session
-from trainloop import Batch, Comparison, Yardstick, check_time, tensors_in, with_tensors
+from graphs.export.running import run_session
+from trainloop.batches import Batch, tensors_in, with_tensors
+from trainloop.progress import check_time
+from trainloop.tasks.comparison import Comparison
+from trainloop.tasks.yardstick import Yardstick
 
 
 @dataclass

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from energy import Bench, HardwareModel
+from energy.hardware import HardwareModel
+from energy.timers.timing import Bench
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
@@ -17,13 +18,16 @@ from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.searching import Searcher, file_of
 from gnnprune.pipeline.search.trials import Workshop
 from gnnprune.reports.search import Search
-from gnnprune.results import Result
+from gnnprune.results.networks import Result
 from gnnprune.results.saved import Origin
-from gnnprune.settings import QuantizationSettings
-from graphs import Signature
-from pruning import Analysis, LayerRatios, Scorer, WidthRules
-from pruning.removal.protection import Protection
-from trainloop import Validation, working_copy
+from gnnprune.settings.quantization import QuantizationSettings
+from graphs.ir.signature import Signature
+from pruning.removal.protection import LayerRatios, Protection
+from pruning.search.analysis import Analysis
+from pruning.search.planning import WidthRules
+from pruning.search.scorers import Scorer
+from trainloop.modules import working_copy
+from trainloop.tasks.yardstick import Validation
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from gnnprune.pipeline.search.searching import Searcher, file_of
 from gnnprune.reports.record import BudgetRun, Record
 from gnnprune.reports.search import FLOAT, Search
 from gnnprune.results.saved import RECIPE_FILE, load
-from pruning import Budget
-from trainloop import read_json
+from pruning.search.budget import Budget
+from trainloop.io.files import read_json
 
 
 def with_outcome(

@@ -13,20 +13,13 @@ from gnnprune.pipeline.search.promise import too_few_samples, with_bounds
 from gnnprune.pipeline.search.steps import PLAIN_BITS, Step, cut_bits, next_step
 from gnnprune.pipeline.search.trials import Workshop
 from gnnprune.reports.search import FLOAT, Candidate, Search
-from gnnprune.results import Result
+from gnnprune.results.networks import Result
 from gnnprune.results.saved import ONNX_FILE
-from pruning import seconds_per_epoch
-from trainloop import (
-    InputError,
-    OutOfTime,
-    deadline,
-    explain,
-    led,
-    progress_bar,
-    read_json,
-    reading,
-    write_json,
-)
+from pruning.recovery.training.retraining import seconds_per_epoch
+from trainloop.errors import InputError, explain
+from trainloop.io.files import read_json, reading, write_json
+from trainloop.progress import OutOfTime, deadline, progress_bar
+from trainloop.ranks import led
 
 Value = TypeVar("Value")
 _STATE_FILE = "search.json"

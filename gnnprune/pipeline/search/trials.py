@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from energy import Bench, measure_table, onnx_stopwatch
-from gnn import Forecast
+from energy.timers.latency import measure_table
+from energy.timers.timing import Bench, onnx_stopwatch
+from gnn.forecast import Forecast
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.quality import quick_copy
@@ -19,10 +20,15 @@ from gnnprune.pipeline.scoring import forecast_of
 from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.steps import PLAIN_BITS, Step
 from gnnprune.reports.search import FLOAT, Candidate
-from gnnprune.results import Pruned, Result
-from gnnprune.settings import QuantizationSettings
-from pruning import Budget, Choice, retraining_schedule
-from trainloop import Batch, Comparison, adopt_leaders_tensors, draw_sample, is_leader
+from gnnprune.results.networks import Pruned, Result
+from gnnprune.settings.quantization import QuantizationSettings
+from pruning.recovery.training.retraining import retraining_schedule
+from pruning.search.budget import Budget
+from pruning.search.choice import Choice
+from trainloop.batches import Batch
+from trainloop.ranks import adopt_leaders_tensors, is_leader
+from trainloop.sampling import draw_sample
+from trainloop.tasks.comparison import Comparison
 
 # 8 bits gain nothing from more.
 _PLAIN_SAMPLES = 128

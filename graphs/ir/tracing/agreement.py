@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from graphs.ir.program import Program
 from graphs.ir.runner import run
-from trainloop import Batch, clone, feed_copy, float_outputs, seeded
+from trainloop.batches import Batch, float_outputs
+from trainloop.devices import seeded
+from trainloop.modules import clone, feed_copy
 
 _TOLERANCE = 1e-3
 

@@ -30,18 +30,10 @@ from graphs.ir.tracing.spelling import (
     is_identity,
     with_plain_weights,
 )
-from trainloop import (
-    Batch,
-    InputError,
-    clone,
-    device_of,
-    explain,
-    feed_copy,
-    integer_attributes,
-    named_tensors,
-    run_or_explain,
-    short_source,
-)
+from trainloop.batches import Batch
+from trainloop.errors import InputError, explain, short_source
+from trainloop.modules import clone, device_of, feed_copy, integer_attributes, named_tensors
+from trainloop.tasks.trial import run_or_explain
 
 LARGEST_GRAPH = 50_000
 # Stands for a size that depends on the data. It must not look like an axis that broadcasts.

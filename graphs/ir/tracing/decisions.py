@@ -17,7 +17,9 @@ from torch.fx.node import map_aggregate
 
 from graphs.ir.calls import KeyedCalls, Place
 from graphs.ir.tracing.agreement import are_alike, lifelike
-from trainloop import Batch, clone, feed_copy, seeded, tensors_in
+from trainloop.batches import Batch, tensors_in
+from trainloop.devices import seeded
+from trainloop.modules import clone, feed_copy
 
 _SPARE_CALLS = 1000
 # `int` and `len` must give a plain integer. They give one of these, which no forward would write,

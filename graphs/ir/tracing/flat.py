@@ -18,7 +18,10 @@ from graphs.ir.tracing.decisions import DataDependence, DataSizes, find_decision
 from graphs.ir.tracing.lengths import FreeLengths, runs_at_other_sizes
 from graphs.ir.tracing.resizing import with_size
 from graphs.ir.tracing.rewrites import Rewrite
-from trainloop import Batch, clone, exclusive, muted, seeded, tensors_in
+from trainloop.batches import Batch, tensors_in
+from trainloop.devices import seeded
+from trainloop.modules import clone
+from trainloop.threads import exclusive, muted
 
 TAG = "gnnprune_call"
 _STORES = ("_parameters", "_buffers")

@@ -11,7 +11,7 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import agrees, lifelike, output_if_it_runs
 from graphs.ir.tracing.capture import NotCapturable, capture
 from graphs.ir.tracing.resizing import axis_groups, with_size
-from trainloop import Batch, Layout
+from trainloop.batches import Batch, Layout
 
 
 def widen(model: nn.Module, signature: Signature) -> Signature:

@@ -16,7 +16,13 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from graphs.ir.program import Part, Program, Slot
 from graphs.ir.signature import EXAMPLE_BATCH_SIZE, Signature
 from graphs.ir.tracing.capture import NotCapturable, capture, checked_on
-from trainloop import Batch, InputError, Loss, Outputs, Task, clone, feed_copy, split, tensors_in
+from trainloop.batches import Batch, tensors_in
+from trainloop.errors import InputError
+from trainloop.modules import clone, feed_copy
+from trainloop.sampling import split
+from trainloop.tasks.metrics import Loss
+from trainloop.tasks.task import Task
+from trainloop.tasks.vectors import Outputs
 
 _SAMPLE_BYTES = 2**30
 _Call = tuple[str, tuple[Any, ...], dict[str, Any]]

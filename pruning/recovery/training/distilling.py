@@ -7,9 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from graphs import Part, as_captured, parts_inputs
+from graphs.ir.program import Part
+from graphs.ir.tracing.parts import as_captured, parts_inputs
 from pruning.recovery.training.taps import Tap, tapped
-from trainloop import Batch, Loss, Task, device_of, feed_copy, task_of_output, user_loss
+from trainloop.batches import Batch
+from trainloop.modules import device_of, feed_copy
+from trainloop.tasks.metrics import Loss, task_of_output, user_loss
+from trainloop.tasks.task import Task
 
 
 @dataclass(frozen=True)

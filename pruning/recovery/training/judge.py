@@ -10,7 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from trainloop import Batch, agreed, in_mode, read_tensors, reading, seeded, write_tensors
+from trainloop.batches import Batch
+from trainloop.devices import seeded
+from trainloop.io.files import read_tensors, reading, write_tensors
+from trainloop.modules import in_mode
+from trainloop.ranks import agreed
 
 _BLENDS = (0.7, 0.45, 0.25)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainloop import Batch, feed_copy
+from trainloop.batches import Batch
+from trainloop.modules import feed_copy
 
 
 @torch.no_grad()

@@ -12,32 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from graphs import Part
+from graphs.ir.program import Part
 from pruning.recovery.training.distilling import Distillation
 from pruning.recovery.training.judge import Judge
 from pruning.recovery.training.norms import rebase_batch_norms
 from pruning.recovery.training.taps import Tap
 from pruning.recovery.training.views import holds_images, mixed_views
-from trainloop import (
-    Batch,
-    EpochBatches,
-    EpochObserver,
-    InputError,
-    Loss,
-    Schedule,
-    Step,
-    Task,
-    agreed,
-    device_of,
-    fit,
-    has_fast_bfloat16,
-    length_or_infinity,
-    match_state,
-    prefer_channels_last,
-    seeded,
-    working_copy,
-)
-from trainloop.ranks import total
+from trainloop.batches import Batch
+from trainloop.devices import has_fast_bfloat16, seeded
+from trainloop.errors import InputError
+from trainloop.loop import EpochBatches, EpochObserver, Step, fit, length_or_infinity
+from trainloop.modules import device_of, match_state, prefer_channels_last, working_copy
+from trainloop.optimizing.schedule import Schedule
+from trainloop.ranks import agreed, total
+from trainloop.tasks.metrics import Loss
+from trainloop.tasks.task import Task
 
 _POLYAK_RATE = 1.5
 _TAP_EMPHASIS = 5.0

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphs import Coupling, Program, is_residual, spread
-from trainloop import float_outputs
+from graphs.channels.coupling import Coupling, spread
+from graphs.ir.branches import is_residual
+from graphs.ir.program import Program
+from trainloop.batches import float_outputs
 
 _MOST_TAPS = 9
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainloop import Batch
+from trainloop.batches import Batch
 
 _SMALLEST_SIDE = 16
 _REACH = 1 / 8
