@@ -106,11 +106,16 @@ class Batch:
 
     def undivided(self) -> "Batch":
         """As one that stays whole. Its samples are the graphs, if a vector gives the graph of each
-        node, and else the rows."""
-        rows = len(self.inputs[0])
-        vectors = (x for x in self.inputs if x.shape == (rows,) and x.dtype == torch.long)
-        owners = (x for x in vectors if rows and x[0] == 0 and (x.diff() >= 0).all())
-        return replace(self, layout=Layout(samples=next((int(x[-1]) + 1 for x in owners), rows)))
+        node; the bags, if offsets divide its first input; and else the rows."""
+        first, samples = self.inputs[0], len(self.inputs[0])
+        for x in self.inputs:
+            is_vector = x.shape == first.shape[:1] and x.dtype == torch.long and len(x)
+            if is_vector and x[0] == 0 and set(x.diff().tolist()) <= {0, 1}:
+                samples = int(x[-1]) + 1
+                break
+            if first.ndim == 1 and are_offsets(x):
+                samples = len(x) - int(x[-1] == len(first))
+        return replace(self, layout=Layout(samples=samples))
 
     def axis_of(self, tensor: Tensor) -> int | None:
         """The axis along which one of its tensors can be divided into samples."""
@@ -132,6 +137,13 @@ class Batch:
             return False
         tensors = tensors_in(target)
         return not (tensors and all(map(self.is_per_sample, tensors)))
+
+
+def are_offsets(tensor: Tensor) -> bool:
+    """Whether it may say where each bag starts in a list of ids: integers that rise from 0."""
+    if tensor.ndim != 1 or len(tensor) < 3 or tensor.dtype not in (torch.int32, torch.int64):
+        return False
+    return bool(tensor[0] == 0 < tensor[-1] and (tensor.diff() >= 0).all())
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
