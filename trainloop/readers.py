@@ -86,8 +86,10 @@ def find_layout(model: nn.Module, batch: Batch) -> Layout:
     """The layout in which a sample's output does not depend on the others in its batch.
 
     If there is none, samples lie along axis 0, unless the inputs index each other's rows. Then the
-    batch has to stay whole, as a graph does.
+    batch has to stay whole, as a graph does. So does one whose samples must stay in order.
     """
+    if _needs_order(model, batch):
+        return batch.undivided().layout
     if (usual := _dependence(model, batch)) is not None and usual <= _INDEPENDENT:
         return Layout()
     for layout in _other_layouts(batch):
@@ -101,6 +103,14 @@ def find_layout(model: nn.Module, batch: Batch) -> Layout:
     if first is None or (usual is not None and not _equal(first, _outputs(model, batch, seed=1))):
         return Layout()
     return batch.undivided().layout
+
+
+def _needs_order(model: nn.Module, batch: Batch) -> bool:
+    """Whether forward packs sequences that it has not sorted itself. A trial in another order
+    would not show that, where the batch's lengths are equal."""
+    with _Reads() as reads:
+        _outputs(model, batch)
+    return "_pack_padded_sequence" in reads.functions and not {"sort", "argsort"} & reads.functions
 
 
 def _other_layouts(batch: Batch) -> Iterator[Layout]:
@@ -152,8 +162,10 @@ class _Reads(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.ids: set[int] = set()
+        self.functions: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.functions.add(getattr(func, "__name__", ""))
         self.ids.update(map(id, tensors_in((args, kwargs))))
         return func(*args, **(kwargs or {}))
 

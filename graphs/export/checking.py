@@ -15,7 +15,7 @@ from graphs.export.running import run_session
 from graphs.ir.module import ProgramModule
 from graphs.ir.program import Ref
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.agreement import difference, lifelike, output_if_it_runs
+from graphs.ir.tracing.agreement import difference, output_if_it_runs
 from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.free_axes import other_batches
 from trainloop.batches import Batch, tensors_in
@@ -35,7 +35,7 @@ _NOISE_MARGIN = 4
 
 def find_mismatch(path: Path, network: nn.Module, signature: Signature) -> tuple[Batch, str] | None:
     """A batch on which ONNX Runtime and the module disagree, and how."""
-    example = lifelike(signature.example)
+    example = signature.example
     try:
         session = _open(path)
     except Exception as error:  # The runtime's errors share no base class.

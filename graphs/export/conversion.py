@@ -9,17 +9,16 @@ import torch
 from onnxscript import ir
 from torch import nn
 
+from graphs.export.operators import OPSET, exportable
 from graphs.ir.module import UNSPELLABLE, ProgramModule
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
-from graphs.ir.tracing.rewrites import exportable
 from trainloop.batches import Batch, tensors_in
 from trainloop.errors import InputError, explain
 from trainloop.graph_inputs import OpenGraph
 from trainloop.modules import clone, feed_copy, named_tensors
 
-OPSET = 21
 # A protocol buffer holds less than 2 GiB, and the graph needs some of that.
 LARGEST_INLINE_BYTES = 2_000_000_000
 _FEWEST_PACKED = 512

@@ -14,6 +14,7 @@ from graphs.export.checking import find_mismatch, first_to_differ
 from graphs.export.conversion import convert, save
 from graphs.ir.module import ProgramModule
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.agreement import lifelike
 from graphs.ir.tracing.free_axes import widen
 from trainloop.devices import plain_torch
 from trainloop.errors import InputError
@@ -38,6 +39,7 @@ def export_onnx(
     network, name = moved(working_copy(model), torch.device("cpu")), type(model).__name__
     # Attention whose mask asks for gradients is laid out one way in tracing, and another later.
     network.requires_grad_(False)
+    signature = replace(signature, example=lifelike(network, signature.example))
     # A program may hold sizes as constants, so that it runs at others proves nothing.
     wide = (
         widen(network, signature) if check and not isinstance(model, ProgramModule) else signature

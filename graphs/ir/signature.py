@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainloop.batches import Batch, Layout, arranged_like
+from trainloop.batches import Batch, Layout, are_offsets, arranged_like
 from trainloop.errors import InputError
 from trainloop.graph_inputs import OpenGraph
 from trainloop.sampling import with_largest_samples
@@ -123,7 +123,8 @@ def _describe(value: Any) -> Any:
     if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
         return {"items": _describe(list(value.items()))}
     if isinstance(value, Tensor):
-        return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+        described = {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+        return described | ({"last_offset": int(value[-1])} if are_offsets(value) else {})
     if isinstance(value, dict):
         return {"dict": {key: _describe(item) for key, item in value.items()}}
     if isinstance(value, tuple | list):
@@ -135,6 +136,8 @@ def _describe(value: Any) -> Any:
 
 def _rebuild(described: Any) -> Any:
     match described:
+        case {"shape": [count], "dtype": dtype, "last_offset": last}:
+            return (torch.arange(count) * last // (count - 1)).to(getattr(torch, dtype))
         case {"shape": shape, "dtype": dtype}:
             return torch.zeros(shape, dtype=getattr(torch, dtype))
         case {"graph": items, "batched": batched}:

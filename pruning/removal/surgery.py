@@ -89,6 +89,9 @@ def _update_sizes(module: nn.Module) -> None:
         module.kdim, module.vdim = keys.shape[1], values.shape[1]
     elif isinstance(module, nn.RNNBase):
         module.input_size = module.weight_ih_l0.shape[1]  # type: ignore[index, assignment]
+        rows, fed_back = module.weight_hh_l0.shape  # type: ignore[misc]
+        module.hidden_size = rows // 4 if module.proj_size else fed_back
+        module.proj_size = module.proj_size and fed_back
         module.flatten_parameters()
     elif isinstance(module, nn.RNNCellBase):
         module.input_size, module.hidden_size = module.weight_ih.shape[1], module.weight_hh.shape[1]

@@ -7,33 +7,47 @@ from torch import Tensor, nn
 
 from graphs.ir.program import Program
 from graphs.ir.runner import run
-from trainloop.batches import Batch, float_outputs
+from trainloop.batches import Batch, are_offsets, float_outputs
 from trainloop.devices import seeded
 from trainloop.modules import clone, feed_copy
 
 _TOLERANCE = 1e-3
 
 
-def lifelike(example: Batch) -> Batch:
-    """A saved signature holds zeros, which would mask every token and hide most faults."""
+def lifelike(model: nn.Module, example: Batch) -> Batch:
+    """A saved signature holds zeros, which would mask every token, leave every sequence empty and
+    hide most faults. They stay only if the model refuses other values."""
 
     def filled(tensor: Tensor) -> Tensor:
-        return torch.rand_like(tensor) if tensor.is_floating_point() else torch.ones_like(tensor)
+        if tensor.is_floating_point():
+            return torch.rand_like(tensor)
+        return tensor if are_offsets(tensor) else torch.ones_like(tensor)
 
-    if any(tensor.any() for tensor in example.inputs):
+    if any(tensor.any() and not are_offsets(tensor) for tensor in example.inputs):
         return example
     with seeded(0):
-        return example.map(filled)
+        other = example.map(filled)
+    return example if output_if_it_runs(model, other) is None else other
 
 
 @torch.no_grad()
 def output_if_it_runs(model: nn.Module, batch: Batch) -> Any:
     """None if forward refuses the batch. Whatever forward caches stays on a stand-in."""
+    stand_in = clone(model, share_tensors=True)
+    for module in stand_in.modules():
+        if isinstance(module, nn.LSTM):
+            module.register_forward_pre_hook(_check_packed_width)
     try:
         with seeded(0):
-            return feed_copy(clone(model, share_tensors=True), batch)
+            return feed_copy(stand_in, batch)
     except Exception:  # The user's forward may raise anything.
         return None
+
+
+def _check_packed_width(lstm: Any, args: tuple[Any, ...]) -> None:
+    """torch's LSTM leaves this out, and may then read past the end of its weights."""
+    if args and isinstance(args[0], nn.utils.rnn.PackedSequence):
+        lstm.check_input(args[0].data, args[0].batch_sizes)
 
 
 def difference(actual: Tensor, expected: Tensor) -> float:

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from graphs.ir.calls import Call, CallRecord, Place, Result, record_calls
 from graphs.ir.program import Op, Program, Ref
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.agreement import agrees
+from graphs.ir.tracing.agreement import agrees, lifelike
 from graphs.ir.tracing.decisions import probes
 from graphs.ir.tracing.flat import TAG, FlatNetwork, quiet_tracing
 from graphs.ir.tracing.purity import is_plain
@@ -50,7 +50,7 @@ def capture(model: nn.Module, signature: Signature, *, rewrites: bool = True) ->
     In-place writes are rewritten as pure operators, so a cached activation never changes. Without
     `rewrites`, the operators are those that files from before `rewrites.py` refer to.
     """
-    example = signature.example.to(device_of(model))
+    example = lifelike(model, signature.example).to(device_of(model))
     run_or_explain(clone(model, share_tensors=True), example.map(torch.clone))
     flat = FlatNetwork(model, signature, example, rewritten if rewrites else None)
     record = _record(model, example, flat.decisions.forced)

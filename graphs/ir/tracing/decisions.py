@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.fx.node import map_aggregate
 
 from graphs.ir.calls import KeyedCalls, Place
-from graphs.ir.tracing.agreement import are_alike, lifelike
+from graphs.ir.tracing.agreement import are_alike
 from trainloop.batches import Batch, tensors_in
 from trainloop.devices import seeded
 from trainloop.modules import clone, feed_copy
@@ -43,7 +43,7 @@ class Decisions:
 
 def probes(example: Batch) -> Iterator[Batch]:
     """Inputs of the example's shapes, on which decisions tend to fall differently."""
-    yield (example := lifelike(example))
+    yield example
     yield example.map(lambda x: x.amax().expand_as(x).clone() if x.numel() else x)
     yield example.take(torch.zeros(len(example), dtype=torch.long))
 

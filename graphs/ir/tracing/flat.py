@@ -16,6 +16,7 @@ from graphs.ir.calls import KeyedCalls
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.decisions import DataDependence, DataSizes, find_decisions
 from graphs.ir.tracing.lengths import FreeLengths, runs_at_other_sizes
+from graphs.ir.tracing.recurrences import skip_size_checks
 from graphs.ir.tracing.resizing import with_size
 from graphs.ir.tracing.rewrites import Rewrite
 from trainloop.batches import Batch, tensors_in
@@ -42,6 +43,7 @@ class FlatNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.network = stand_in = _with_stale_caches(network, signature, example)
+        skip_size_checks(stand_in)
         self.training = network.training
         self.decisions = decisions = find_decisions(network, example)
         runs = runs_at_other_sizes(network, signature, example, decisions.forced)

@@ -8,7 +8,7 @@ from torch import nn
 
 from graphs.ir.program import Program
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.agreement import agrees, lifelike, output_if_it_runs
+from graphs.ir.tracing.agreement import agrees, output_if_it_runs
 from graphs.ir.tracing.capture import NotCapturable, capture
 from graphs.ir.tracing.resizing import axis_groups, with_size
 from trainloop.batches import Batch, Layout
@@ -18,7 +18,7 @@ def widen(model: nn.Module, signature: Signature) -> Signature:
     """Free each axis at whose half or double size the model still runs."""
     if signature.seen_axes is not None:
         return signature
-    example, found = lifelike(signature.example), set[tuple[int, int]]()
+    example, found = signature.example, set[tuple[int, int]]()
     fixed = [
         (index, axis)
         for index, tensor in enumerate(example.inputs)
@@ -39,7 +39,7 @@ def widen(model: nn.Module, signature: Signature) -> Signature:
 
 def other_batches(signature: Signature) -> Iterator[Batch]:
     """The example at other sizes of its free axes. The model need not accept them all."""
-    example = lifelike(signature.example)
+    example = signature.example
     own = example.sample_axes[0]
     sizes = (1, 3) if own in signature.free_axes[0] else ()
     yield from map(example.resized, sizes)

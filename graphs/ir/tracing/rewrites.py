@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from graphs.ir.tracing.recurrences import rewritten_sequences
 
 GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
 GROUPED_MULTIPLE = 8
@@ -24,37 +25,10 @@ def rewritten(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "histc":
         return _histogram(*args, **kwargs)
     reductions: dict[str, Any] = {"scatter_reduce": _scatter_mean, "index_reduce": _index_reduce}
-    rewrite = reductions.get(name.rstrip("_"))
-    result = rewrite(*args, **kwargs) if rewrite else None
+    if (rewrite := reductions.get(name.rstrip("_"))) is None:
+        return rewritten_sequences(name, args)
+    result = rewrite(*args, **kwargs)
     return args[0].copy_(result) if result is not None and name.endswith("_") else result
-
-
-def exportable(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """As `rewritten`, for the calls that only the exporter cannot take."""
-    if name.partition(".")[0] == "scaled_dot_product_attention":
-        return _attention_with_four_axes(*args, **kwargs)
-    return rewritten(name, args, kwargs)
-
-
-def _attention_with_four_axes(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor | None:
-    if query.ndim == key.ndim == value.ndim == 4:
-        return None
-    leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-
-    def with_one_head(x: Tensor) -> Tensor:
-        return x.expand(*leading, -1, -1).reshape(-1, 1, *x.shape[-2:])
-
-    mask = None if attn_mask is None else with_one_head(torch.atleast_2d(attn_mask))
-    tensors = (with_one_head(query), with_one_head(key), with_one_head(value), mask)
-    result = F.scaled_dot_product_attention(*tensors, *args, **kwargs)
-    return result.reshape(*leading, *result.shape[-2:])
 
 
 def _grouped_product(

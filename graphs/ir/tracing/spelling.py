@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from graphs.ir.program import Op, Program
 from graphs.ir.tracing.purity import pure_twin
+from graphs.ir.tracing.recurrences import recurrent_call
 
 aten = torch.ops.aten
 _DROPOUTS = [
@@ -35,6 +36,8 @@ def canonical_call(node: fx.Node) -> tuple[str, Any, tuple[Any, ...], dict[str, 
         # Export splits batch norm into a call with three results and a pick of the first.
         *operands, momentum, eps = args[0].args  # type: ignore[union-attr]
         target, args = aten.batch_norm.default, (*operands, False, momentum, eps, True)
+    elif target is torch.ops.gnnprune.recurrence.default:
+        target, args, kwargs = recurrent_call(args)
     elif target in (aten.view.default, aten._unsafe_view.default):
         # A view fails on the channels-last tensors that the runner feeds.
         target = aten.reshape.default
