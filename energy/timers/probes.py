@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from energy.macs import samples_in
-from graphs.export.conversion import OPSET
+from graphs.export.operators import OPSET
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program
 
