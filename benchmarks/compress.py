@@ -61,7 +61,7 @@ def with_nncf(original: Path, inputs: NetworkAndData, dev: list[Batch], drop: fl
     def accuracy(model: onnx.ModelProto, batches: Any) -> tuple[float, list[float]]:
         session = onnxruntime.InferenceSession(model.SerializeToString())
         outputs = ((run_session(session, batch), batch) for batch in batches)
-        hits = [float(task.sample_scores(x, None, batch)[0, 0]) for x, batch in outputs]
+        hits = [task.summarise([task.observe(x, None, batch)]).value for x, batch in outputs]
         return sum(hits) / len(hits), hits
 
     quantized = nncf.quantize_with_accuracy_control(

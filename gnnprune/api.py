@@ -6,14 +6,15 @@ tensor, a tuple of tensors or a mapping of keyword arguments. `unpack` converts 
 or off. By default they show in a terminal or a notebook.
 
 A result's `quality` is measured on `validation`, which has the form of `data`, or else on samples
-that are set aside from `data`. `metric(output, target)` replaces the task's measure, and is to be
-raised unless `higher_is_better` is False. A later stage keeps these three, unless given others.
+that are set aside from `data`. A `metric` replaces the task's measure: a function of
+`(output, target)`, or an object with `update`, `compute` and `reset`. Without `higher_is_better`,
+a damaged network shows its direction. A later stage keeps these three, unless given others.
 """
 
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, overload
@@ -42,9 +43,9 @@ from gnnprune.pipeline.quality import (
     SET_ASIDE_TO_CHOOSE,
     QualityRequest,
     checked_yardstick,
-    warn_if_augmented,
     warn_of_large_loss,
     with_quality,
+    without_items,
 )
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut, without_samples
@@ -75,8 +76,10 @@ from trainloop.errors import InputError
 from trainloop.modules import match_state, working_copy
 from trainloop.readers import unpack_for
 from trainloop.sampling import draw_sample
-from trainloop.tasks.metrics import Loss, Metric, measure_metric
+from trainloop.streams import in_memory
+from trainloop.tasks.metrics import Loss
 from trainloop.tasks.task import Task
+from trainloop.tasks.user_metrics import Metric, measure_metric
 
 Fractions = float | Sequence[float] | None
 """One budget, or several."""
@@ -116,8 +119,10 @@ def compress(
     model, batch = float_module(model), Bench(batch=latency_batch).batch
     rules = CutRules(find_scorer(scorer), WidthRules(), keep, max_layer_ratio)
     rules.check(model)
-    chip, data = find_hardware(hardware), list(data) if isinstance(data, Iterator) else data
+    chip = find_hardware(hardware)
     with entered(progress), tempfile.TemporaryDirectory() as folder:
+        unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
+        data = in_memory(data, unpack)
         drawn, judged = request.draw(
             model, data, calibration, task=task, unpack=unpack, seed=seed, spare=SET_ASIDE_TO_CHOOSE
         )
@@ -125,7 +130,7 @@ def compress(
             raise InputError(
                 "The data has too few samples to set some aside and choose on. Give validation=."
             )
-        warn_if_augmented(data, drawn.task, judged)
+        data = without_items(data, judged)
         job = SearchJob(model, drawn, data, judged, rules, QuantizationSettings((8,)), chip, batch)
         searcher = job.searcher(
             Search(float(max_drop), minimize), Path(folder), time_limit, started
@@ -232,18 +237,20 @@ def prune(
         analysis = analyse_model(model, drawn, keep, max_layer_ratio, loss).check_prunable()
         analysis = replace(analysis, refits=refit)
         stage = PruneStage(analysis, score, rules, deployment, portable=portable)
-        before = measure_metric(analysis.model, metric, drawn.sample) if metric else None
+        before = None if metric is None else measure_metric(analysis.model, metric, drawn.sample)
         for budget in budgets:
             stage.check(budget)
         parts, example = analysis.program.parts, analysis.signature.example
-        yardstick = checked_yardstick(model, example, analysis.task, judged, parts)
+        yardstick = checked_yardstick(model, example, drawn.task, judged, parts)
 
         results = {}
         # The tightest goes first: if only a clock shows it out of reach, no other work is lost.
         for budget in sorted(set(budgets), key=lambda budget: budget.kept_fraction):
-            result = with_quality(replace(stage.run(budget), validation=judged), yardstick, parts)
+            result = with_quality(
+                replace(stage.run(budget), validation=judged, task=drawn.task), yardstick, parts
+            )
             warn_of_large_loss(result.quality, "Retrain it, cut less")
-            if metric and before is not None:
+            if metric is not None and before is not None:
                 after = measure_metric(result.model, metric, drawn.sample)
                 result = replace(result, metric=(before, after))
             match_state(result.model, model)
@@ -281,7 +288,7 @@ def inspect(
     """The coupled groups, what is pinned and why, and the graph. The weights may be random."""
     model = float_module(model)
     with entered():
-        drawn = Calibration.draw(model, data, INSPECTED_SAMPLES, unpack=unpack)
+        drawn = Calibration.draw(model, data, INSPECTED_SAMPLES, task="outputs", unpack=unpack)
         return Inspection.of(analyse_model(model, drawn, keep))
 
 
@@ -321,13 +328,14 @@ def retrain(
     data = rereadable(data, None if time_limit else schedule.epochs)
     request = QualityRequest(validation, metric, higher_is_better, result.validation)
     with entered(progress):
-        size = DEFAULT_CALIBRATION if metric else INSPECTED_SAMPLES
+        size = INSPECTED_SAMPLES if metric is None else DEFAULT_CALIBRATION
         task, original, parts = task_of(result, task), result.original, result.parts
-        drawn, judged = request.draw(result.model, data, size, task=task, unpack=unpack, seed=seed)
-        measured = task_of_parts(drawn.task, loss, result.cut.why_parts) if parts else drawn.task
-        warn_if_augmented(data, drawn.task, judged)
+        drawn, judged = request.draw(original, data, size, task=task, unpack=unpack, seed=seed)
+        if parts:
+            task_of_parts(drawn.task, loss, result.cut.why_parts)
+        data = without_items(data, judged)
         checked = time.monotonic()
-        yardstick = checked_yardstick(original, result.signature.example, measured, judged, parts)
+        yardstick = checked_yardstick(original, result.signature.example, drawn.task, judged, parts)
         # Measuring the result will take about as long again.
         started -= (measuring := time.monotonic() - checked)
         if time_limit and time_limit < 4 * measuring:
@@ -401,8 +409,10 @@ def quantize(
         if checked.training_epochs:
             data = rereadable(data, checked.training_epochs)
         task, module = task_of(model, task), float_module(model)
-        drawn, judged = request.draw(module, data, calibration, task=task, unpack=unpack, seed=seed)
         original = pruned.original if pruned else module
+        drawn, judged = request.draw(
+            original, data, calibration, task=task, unpack=unpack, seed=seed
+        )
         if max_energy is not None:
             chip = find_hardware(hardware or (energy.hardware if energy else None))
             original_pj = count_costs(original, drawn.sample, chip).energy_pj
@@ -421,10 +431,10 @@ def quantize(
         )
         planner = stage.quantizing
         example, parts = planner.signature.example, planner.parts
-        yardstick = checked_yardstick(original, example, planner.task, judged, parts)
+        yardstick = checked_yardstick(original, example, drawn.task, judged, parts)
         training = None
         if checked.training_epochs:
-            warn_if_augmented(data, drawn.task, judged)
+            data = without_items(data, judged)
             batches = without_samples(data, drawn.task, judged.reserved, seed)
             training = Training(batches, drawn.sample)
         result = with_quality(stage.build(stage.agreed_policy(), training), yardstick, parts)

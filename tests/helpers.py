@@ -7,10 +7,13 @@ from torch import nn
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
 from pruning.search.analysis import analyse
-from trainloop.batches import Batch
+from trainloop.batches import Batch, Batches
 from trainloop.devices import seeded
 from trainloop.modules import working_copy
+from trainloop.readers import unpack_for
 from trainloop.sampling import draw_sample
+from trainloop.tasks.kinds import find_task
+from trainloop.tasks.yardstick import Validation, Yardstick
 
 
 def convnet(width=8, classes=4):
@@ -46,6 +49,15 @@ def images(batches=4, size=16, classes=4, shape=(3, 8, 8)):
         return [(patterns[y] + torch.randn(size, *shape), y) for y in labels]
 
 
+def trained(model, x, labels, steps=100):
+    optimizer = torch.optim.Adam(model.train().parameters(), 0.02)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+    return model.eval()
+
+
 def trained_convnet():
     """With 2,048 other images, which are so noisy that it gets some wrong."""
     with seeded(2):
@@ -65,6 +77,23 @@ def analysed(model, data=None, **options):
 
 def program_of(model, *inputs):
     return capture(working_copy(model), Signature.of([Batch(inputs)]))
+
+
+class Then(nn.Module):
+    """A function as a network."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def compared(original, changed, data, task=None):
+    batches = list(Batches(data, unpack_for(original, None)))
+    found = find_task(original, batches, task)
+    return Yardstick(original.eval(), found, Validation(batches)).of_module(changed.eval())
 
 
 def relative_error(actual, expected):

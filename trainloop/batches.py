@@ -1,19 +1,25 @@
 """One form for the many ways in which users spell a batch."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from itertools import chain
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from trainloop.errors import InputError
 from trainloop.graph_inputs import OpenGraph, is_graph
 from trainloop.progress import track
+
+SPAN_KEYS = ("start_positions", "end_positions")
+QUERY_KEYS = ("query_id", "query_ids", "qid")
+"""Beside `labels`, these keys of a batch say what is right, and are no input of the model."""
 
 Unpack = Callable[[Any], Any]
 """Turns a user's batch into `inputs` or `(inputs, target)`."""
@@ -135,8 +141,8 @@ class Batch:
             return target.shape[:1] == (len(self),)
         if type(target) not in (list, tuple) or len(target) != len(self):
             return False
-        tensors = tensors_in(target)
-        return not (tensors and all(map(self.is_per_sample, tensors)))
+        tensors, are_dicts = tensors_in(target), all(isinstance(x, Mapping) for x in target)
+        return are_dicts or not (tensors and all(map(self.is_per_sample, tensors)))
 
 
 def are_offsets(tensor: Tensor) -> bool:
@@ -155,6 +161,23 @@ def tensors_in(nested: Any) -> list[Tensor]:
         elif is_dataclass(leaf) and not isinstance(leaf, type):
             found += tensors_in([getattr(leaf, item.name) for item in fields(leaf)])
     return found
+
+
+def bytes_held(value: Any, seen: set[int] | None = None) -> int:
+    """Of every tensor that it keeps alive, also inside objects such as a key-value cache."""
+    seen, size = set() if seen is None else seen, 0
+    for leaf in tree_leaves(value):
+        if id(leaf) not in seen and not isinstance(leaf, type | ModuleType | nn.Module):
+            seen.add(id(leaf))
+            if isinstance(leaf, Tensor):
+                size += leaf.numel() * leaf.element_size()
+            elif hasattr(leaf, "__dict__"):
+                size += bytes_held(vars(leaf), seen)
+    return size
+
+
+def squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def with_tensors(nested: Any, tensors: Sequence[Tensor]) -> Any:
@@ -211,9 +234,11 @@ def as_batch(raw: Any, unpack: Unpack | None = None) -> Batch:
     if isinstance(inputs, Mapping):
         kwargs = dict(inputs)
         labels = kwargs.pop("labels", None)
-        batch = Batch((), kwargs, labels if target is None else target)
+        batch = Batch((), kwargs, _plain(labels if target is None else target))
     else:
-        batch = Batch(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, target)
+        batch = Batch(
+            tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, _plain(target)
+        )
     if graphs := [x for x in tree_leaves((batch.args, batch.kwargs)) if is_graph(x)]:
         args, kwargs = tree_map_only(is_graph, OpenGraph.of, (batch.args, batch.kwargs))
         first = OpenGraph.of(graphs[0])
@@ -227,6 +252,11 @@ def as_batch(raw: Any, unpack: Unpack | None = None) -> Batch:
             "`inputs` or `(inputs, target)`; pass `unpack=` for any other form."
         )
     return batch
+
+
+def _plain(target: Any) -> Any:
+    """Hugging Face gives each image's labels in a mapping of its own, which hides its tensors."""
+    return tree_map_only(UserDict, dict, target)
 
 
 class Batches:

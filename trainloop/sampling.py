@@ -1,25 +1,23 @@
 """The bounded calibration sample that scoring, refit and quantization work from."""
 
-import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import RandomSampler
 
 from trainloop.batches import Batch, Batches, Unpack, check_iterable, concatenate, tensors_in
 from trainloop.devices import seeded
 from trainloop.errors import InputError
+from trainloop.loaders import shuffled_groups, with_groups
 from trainloop.ranks import own_rows
+from trainloop.streams import own_copy, reservoir, to_its_end
 
 BATCH_SIZE = 32
-_LOOKS_AT_ONE_SAMPLE = 12
-_MOST_UNCOUNTED = 100_000
 
 
 @runtime_checkable
@@ -34,18 +32,14 @@ def draw_sample(
     """At most `size` samples, shuffled into small CPU batches. `data` is iterated once."""
     if size < 1:
         raise InputError(f"The calibration sample needs at least 1 sample, not {size}.")
-    if isinstance(data, _Shuffling):
-        data = data.in_random_order(size, seed)
     by_shape: dict[Any, list[Batch]] = defaultdict(list)
     missing = size
     check_iterable(data)
     with seeded(seed):
-        shuffled, describe = _in_random_order(data)
-        for number, batch in enumerate(Batches(shuffled, unpack)):
-            # A loader may reuse its buffers, so the batch is copied.
-            batch = batch.take(slice(missing)).map(lambda tensor: tensor.detach().cpu().clone())
+        for place, batch in _drawn(data, size, seed, unpack):
+            batch = own_copy(batch.take(slice(missing)))
             if problem := _what_is_no_number(batch):
-                raise InputError(f"The data holds {problem} in an input, in {describe(number)}.")
+                raise InputError(f"The data holds {problem} in an input, in {place}.")
             if len(batch):
                 by_shape[_sample_shapes(batch)].append(batch)
             if (missing := missing - len(batch)) <= 0:
@@ -153,50 +147,22 @@ class RandomBatches:
             yield self.sample[index].take(own_rows(len(self.sample[index]), at_least=2))
 
 
-def varies_at_random(data: Iterable[Any], unpack: Unpack | None = None) -> bool:
-    """Whether a loader with random access gives other inputs for the same sample each time."""
-    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
-        return False
-    with seeded(0):
-        is_batched = data.batch_sampler is not None
-        index = (
-            next(iter(data.batch_sampler))[0] if data.batch_sampler else next(iter(data.sampler))
-        )
-        items = (data.dataset[index] for _ in range(_LOOKS_AT_ONE_SAMPLE))
-        first, *others = Batches(
-            [data.collate_fn([x, x] if is_batched else x) for x in items], unpack
-        )
-    return not all(all(map(torch.equal, first.inputs, other.inputs)) for other in others)
-
-
-def _in_random_order(data: Iterable[Any]) -> tuple[Iterable[Any], Callable[[int], str]]:
-    """Data is often sorted by class, so a source with random access is not read from its start.
-    With it comes a way to say where the n-th batch that it gives lies in the user's own order."""
-    if isinstance(data, list | tuple):
-        order = torch.randperm(len(data)).tolist()
-        return [data[index] for index in order], lambda n: f"batch {order[n]}"
-    if not isinstance(data, DataLoader) or (groups := _shuffled_indices(data)) is None:
-        return data, lambda n: f"batch {n}"
-    # A subclass may change what it gives in `__iter__`, so it is copied and not built anew.
-    loader = copy.copy(data)
-    vars(loader).update(_iterator=None, persistent_workers=False, generator=None)
-    vars(loader)["sampler" if data.batch_sampler is None else "batch_sampler"] = groups
-    return loader, lambda n: f"a batch of the data set's items {groups[n]}"
-
-
-def _shuffled_indices(loader: DataLoader[Any]) -> list[Any] | None:
-    """For each batch, what the loader asks its data set for. None if that is not ours to choose."""
-    if isinstance(loader.dataset, IterableDataset):
-        return None
-    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    source: Any = sampler.sampler if type(sampler) is BatchSampler else sampler
-    # One without a length may have no end.
-    items = list(islice(source, None if hasattr(source, "__len__") else _MOST_UNCOUNTED))
-    items = [items[place] for place in torch.randperm(len(items)).tolist()]
-    if type(sampler) is BatchSampler:
-        return list(BatchSampler(items, sampler.batch_size, sampler.drop_last))
-    # The user's own groups may be all that can be collated, as with buckets of one length.
-    return items
+def _drawn(
+    data: Iterable[Any], size: int, seed: int, unpack: Unpack | None
+) -> Iterator[tuple[str, Batch]]:
+    """Batches whose first `size` samples are a random draw, each with its place in the user's own
+    order. Data is often sorted by class, so it is never just read from its start."""
+    if isinstance(data, _Shuffling):
+        for number, batch in enumerate(Batches(data.in_random_order(size, seed), unpack)):
+            yield f"batch {number}", batch
+    elif (groups := shuffled_groups(data)) is not None:
+        for group, batch in zip(groups, Batches(with_groups(data, groups), unpack), strict=False):
+            yield f"a batch of the data set's items {group}", batch
+    else:
+        kept = reservoir(to_its_end(data, unpack), size, seed)
+        while kept:
+            number, batch = kept.pop(int(torch.randint(len(kept), ())))
+            yield f"batch {number}", batch
 
 
 def _sample_shapes(batch: Batch) -> tuple[Any, ...]:

@@ -35,7 +35,7 @@ from trainloop.batches import Batch
 from trainloop.devices import pick_device, seeded
 from trainloop.errors import InputError, explain
 from trainloop.modules import feed_copy, working_copy
-from trainloop.tasks.class_scores import Classification
+from trainloop.tasks.classification import Classification
 from trainloop.tasks.kinds import find_task
 from trainloop.tasks.metrics import class_logits
 from trainloop.tasks.task import Task

@@ -2,35 +2,39 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from pruning.recovery.held_out import all_fingerprints, among
-from trainloop.batches import Batch, Unpack
+from gnnprune.pipeline.set_aside import marked, set_aside, set_items_aside
+from pruning.recovery.held_out import among
+from trainloop.batches import Batch, Batches, Unpack
+from trainloop.devices import seeded
 from trainloop.errors import InputError
+from trainloop.loaders import Items
 from trainloop.readers import unpack_for
 from trainloop.sampling import draw_sample, first_samples
+from trainloop.streams import own_copy
 from trainloop.tasks.kinds import check_task, find_task
-from trainloop.tasks.task import Task
+from trainloop.tasks.task import AmbiguousTask, Task
 from trainloop.tasks.trimming import trim_padding
 
 # Enough to see which axes vary between batches.
 INSPECTED_SAMPLES = 128
-_FEWEST_SET_ASIDE, _SPARED_SHARE = 16, 8
-_FEWEST_SAMPLES = 10
+_FEWEST_SAMPLES, _SHOWN_SAMPLES = 10, 256
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Scores, refit and bits all come from this `sample`. The `spare` samples are others."""
+    """Scores, refit and bits all come from this `sample`. The `spare` samples are others, and from
+    a loader they are its `items`."""
 
     sample: list[Batch]
     task: Task
     seed: int = 0
     spare: Sequence[Batch] = ()
+    items: Items | None = None
 
     @classmethod
     def draw(
@@ -44,25 +48,26 @@ class Calibration:
         seed: int = 0,
         spare: int = 0,
         reserved: Collection[bytes] = (),
+        validation: Iterable[Any] | None = None,
     ) -> "Calibration":
-        """`data` is iterated once. At most `spare` samples are set aside: from short data, an
-        eighth to a quarter. Samples with a `reserved` fingerprint are left out."""
+        """At most `spare` samples are set aside. Samples with a `reserved` fingerprint are left
+        out. The task is the one that any `validation` data shows, unless only `data` has labels."""
         check_task(task)
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
-        more = spare + len(reserved) if size > 0 else 0
-        sample = draw_sample(data, size + more, seed=seed, unpack=unpack)
-        found = find_task(model, sample, task, unpack)
+        rest, aside, items = set_items_aside(data, size, spare, seed, unpack)
+        more = (0 if aside else spare) + len(reserved) if size > 0 else 0
+        sample = draw_sample(rest, size + more, seed=seed, unpack=unpack)
+        shown = first_batches(validation, unpack, _SHOWN_SAMPLES) if validation is not None else []
+        if task is None and shown and (shown[0].target is not None or sample[0].target is None):
+            task = _shown_task(model, shown)
+        found = find_task(model, sample, task, unpack, refit=True)
         if reserved:
-            sample = _rows(sample, [~among(batch, found, reserved) for batch in sample], seed)
+            sample = marked(sample, [~among(batch, found, reserved) for batch in sample], seed)
             if not sample:
                 raise InputError("Every sample of the data is one that measures the quality.")
-        samples = sum(map(len, sample))
-        # Retraining wants the rest of the data, which is unknown if the draw did not reach its end.
-        surplus = samples - size if samples >= size + spare else min(samples - size, samples // 4)
-        count = min(spare, max(surplus, samples // _SPARED_SHARE))
-        sample, aside = _set_aside(sample, count, found, seed)
-        sample = first_samples(sample, size)
-        return cls(trim_padding(model, sample, found), found, seed, aside)
+        sample, aside = set_aside(sample, aside, data, found, size, spare, seed)
+        sample = trim_padding(model, first_samples(sample, size), found)
+        return cls(sample, found, seed, aside, items if aside else None)
 
     def warn_if_few(self) -> None:
         if (count := sum(map(len, self.sample))) < _FEWEST_SAMPLES:
@@ -73,25 +78,22 @@ class Calibration:
             )
 
 
-def _set_aside(
-    sample: list[Batch], count: int, task: Task, seed: int
-) -> tuple[list[Batch], list[Batch]]:
-    """The rest, and at most `count` others from all over the sample. Copies of them go too."""
-    if count < _FEWEST_SET_ASIDE:
-        return sample, []
-    # In pairs, since a lone sample breaks many a `squeeze()`.
-    pairs = (sizes := torch.tensor([len(batch) for batch in sample])).sum() // 2
-    chosen = torch.linspace(0, int(pairs) - 1, count // 2).long()
-    marks = torch.isin(torch.arange(int(sizes.sum())) // 2, chosen).split(sizes.tolist())
-    aside = _rows(sample, marks, seed)
-    if len(paired := [batch for batch in aside if len(batch) > 1]) > len(aside) / 2:
-        aside = paired
-    prints = frozenset(all_fingerprints(aside, task))
-    rest = _rows(sample, [~among(batch, task, prints) for batch in sample], seed)
-    return (rest, aside) if len(prints) >= _FEWEST_SET_ASIDE and rest else (sample, [])
+def first_batches(validation: Iterable[Any], unpack: Unpack | None, count: int) -> list[Batch]:
+    """Its first samples, in their own order, which keeps a query's documents together."""
+    try:
+        with seeded(0):
+            batches = (own_copy(x) for x in Batches(validation, unpack) if len(x))
+            if not (first := first_samples(batches, count)):
+                raise InputError("It gave no batches. A generator can be read only once.")
+    except InputError as error:
+        raise InputError(f"validation= cannot be used. {error}") from error
+    return first
 
 
-def _rows(sample: Sequence[Batch], masks: Sequence[Tensor], seed: int) -> list[Batch]:
-    """The marked samples, in full batches again."""
-    taken = list(filter(len, map(Batch.take, sample, masks)))
-    return draw_sample(taken, sum(map(len, taken)), seed=seed) if taken else []
+def _shown_task(model: nn.Module, validation: Sequence[Batch]) -> Task:
+    try:
+        return replace(find_task(model, validation), padding=None)
+    except AmbiguousTask:
+        raise
+    except InputError as error:
+        raise InputError(f"The validation data does not fit the network. {error}") from error

@@ -7,25 +7,26 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from gnnprune.pipeline.calibration import Calibration
-from gnnprune.results.networks import Result, is_settled
+from gnnprune.pipeline.calibration import Calibration, first_batches
+from gnnprune.results.networks import Result
 from graphs.ir.program import Part
 from graphs.ir.tracing.parts import as_captured, parts_inputs
 from pruning.recovery.held_out import all_fingerprints
 from quant.network.parts import quantized_parts
 from trainloop.batches import Batch, Batches, Unpack
-from trainloop.devices import seeded
 from trainloop.errors import InputError
+from trainloop.loaders import varies_at_random
 from trainloop.modules import prefer_channels_last, working_copy
-from trainloop.sampling import varies_at_random
-from trainloop.tasks.comparison import Comparison
-from trainloop.tasks.kinds import find_task
-from trainloop.tasks.metrics import Metric
+from trainloop.readers import unpack_for
+from trainloop.streams import in_memory
+from trainloop.tasks.comparison import Comparison, Source
+from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
+from trainloop.tasks.user_metrics import Accumulator, Metric, is_higher_better
 from trainloop.tasks.yardstick import Validation, Yardstick
 
 SET_ASIDE, SET_ASIDE_TO_CHOOSE = 256, 2048
-_LARGE_DROP = 5.0
+_LARGE_DROP, _PROBED = 5.0, 64
 
 Measured = TypeVar("Measured", bound=Result)
 
@@ -41,16 +42,18 @@ class QualityRequest:
     earlier: Validation | None = None
 
     def __post_init__(self) -> None:
-        if self.metric is not None and not callable(self.metric):
-            raise InputError(f"metric= is a function of (output, target), not {self.metric!r}.")
-        has_metric = self.metric or (self.earlier and self.earlier.metric)
-        if self.higher_is_better is not None and not has_metric:
+        metric = self.metric
+        if not (metric is None or callable(metric) or isinstance(metric, Accumulator)):
+            raise InputError(
+                "metric= is a function of (output, target), or an object with update, compute and "
+                f"reset, not {metric!r}."
+            )
+        if self.higher_is_better is not None and self._metric is None:
             raise InputError("higher_is_better= has a use only with metric=.")
 
     @property
-    def reserved(self) -> frozenset[bytes]:
-        """The fingerprints of the samples that an earlier stage set aside."""
-        return self.earlier.reserved if self.earlier and self.data is None else frozenset()
+    def _metric(self) -> Metric | None:
+        return self.earlier.metric if self.metric is None and self.earlier else self.metric
 
     def draw(
         self,
@@ -63,69 +66,59 @@ class QualityRequest:
         seed: int,
         spare: int = SET_ASIDE,
     ) -> tuple[Calibration, Validation]:
-        """Samples are set aside only in a first stage. Later, any may have been fitted."""
-        spare = spare if self.data is None and self.earlier is None else 0
+        """Samples are set aside in a first stage, and later ones leave them out: by their values,
+        or by their indices if the data changes them at random. Failing both, others are set aside.
+        """
+        kept = self.earlier if self.data is None else None
+        unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
+        if kept and kept.reserved and not _can_leave_out(kept, data, unpack):
+            kept = None
+        given = None if self.data is None else in_memory(self.data, unpack)
         drawn = Calibration.draw(
             model,
-            data,
+            without_items(data, kept) if kept else data,
             size,
             task=task,
             unpack=unpack,
             seed=seed,
-            spare=spare,
-            reserved=self.reserved,
+            spare=0 if kept or given is not None else spare,
+            reserved=kept.reserved if kept else (),
+            validation=given,
         )
         if self.earlier is None:
             drawn.warn_if_few()
-        if self.data is not None:
-            batches, first = _opened(self.data, drawn.task)
-            chosen = Validation(batches)
-            drawn = replace(drawn, task=_task_shown_by(first, model, drawn.task))
-        elif self.earlier:
-            chosen = self.earlier
+        if given is not None:
+            chosen = Validation(Batches(given, unpack))
+        elif kept:
+            chosen = kept
         elif drawn.spare:
             reserved = frozenset(all_fingerprints(drawn.spare, drawn.task))
-            chosen = Validation(drawn.spare, "set-aside", reserved=reserved)
+            source: Source = "held-out" if self.earlier else "set-aside"
+            chosen = Validation(drawn.spare, source, reserved=reserved, items=drawn.items)
         else:
             chosen = Validation(drawn.sample, "fitted")
-        stated = Validation((), metric=self.metric)
-        if self.earlier and self.metric in (None, self.earlier.metric):
-            stated = self.earlier
-        higher = stated.higher_is_better if self.higher_is_better is None else self.higher_is_better
-        return drawn, replace(chosen, metric=stated.metric, higher_is_better=higher)
+        higher = self._is_higher_better(model, drawn.task, chosen)
+        return drawn, replace(chosen, metric=self._metric, higher_is_better=higher)
 
-
-def _opened(data: Iterable[Any], task: Task) -> tuple[Iterable[Batch], Batch]:
-    """The batches, which can be read again, and the first of them."""
-    try:
-        batches = Batches(list(data) if isinstance(data, Iterator) else data, task.unpack)
-        with seeded(0):
-            if (first := next(filter(len, batches), None)) is None:
-                raise InputError("It gave no batches. A generator can be read only once.")
-    except InputError as error:
-        raise InputError(f"validation= cannot be used. {error}") from error
-    return batches, first
-
-
-def _task_shown_by(batch: Batch, model: nn.Module, known: Task) -> Task:
-    """Only the validation data may have the labels that make a task evident."""
-    if is_settled(known) or batch.target is None:
-        return known
-    try:
-        found = find_task(model, [batch], unpack=known.unpack)
-    except InputError as error:
-        raise InputError(f"The validation data does not fit the network. {error}") from error
-    return replace(found, padding=known.padding) if is_settled(found) else known
-
-
-def warn_if_augmented(data: Iterable[Any], task: Task, validation: Validation) -> None:
-    """Before training on `data`."""
-    if validation.reserved and varies_at_random(data, task.unpack):
-        warnings.warn(
-            "The data changes its samples at random, so training sees other views of those that "
-            "were set aside, which flatters the quality. Give validation=.",
-            stacklevel=3,
+    def _is_higher_better(self, model: nn.Module, task: Task, validation: Validation) -> bool:
+        if self.higher_is_better is not None or (metric := self._metric) is None:
+            return self.higher_is_better is None or self.higher_is_better
+        if self.earlier and metric is self.earlier.metric:
+            return self.earlier.higher_is_better
+        return is_higher_better(
+            metric, model, task, first_batches(validation.batches, None, _PROBED)
         )
+
+
+def _can_leave_out(validation: Validation, data: Iterable[Any], unpack: Unpack) -> bool:
+    is_indexed = validation.items and validation.items.can_be_in(data)
+    return is_indexed or not varies_at_random(data, unpack)
+
+
+def without_items(data: Iterable[Any], validation: Validation) -> Iterable[Any]:
+    """To fit on. Samples that are known only by their values are still in it."""
+    items = validation.items
+    return items.left_out_of(data) if items and items.can_be_in(data) else data
 
 
 def checked_yardstick(
@@ -141,12 +134,9 @@ def checked_yardstick(
     try:
         yardstick.of_original()
     except InputError as error:
-        if validation.source == "validation" or validation.metric:
+        if validation.source == "validation" or validation.metric is not None:
             raise
-        bare = [replace(batch, target=None) for batch in validation.batches]
-        yardstick = yardstick_for(original, example, task, replace(validation, batches=bare), parts)
-        name = yardstick.of_original().name
-        warnings.warn(f"{error} So the quality is {name}, with no labels.", stacklevel=3)
+        yardstick.ignore_labels(str(error))
     return yardstick
 
 
@@ -157,12 +147,18 @@ def yardstick_for(
     validation: Validation,
     parts: Sequence[Part] = (),
 ) -> Yardstick:
-    """Without a metric, a network that is captured in `parts` is compared at their outputs."""
     original = quick_copy(original, example)
-    if parts and not validation.metric:
+    if parts := _compared_parts(parts, task, validation):
         batches = _PartsInputs(original, parts, validation.batches)
-        return Yardstick(as_captured(original, parts), task, replace(validation, batches=batches))
+        validation = replace(validation, batches=batches)
+        return Yardstick(as_captured(original, parts), Outputs(task.unpack), validation)
     return Yardstick(original, task, validation, example)
+
+
+def _compared_parts(parts: Sequence[Part], task: Task, validation: Validation) -> Sequence[Part]:
+    """A network that is captured in parts may give outputs whose shapes depend on the data. If
+    neither a task nor a metric can read them, it is compared at the outputs of its parts."""
+    return parts if isinstance(task, Outputs) and validation.metric is None else ()
 
 
 @dataclass(frozen=True)
@@ -184,10 +180,8 @@ def quick_copy(model: nn.Module, example: Batch) -> nn.Module:
 
 def with_quality(result: Measured, yardstick: Yardstick, parts: Sequence[Part] = ()) -> Measured:
     model = quick_copy(result.model, result.signature.example)
-    quality = yardstick.of_module(
-        model if yardstick.validation.metric else as_captured(model, parts)
-    )
-    return replace(result, quality=quality)
+    parts = _compared_parts(parts, yardstick.task, yardstick.validation)
+    return replace(result, quality=yardstick.of_module(as_captured(model, parts)))
 
 
 def warn_of_large_loss(quality: Comparison | None, advice: str) -> None:

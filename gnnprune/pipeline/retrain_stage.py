@@ -1,12 +1,13 @@
 """From a cut to its retrained copy, which is never worse on samples that are held out."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from gnnprune.data.images import ImageBatches
 from gnnprune.data.rows import RowBatches
@@ -22,10 +23,14 @@ from pruning.recovery.held_out import (
 )
 from pruning.recovery.training.judge import Judge
 from pruning.recovery.training.retraining import retrain
+from trainloop.batches import Batch
 from trainloop.devices import seeded
 from trainloop.loop import EpochBatches
+from trainloop.modules import working_copy
 from trainloop.optimizing.schedule import Schedule
+from trainloop.ranks import led
 from trainloop.sampling import draw_sample, split
+from trainloop.tasks.class_scores import ClassScores
 from trainloop.tasks.metrics import Loss
 from trainloop.tasks.task import Task
 
@@ -48,6 +53,10 @@ def retrain_cut(
     batches, judge, refitted_on_all = _hold_out(data, pruned, task, calibration.seed)
     if pruned.parts:
         task = task_of_parts(task, loss, cut.why_parts)
+    elif isinstance(task, ClassScores) and not _answers_labels(
+        pruned.original, task, judge.samples
+    ):
+        task = replace(task, trusts_labels=False)
     if schedule.seconds:
         left = schedule.seconds - (time.monotonic() - started)
         schedule = replace(schedule, seconds=max(left, 1e-3))
@@ -73,8 +82,22 @@ def retrain_cut(
         if achieved is not None:
             cut = replace(cut, choice=replace(cut.choice, achieved=achieved))
     return replace(
-        pruned, model=model, cut=cut, metric=None, task=task, retraining=judge.verdict, quality=None
+        pruned,
+        model=model,
+        cut=cut,
+        metric=None,
+        task=calibration.task,
+        retraining=judge.verdict,
+        quality=None,
     )
+
+
+def _answers_labels(original: nn.Module, task: Task, batches: Sequence[Batch]) -> bool:
+    """Labels that are numbered in another way would train the network away from its original."""
+    if batches[0].target is None:
+        return True
+    teacher = working_copy(original)
+    return led(lambda: not task.measure(teacher, batches, teacher, "checking labels").near_chance)
 
 
 def without_samples(

@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from graphs.ir.program import Part
 from trainloop.batches import Batch
-from trainloop.tasks.task import Measurement
+from trainloop.tasks.measurement import Measurement
 
 
 def unit_of(measure: str) -> str:

@@ -28,8 +28,8 @@ from trainloop.io.files import read_json, reading, write_text
 from trainloop.modules import count_parameters
 from trainloop.tasks.comparison import Comparison
 from trainloop.tasks.kinds import TASKS
+from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
-from trainloop.tasks.vectors import Outputs
 from trainloop.tasks.yardstick import Validation
 
 _STEPS = {"pruning": "pruned", "quantization": "quantized", "parts": "quantized in parts"}

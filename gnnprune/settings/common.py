@@ -33,7 +33,10 @@ TEXT_OPTIONS = (
     "train_split",
     "test_split",
 )
-TASK_NAMES = ("classification", "tokens", "language-model", "embedding", "outputs")
+TASK_NAMES = (
+    *("classification", "multi-label", "tokens", "language-model", "sequence-to-sequence"),
+    *("embedding", "ranking", "question-answering", "detection", "outputs"),
+)
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from trainloop.batches import Batch, tensors_in
 from trainloop.devices import seeded
 from trainloop.errors import explain
 from trainloop.modules import clone, feed_copy
+from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
 from trainloop.tasks.trial import Trial
-from trainloop.tasks.vectors import Outputs
 
 _TOLERANCE = 1e-3
 # One rounding that falls the other way moves a small network's output by this much.

@@ -3,18 +3,12 @@
 import math
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from graphs.ir.kinds import RESHAPES
 from graphs.ir.program import Program
 from trainloop.batches import Batch
-from trainloop.tasks.kinds import find_task
 from trainloop.tasks.task import Task
-
-
-def find_padding(model: nn.Module, program: Program) -> tuple[int, int] | None:
-    """(i, v) if the i-th input tensor, of shape (N, T), equals v exactly at the padding."""
-    return with_padding(program, find_task(model, [program.signature.example])).padding
 
 
 def with_padding(program: Program, task: Task) -> Program:

@@ -30,8 +30,8 @@ from trainloop.modules import device_of, working_copy
 from trainloop.sampling import first_samples
 from trainloop.tasks.kinds import find_task
 from trainloop.tasks.metrics import Loss
+from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
-from trainloop.tasks.vectors import Outputs
 
 _FEWEST_SCORED = 320
 _SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11

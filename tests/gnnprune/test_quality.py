@@ -9,13 +9,14 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import gnnprune
 from pruning.recovery.held_out import all_fingerprints
 from tests.helpers import convnet, images, trained_convnet
 from trainloop.batches import Batch, Batches
-from trainloop.tasks.class_scores import Classification
+from trainloop.sampling import draw_sample
+from trainloop.tasks.classification import Classification
 from trainloop.tasks.comparison import Comparison
 from trainloop.tasks.kinds import find_task
 from trainloop.tasks.yardstick import Validation, Yardstick
@@ -133,6 +134,7 @@ def test_a_figure_that_is_not_finite_is_saved_too():
         ({"validation": [torch.zeros(4, 5)]}, "validation data does not fit"),
         ({"higher_is_better": False}, "only with metric="),
         ({"metric": "accuracy"}, "metric= is a function"),
+        ({"metric": lambda *_: 1.0}, "Give higher_is_better="),
         ({"metric": lambda output, _: output}, "must return one number"),
     ],
 )
@@ -154,7 +156,16 @@ class Causal(nn.Sequential):
 
 
 @pytest.mark.parametrize(
-    "task", ["classification", "tokens", "language-model", "embedding", "outputs"]
+    "task",
+    [
+        "classification",
+        "multi-label",
+        "ranking",
+        "tokens",
+        "language-model",
+        "embedding",
+        "outputs",
+    ],
 )
 def test_the_standard_error_is_the_spread_over_fresh_samples(task):
     model = Causal() if task in ("tokens", "language-model") else nn.Linear(8, 5)
@@ -188,18 +199,102 @@ def test_labels_of_no_class_stop_only_the_validation_data(label):
         gnnprune.prune(model, data, ratio=0.3, validation=data)
 
 
-def test_a_loader_that_augments_is_said_to_flatter():
-    rows = [row for x, y in images(batches=16) for row in zip(x, y, strict=True)]
+class Jittered(TensorDataset):
+    """Notes which items are read."""
 
-    def mirrored(items):
-        return default_collate([(x.flip(-1) if torch.rand(()) < 0.5 else x, y) for x, y in items])
+    def __getitem__(self, index):
+        self.read.add(index)
+        x, y = super().__getitem__(index)
+        return x + 0.01 * torch.randn_like(x), y
 
-    small = gnnprune.prune(convnet(), DataLoader(rows, 32), max_macs=0.8)
-    with pytest.warns(UserWarning, match="other views"):
-        gnnprune.retrain(small, DataLoader(rows, 32, collate_fn=mirrored))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*other views")
-        gnnprune.retrain(small, DataLoader(rows, 32, shuffle=True))
+
+@pytest.mark.parametrize("buckets", [False, True])
+def test_a_loader_that_augments_leaves_out_the_items_that_were_set_aside(buckets):
+    x, y = (torch.cat(column) for column in zip(*images(batches=16), strict=True))
+    plain = DataLoader(Subset(TensorDataset(x, y), range(255, 50, -1)), 32)
+    small, (varied := Jittered(x, y)).read = gnnprune.prune(convnet(), plain, max_macs=0.8), set()
+    aside = torch.cat([batch.args[0] for batch in small.validation.batches])
+    indices = set(torch.cdist(aside.flatten(1), x.flatten(1)).argmin(1).tolist())
+    how = (
+        {"batch_sampler": torch.arange(256).view(-1, 8).tolist()} if buckets else {"batch_size": 32}
+    )
+    assert gnnprune.retrain(small, DataLoader(varied, **how)).quality.measured_on == "set-aside"
+    assert len(indices) >= 16 and varied.read == set(range(256)) - indices
+
+
+def test_a_loader_that_augments_other_items_gets_its_own_set_aside():
+    data = images(batches=16)
+    small = gnnprune.prune(convnet(), data, max_macs=0.8)
+    (varied := Jittered(*(torch.cat(x) for x in zip(*data, strict=True)))).read = set()
+    assert gnnprune.retrain(small, DataLoader(varied, 32)).quality.measured_on == "held-out"
+
+
+def error_rate(output, target):
+    return (output.argmax(1) != target).float().mean()
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize(
+    ("metric", "higher"),
+    [(nn.functional.cross_entropy, False), (error_rate, False), (lambda *x: -error_rate(*x), True)],
+)
+def test_damage_shows_a_metrics_direction(is_trained, metric, higher):
+    model, data = trained_convnet() if is_trained else (convnet(), images())
+    small = gnnprune.prune(model, data, max_macs=0.2, metric=metric, scorer="l2")
+    assert small.quality.higher_is_better == higher
+    assert small.quality.drop > 0 or not is_trained
+
+
+class Precision:
+    """Of class 0, over all batches, which is no mean of theirs."""
+
+    def reset(self):
+        self.right = self.claimed = 0
+
+    def update(self, output, target):
+        self.claimed += int((claims := output.argmax(1) == 0).sum())
+        self.right += int((claims & (target == 0)).sum())
+
+    def compute(self):
+        return self.right / max(1, self.claimed)
+
+
+@pytest.mark.parametrize("batch", [8, 1536])
+def test_a_metric_may_gather_over_all_batches(batch):
+    model, data = trained_convnet()
+    x, y = (torch.cat(column) for column in zip(*data[8:], strict=True))
+    dev = list(zip(x.split(batch), y.split(batch), strict=True))
+    small = gnnprune.prune(model, data[:8], max_macs=0.1, validation=dev, metric=Precision())
+    changes, outputs = [], [model(x), small.model(x)]
+    for rows in [torch.arange(len(y)), *torch.randint(len(y), (200, len(y)))]:
+        before, after = ((y[rows][z[rows].argmax(1) == 0] == 0).double().mean() for z in outputs)
+        changes.append(float(after - before))
+    quality = small.quality
+    assert quality.after - quality.before == pytest.approx(changes[0]) and quality.higher_is_better
+    assert quality.error == pytest.approx(float(torch.tensor(changes).std()), rel=0.5)
+
+
+class Stream(IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
+@pytest.mark.parametrize("form", [list, iter, Stream, lambda x: DataLoader(Stream(x), None)])
+def test_data_that_is_sorted_by_class_is_drawn_from_all_over(form):
+    labels = (torch.arange(20_000) // 2000).split(500)
+    sample = draw_sample(form([(y[:, None].float(), y) for y in labels]), 1000)
+    drawn = torch.cat([batch.target for batch in sample])
+    assert len(drawn) == 1000 and drawn.bincount().min() > 60
+    assert torch.equal(torch.cat([batch.args[0][:, 0] for batch in sample]).long(), drawn)
+
+
+def test_a_sorted_stream_that_passes_the_bound_is_refused():
+    endless = ((torch.zeros(1000, 1), torch.full((1000,), i // 30)) for i in itertools.count())
+    with pytest.raises(gnnprune.InputError, match=r"sorted by its labels.* 100,000 samples"):
+        draw_sample(endless, 100)
 
 
 def test_a_metric_keeps_its_direction_and_does_not_stop_pickling():
@@ -219,13 +314,16 @@ def test_quantizing_a_saved_cut_still_shows_what_the_cut_lost(tmp_path):
     assert str(small.quality) in repr(tiny)
 
 
-def test_a_time_limit_ends_an_endless_stream():
+def test_a_time_limit_ends_an_endless_stream(monkeypatch):
+    monkeypatch.setattr("trainloop.streams.MOST_UNCOUNTED", 2000)
+
     class Endless(IterableDataset):
         def __iter__(self):
             return ((torch.randn(8, 3, 8, 8), torch.zeros(8).long()) for _ in itertools.count())
 
     stream = DataLoader(Endless(), batch_size=None)
-    small = gnnprune.prune(convnet(), stream, ratio=0.3, calibration=64)
+    with pytest.warns(UserWarning, match="has not ended after 2,000 samples"):
+        small = gnnprune.prune(convnet(), stream, ratio=0.3, calibration=64)
     assert gnnprune.retrain(small, stream, time_limit=1).retraining
 
 

@@ -24,7 +24,7 @@ from trainloop.loop import fit
 from trainloop.modules import clone
 from trainloop.optimizing.schedule import Schedule
 from trainloop.tasks.kinds import find_task
-from trainloop.tasks.vectors import Outputs
+from trainloop.tasks.outputs import Outputs
 
 
 def mlp():

@@ -54,6 +54,12 @@ def linear(end=lambda y: y):
     [
         (linear, (ROWS, IDS[:, 0] % 4), "classification"),
         (lambda: linear(lambda y: {"logits": y}), ROWS, "classification"),
+        (linear, (ROWS, IDS[:, :1] % 4), "classification"),
+        (linear, (ROWS, F.one_hot(IDS[:, 0] % 4).float()), "classification"),
+        (lambda: nn.Linear(5, 1), (ROWS, (ROWS[:, :1] > 0).float()), "classification"),
+        (lambda: nn.Linear(5, 1), (ROWS, IDS[:, 0]), "outputs"),
+        (linear, (ROWS, ROWS[:, :4] > 0), "multi-label"),
+        (lambda: nn.Conv2d(3, 1, 1), (MAPS, (MAPS[:, :1] > 0).float()), "multi-label"),
         (linear, ROWS, "outputs"),
         (linear, (ROWS, ROWS[:, :4]), "outputs"),
         (lambda: linear(lambda y: {"logits": y}), (ROWS, ROWS[:, :4]), "outputs"),
@@ -118,26 +124,9 @@ def test_perplexity_is_of_the_next_real_token(labels):
     assert (found.name, found.value) == ("perplexity", pytest.approx(expected, rel=1e-5))
 
 
-@torch.no_grad()
-def test_embeddings_are_measured_by_direction():
-    original, task = nn.Identity(), task_for(linear(), ROWS, "embedding")
-    longer = task.measure(Ending(original, lambda y: 3 * y), [Batch((ROWS,))], original)
-    assert (longer.value, *longer.others.values()) == pytest.approx((100, 100))
-    shifted = task.measure(Ending(original, lambda y: y + 2), [Batch((ROWS,))], original)
-    cosine = float(F.cosine_similarity(ROWS + 2, ROWS).mean())
-    assert shifted.value == pytest.approx(100 * cosine, rel=1e-5)
-    assert shifted.others["nearest-neighbour agreement"] < 100
-    assert float(task.distance(ROWS + 2, ROWS, Batch((ROWS,)))) == pytest.approx(1 - cosine)
-
-
-def test_outputs_are_measured_by_explained_variance():
-    original, task = Ending(nn.Identity(), lambda y: y + 100), task_for(linear(), ROWS)
-    halved = Ending(nn.Identity(), lambda y: (y + ROWS.mean(0)) / 2 + 100)
-    found = task.measure(halved, [Batch((rows,)) for rows in ROWS.split(7)], original)
-    assert (found.name, found.value) == ("explained variance", pytest.approx(75, rel=1e-4))
-
-
-@pytest.mark.parametrize("name", ["tokens", "language-model", "embedding", "outputs"])
+@pytest.mark.parametrize(
+    "name", ["tokens", "language-model", "multi-label", "embedding", "outputs"]
+)
 def test_the_projections_gradient_has_the_distances_curvature(name):
     model, batch = Words(VOCABULARY, causal=True), Batch((IDS, MASK))
     task, output, direction = (
@@ -156,7 +145,9 @@ def test_the_projections_gradient_has_the_distances_curvature(name):
     assert float(torch.stack(slopes).square().mean()) == pytest.approx(float(expected), rel=0.15)
 
 
-@pytest.mark.parametrize("name", ["tokens", "language-model", "embedding", "outputs"])
+@pytest.mark.parametrize(
+    "name", ["tokens", "language-model", "multi-label", "embedding", "outputs"]
+)
 def test_what_fills_the_padding_changes_no_stage_of_pruning(name):
     model, results = Words(VOCABULARY, causal=True), []
     for filler in (0, 7):

@@ -1,9 +1,9 @@
-"""Tasks whose output scores classes: for each sample, at each position, or for the next token."""
+"""What tasks share whose output scores classes: for a sample, a position or a label."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,56 +12,87 @@ from torch.nn import functional as F
 
 from trainloop.batches import Batch, float_outputs
 from trainloop.errors import InputError
-from trainloop.tasks.task import Measurement, Task
-from trainloop.tasks.trial import Lookup, Trial
+from trainloop.tasks.measurement import Jackknife, Measurement, is_near_chance, mean_recall
+from trainloop.tasks.task import Task, one_way
+from trainloop.tasks.trial import Trial
 
 DISTILLATION_TEMPERATURE = 4.0
 IGNORED = -100
-# Segmentation data sets mark the pixels that have no class so.
-_VOID = 255
+_LEAST_PROBABILITY = 1e-7
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
     """The mean for logits (M, C), over the labels (M,) that are not `IGNORED`."""
-    if (
-        wrong := labels[(labels != IGNORED) & ((labels < 0) | (labels >= logits.shape[1]))]
-    ).numel():
-        raise InputError(
-            f"The data has label {int(wrong.max())}, and the network {logits.shape[1]} classes."
-        )
+    _check_classes(labels, logits.shape[1])
     labels = labels.to(logits.device, torch.long)
     if (labels == IGNORED).all():
         return 0 * logits.sum()
     return F.cross_entropy(logits, labels, label_smoothing=smoothing)
 
 
+def _check_classes(labels: Tensor, classes: int) -> None:
+    if (wrong := labels[(labels != IGNORED) & ((labels < 0) | (labels >= classes))]).numel():
+        raise InputError(
+            f"The data has label {int(wrong.max())}, and the network {classes} classes."
+        )
+
+
 def integer_target(target: Any) -> Tensor | None:
     return target.long() if isinstance(target, Tensor) and not target.is_floating_point() else None
 
 
+def are_zeros_and_ones(target: Any) -> bool:
+    """But for any that are `IGNORED`."""
+    return isinstance(target, Tensor) and bool(
+        ((target == 0) | (target == 1) | (target.float() == IGNORED)).all()
+    )
+
+
+def two_classes(scores: Tensor, *, probabilities: bool) -> Tensor:
+    """Logits (..., 2) whose softmax is the sigmoid of `scores` (...), or is these probabilities."""
+    if probabilities:
+        scores = scores.clamp(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY).logit()
+    return torch.stack([torch.zeros_like(scores), scores], -1)
+
+
+def summed_kl(logits: Tensor, reference: Tensor) -> Tensor:
+    """KL(softmax(reference) || softmax(logits)), summed over the rows of (..., C)."""
+    new, old = logits.log_softmax(-1), reference.log_softmax(-1)
+    return F.kl_div(new, old, reduction="sum", log_target=True)
+
+
+def kl_direction(logits: Tensor) -> Tensor:
+    """A random direction (..., C) whose covariance is `summed_kl`'s Hessian, diag(p) - p p^T."""
+    probabilities = logits.detach().softmax(-1)
+    noise = probabilities.sqrt() * torch.randn_like(probabilities)
+    return noise - probabilities * noise.sum(-1, keepdim=True)
+
+
 @dataclass(frozen=True)
-class _Tally:
-    """Sums over the positions of a batch."""
+class Tally:
+    """For each sample, its right answers, its positions and their summed cross-entropy (N, 3).
+    For each class, its right answers and its labels (2, C)."""
 
     labelled: bool
-    positions: int
-    correct: int
-    loss: float
+    samples: Tensor
+    classes: Tensor
 
 
 @dataclass(frozen=True)
 class ClassScores(Task):
-    """The `output`-th floating-point output holds logits along `axis`.
+    """The `output`-th floating-point output holds logits along `axis`, or `probabilities`.
+    Retraining learns from the labels if it `trusts_labels`.
 
     The distance is T^2 KL(softmax(reference / T) || softmax(output / T)), with T the temperature.
     """
 
     temperature: ClassVar[float] = DISTILLATION_TEMPERATURE
     hidden_weight: ClassVar[float] = 300.0
-    answer_score: ClassVar[float] = 100.0
 
     output: int = 0
     axis: int = -1
+    probabilities: bool = False
+    trusts_labels: bool = True
 
     @abstractmethod
     def labels(self, logits: Tensor, batch: Batch) -> Tensor | None:
@@ -72,25 +103,26 @@ class ClassScores(Task):
         return None
 
     def logits(self, output: Any) -> Tensor:
-        return float_outputs(output)[self.output].movedim(self.axis, -1)
+        scores = float_outputs(output)[self.output].movedim(self.axis, -1)
+        return scores.clamp_min(_LEAST_PROBABILITY).log() if self.probabilities else scores
+
+    def rows(self, output: Any, batch: Batch) -> Tensor:
+        """The logits (M, C) of the positions that count."""
+        logits = self.logits(output)
+        counts = self.positions(logits, batch)
+        return logits.flatten(0, -2) if counts is None else logits[counts.to(logits.device)]
 
     def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
-        new, old = (
-            F.log_softmax(self._rows(x, batch) / self.temperature, 1) for x in (output, reference)
-        )
-        summed = F.kl_div(new, old, reduction="sum", log_target=True)
-        return self.temperature**2 * (summed / max(1, len(new)))
+        new, old = (self.rows(x, batch) / self.temperature for x in (output, reference))
+        return self.temperature**2 * (summed_kl(new, old) / max(1, len(new)))
 
     def projection(self, output: Any, batch: Batch) -> Tensor:
-        """The Hessian is diag(p) - p p^T, with p the softened probabilities."""
-        rows = self._rows(output, batch)
-        probabilities = (rows.detach() / self.temperature).softmax(1)
-        noise = probabilities.sqrt() * torch.randn_like(probabilities)
-        summed = (rows * (noise - probabilities * noise.sum(1, keepdim=True))).sum()
+        rows = self.rows(output, batch)
+        summed = (rows * kl_direction(rows / self.temperature)).sum()
         return summed * math.sqrt(len(self.logits(output)) / max(1, len(rows)))
 
     def label_loss(self, output: Any, batch: Batch) -> Tensor | None:
-        labelled = self.labelled_rows(output, batch)
+        labelled = self.labelled_rows(output, batch) if self.trusts_labels else None
         return cross_entropy(*labelled) if labelled else None
 
     def needs_reference(self, output: Any, batch: Batch) -> bool:
@@ -99,11 +131,60 @@ class ClassScores(Task):
     def hits(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         if labelled := self.labelled_rows(output, batch):
             return labelled[0].argmax(1) == labelled[1]
-        return self._rows(output, batch).argmax(1) == self._rows(reference, batch).argmax(1)
+        return self.rows(output, batch).argmax(1) == self.rows(reference, batch).argmax(1)
 
     def labelled_rows(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor] | None:
         """Logits (M, C) and labels (M,) at the positions that have a label and count."""
         logits = self.logits(output)
+        if (labels := self._checked_labels(logits, batch)) is None:
+            return None
+        known = labels != IGNORED
+        return logits[known], labels[known]
+
+    def self_labelled(self, output: Any, batch: Batch) -> Batch:
+        logits, target = self.logits(output), batch.target
+        labels = self.labels(logits, batch) if isinstance(target, Tensor) else None
+        if labels is None or labels.numel() != target.numel():
+            return batch
+        # Labels that the task reads in another way, such as shifted ones, stay.
+        own = logits.argmax(-1).reshape(target.shape).to(target)
+        labels = labels.reshape(target.shape).to(target.device)
+        is_plain = ((labels == target) | (labels == IGNORED)).all()
+        return replace(batch, target=own.where(labels != IGNORED, target)) if is_plain else batch
+
+    def answers(self, logits: Tensor, reference: Any, batch: Batch) -> tuple[Tensor, bool]:
+        """What is right at each position, and whether labels say so or else the original does."""
+        if (labels := self._checked_labels(logits, batch)) is not None:
+            _check_classes(labels, logits.shape[-1])
+            return labels, True
+        labels, counts = self.logits(reference).argmax(-1), self.positions(logits, batch)
+        return labels if counts is None else labels.masked_fill(~counts, IGNORED), False
+
+    def observe(self, output: Any, reference: Any, batch: Batch) -> Any:
+        logits = self.logits(output)
+        labels, labelled = self.answers(logits, reference, batch)
+        known, right = labels != IGNORED, logits.argmax(-1) == labels
+        own = logits.gather(-1, labels.clamp_min(0)[..., None])[..., 0]
+        terms = torch.stack([right, known, (logits.logsumexp(-1) - own).where(known, 0)], -1)
+        counts = [labels[x].cpu().bincount(minlength=logits.shape[-1]) for x in (right, known)]
+        samples = terms.cpu().double().reshape(len(logits), -1, 3).sum(1)
+        return Tally(labelled, samples, torch.stack(counts))
+
+    def summarise(self, observations: Sequence[Any]) -> Measurement:
+        labelled = one_way(tally.labelled for tally in observations)
+        right, positions, loss = torch.cat([tally.samples for tally in observations]).T
+        if not positions.any():
+            raise InputError("Every position is padding or has an ignored label.")
+        accuracy = Jackknife.of_percent(right, positions)
+        return Measurement(
+            "accuracy" if labelled else "top-1 agreement",
+            float(accuracy.values),
+            float(loss.sum() / positions.sum()) if labelled else math.nan,
+            jackknife=accuracy,
+            near_chance=labelled and is_near_chance(*recall_of(observations)),
+        )
+
+    def _checked_labels(self, logits: Tensor, batch: Batch) -> Tensor | None:
         if (labels := self.labels(logits, batch)) is None:
             return None
         if labels.shape != logits.shape[:-1]:
@@ -111,197 +192,26 @@ class ClassScores(Task):
                 f"The labels have shape {tuple(labels.shape)}, and the class scores "
                 f"{tuple(logits.shape)}."
             )
-        known = (labels := labels.to(logits.device)) != IGNORED
-        return logits[known], labels[known]
-
-    def observe(self, output: Any, reference: Any, batch: Batch) -> _Tally:
-        hits, given = self.hits(output, reference, batch), self.labelled_rows(output, batch)
-        loss = cross_entropy(*given) if given else self.distance(output, reference, batch)
-        return _Tally(bool(given), len(hits), int(hits.sum()), float(loss) * len(hits))
-
-    def summarise(self, observations: Sequence[_Tally]) -> Measurement:
-        if len({tally.labelled for tally in observations}) > 1:
-            raise InputError("Some batches have labels and some have none, so no one measure fits.")
-        if not (positions := sum(tally.positions for tally in observations)):
-            raise InputError("Every position is padding or has an ignored label.")
-        return Measurement(
-            "accuracy" if observations[0].labelled else "top-1 agreement",
-            100 * sum(tally.correct for tally in observations) / positions,
-            sum(tally.loss for tally in observations) / positions,
-        )
-
-    def sample_scores(self, output: Any, reference: Any, batch: Batch) -> Tensor:
-        logits = self.logits(output)
-        if (labels := self.labels(logits, batch)) is None:
-            labels, counts = self.logits(reference).argmax(-1), self.positions(logits, batch)
-            labels = labels if counts is None else labels.masked_fill(~counts, IGNORED)
-        known = (labels := labels.to(logits.device)) != IGNORED
-        scores = torch.where(known, self._scores(logits, labels), 0)
-        return torch.stack([scores, known], -1).reshape(len(logits), -1, 2).sum(1)
-
-    def _scores(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.answer_score * (logits.argmax(-1) == labels)
-
-    def _rows(self, output: Any, batch: Batch) -> Tensor:
-        logits = self.logits(output)
-        counts = self.positions(logits, batch)
-        return logits.flatten(0, -2) if counts is None else logits[counts.to(logits.device)]
+        return labels.to(logits.device)
 
     @classmethod
-    def _find_logits(cls, trial: Trial, shape: str, *ranks: int) -> tuple[int, Tensor]:
+    def _find_scores(cls, trial: Trial, shape: str, *ranks: int) -> tuple[int, Tensor]:
         index = trial.output_called("logit") or 0
-        if (logits := trial.outputs[index]).ndim not in ranks:
-            raise cls._misfit(shape, logits)
-        return index, logits
+        if (scores := trial.outputs[index]).ndim not in ranks:
+            raise cls._misfit(shape, scores)
+        return index, scores
 
     @classmethod
-    def _misfit(cls, shape: str, logits: Tensor) -> InputError:
+    def _misfit(cls, shape: str, scores: Tensor) -> InputError:
         return InputError(
-            f"The task '{cls.name}' needs scores for 2 or more classes, of shape {shape}. For "
-            f"2 samples, the output has shape {tuple(logits.shape)}."
+            f"The task '{cls.name}' needs class scores of shape {shape}. For 2 samples, the output "
+            f"has shape {tuple(scores.shape)}."
         )
 
 
-@dataclass(frozen=True)
-class Classification(ClassScores):
-    """Logits (N, C), and labels (N,)."""
-
-    name: ClassVar[str] = "classification"
-
-    @classmethod
-    def of(cls, trial: Trial) -> "Classification":
-        index, logits = cls._find_logits(trial, "(N, C)", 2)
-        if logits.shape[1] < 2:
-            raise cls._misfit("(N, C)", logits)
-        return cls(output=index)
-
-    def is_evident(self, trial: Trial) -> bool:
-        if trial.batch.target is None:
-            return len(trial.outputs) == 1 and trial.output_called("logit") is not None
-        target = integer_target(trial.batch.target)
-        return len(trial.outputs) == 1 and target is not None and target.ndim == 1
-
-    def labels(self, logits: Tensor, batch: Batch) -> Tensor | None:
-        target = integer_target(batch.target)
-        return None if target is None or target.shape[1:] not in ((), (1,)) else target.flatten()
-
-
-@dataclass(frozen=True)
-class Tokens(ClassScores):
-    """Tagging, with logits (N, T, C), or segmentation, with logits (N, C, ...)."""
-
-    name: ClassVar[str] = "tokens"
-
-    @classmethod
-    def of(cls, trial: Trial) -> "Tokens":
-        shape = "(N, T, C) or (N, C, ...)"
-        index, logits = cls._find_logits(trial, shape, 3, 4, 5)
-        axes = (-1, 1) if logits.ndim == 3 else (1, -1)
-        tasks = [cls(output=index, axis=axis) for axis in axes]
-        task = next(
-            (t for t in tasks if not t.needs_reference(trial.outputs, trial.batch)), tasks[0]
-        )
-        if logits.shape[task.axis] < 2:
-            raise cls._misfit(shape, logits)
-        return task
-
-    def is_evident(self, trial: Trial) -> bool:
-        if len(trial.outputs) > 1:
-            return False
-        if trial.batch.target is None:
-            return trial.output_called("logit") is not None
-        logits = self.logits(trial.outputs)
-        labels = self.labels(logits, trial.batch)
-        return labels is not None and int(labels.max()) < logits.shape[-1]
-
-    def labels(self, logits: Tensor, batch: Batch) -> Tensor | None:
-        labels, shape = integer_target(batch.target), logits.shape[:-1]
-        if labels is None or labels.shape not in (shape, (shape[0], 1, *shape[1:])):
-            return None
-        labels = labels.reshape(shape).to(logits.device)
-        ignored = (labels < 0) | ((labels == _VOID) & (logits.shape[-1] <= _VOID))
-        if (real := self.real_positions(logits, batch)) is not None and real.shape == shape:
-            ignored |= ~real
-        return labels.masked_fill(ignored, IGNORED)
-
-    def positions(self, logits: Tensor, batch: Batch) -> Tensor | None:
-        labels = self.labels(logits, batch)
-        return self.real_positions(logits, batch) if labels is None else labels != IGNORED
-
-
-@dataclass(frozen=True)
-class LanguageModel(ClassScores):
-    """Logits (N, T, V) for the token after each of the inputs `tokens`.
-
-    Labels may be the inputs themselves, or each input's next token.
-    """
-
-    name: ClassVar[str] = "language-model"
-    temperature: ClassVar[float] = 1.0
-    shrinks_huge_tokens: ClassVar[bool] = True
-    higher_is_better: ClassVar[bool] = False
-    in_percent: ClassVar[bool] = False
-    answer_score: ClassVar[float] = 0.0
-
-    tokens: Lookup | None = None
-
-    @classmethod
-    def of(cls, trial: Trial) -> "LanguageModel":
-        index, logits = cls._find_logits(trial, "(N, T, V)", 3)
-        for tokens in trial.lookups:
-            if tokens.place.of(trial.batch).shape == logits.shape[:2] and not trial.has_time_first:
-                return cls(output=index, tokens=tokens)
-        raise InputError(
-            f"The task '{cls.name}' needs an input of token ids (N, T) that an embedding reads, "
-            "and logits (N, T, V)."
-        )
-
-    def is_evident(self, trial: Trial) -> bool:
-        assert self.tokens
-        logits, ids = trial.outputs[self.output], self.tokens.place.of(trial.batch)
-        if len(trial.outputs) > 1 or logits.shape[2] != self.tokens.vocabulary:
-            return False
-        shifted = self._shifted_labels(trial.batch)
-        if shifted is not None and not _repeats(shifted[:, :-1], ids[:, 1:]):
-            return False
-        return trial.is_causal(self.tokens, self.output)
-
-    def labels(self, logits: Tensor, batch: Batch) -> Tensor:
-        if (labels := self._shifted_labels(batch)) is None:
-            labels = F.pad(self._given_or_inputs(batch)[:, 1:], (0, 1), value=IGNORED)
-        ignored = (labels := labels.to(logits.device)) < 0
-        if (real := self.real_positions(logits, batch)) is not None:
-            # Both the token and the one after it must be real.
-            ignored |= ~(real & F.pad(real[:, 1:], (0, 1), value=True))
-        return labels.masked_fill(ignored, IGNORED)
-
-    def positions(self, logits: Tensor, batch: Batch) -> Tensor | None:
-        return self.real_positions(logits, batch)
-
-    def label_loss(self, output: Any, batch: Batch) -> Tensor | None:
-        return None if batch.target is None else super().label_loss(output, batch)
-
-    def summarise(self, observations: Sequence[_Tally]) -> Measurement:
-        found = super().summarise(observations)
-        perplexity = float(torch.tensor(found.loss, dtype=torch.float64).exp())
-        return Measurement("perplexity", perplexity, found.loss, {found.name: found.value})
-
-    def slope(self, value: float, mean_score: float) -> float:
-        return value
-
-    def _scores(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return logits.logsumexp(-1) - logits.gather(-1, labels.clamp_min(0)[..., None])[..., 0]
-
-    def _given_or_inputs(self, batch: Batch) -> Tensor:
-        assert self.tokens
-        ids, given = self.tokens.place.of(batch), integer_target(batch.target)
-        return given if given is not None and given.shape == ids.shape else ids.long()
-
-    def _shifted_labels(self, batch: Batch) -> Tensor | None:
-        assert self.tokens
-        labels = self._given_or_inputs(batch)
-        return None if _repeats(labels, self.tokens.place.of(batch)) else labels
-
-
-def _repeats(labels: Tensor, ids: Tensor) -> bool:
-    return bool(((labels == ids) | (labels < 0)).all())
+def recall_of(tallies: Sequence[Tally]) -> tuple[float, float, float]:
+    """As `mean_recall`. A batch may score more classes than another, as in pointing at tokens."""
+    counts = torch.zeros(2, max(tally.classes.shape[1] for tally in tallies))
+    for tally in tallies:
+        counts[:, : tally.classes.shape[1]] += tally.classes
+    return mean_recall(counts)

@@ -5,14 +5,19 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from trainloop.tasks.task import Measurement
+import torch
+from scipy.special import stdtrit
 
-Source = Literal["validation", "test", "set-aside", "fitted"]
+from trainloop.tasks.measurement import Measurement
+
+Source = Literal["validation", "test", "set-aside", "held-out", "fitted"]
 _SAMPLES: dict[Source, str] = {
     "validation": "validation samples",
     "test": "test samples",
     "set-aside": "samples set aside from the data. No stage fitted them, but the original may "
     "have been trained on them",
+    "held-out": "samples that this stage left out. An earlier one may have fitted other views of "
+    "them, and the original may have been trained on them",
     "fitted": "samples that were also fitted, which flatters it: the data has too few to spare. "
     "Give validation=",
 }
@@ -23,8 +28,9 @@ class Comparison:
     """The measure `name` for the original, `before`, and for the result, `after`.
 
     `interval` holds after - before with 95% confidence, and `error` is that difference's standard
-    error. Both come from the pairs of scores. `distance` is the task's mean distance from the
-    original. `loss` and `others` are as in the result's `Measurement`.
+    error. Where the output has several parts, these are the figures of the one that lost most.
+    `distance` is the task's mean distance from the original. `loss` and `others` are as in the
+    result's `Measurement`.
     """
 
     name: str
@@ -40,9 +46,49 @@ class Comparison:
     loss: float = math.nan
     others: Mapping[str, float] = field(default_factory=dict)
 
+    @classmethod
+    def of(
+        cls, before: Measurement, after: Measurement, samples: int, distance: float, source: Source
+    ) -> "Comparison":
+        """Both networks saw the same draws, so the interval is Student's for their difference.
+        Another part may really have lost more than the one that seems to, so each end of the
+        interval is the worst of the parts' ends."""
+        assert before.jackknife and after.jackknife
+        old, change = before.jackknife.values, after.jackknife.minus(before.jackknife)
+        errors = change.standard_error
+        if distance == 0 and not change.values.any():
+            errors = torch.zeros_like(errors)
+        margins = errors * float(stdtrit(max(1, len(change.left_out) - 1), 0.975))
+        # A drop is the change times its part's unit.
+        units = torch.ones_like(old) if after.in_percent or len(old) == 1 else 1 / old.abs()
+        drops = change.values * (units := -units if after.higher_is_better else units)
+        worst = int(drops.argmax())
+        ends = ((drops + x * margins * units.abs()).max() / units[worst] for x in (-1, 1))
+        low, high = sorted(map(float, ends))
+        return cls(
+            after.name,
+            float(old[worst]),
+            float(after.jackknife.values[worst]),
+            samples,
+            (low, high),
+            float(errors[worst]),
+            distance,
+            source,
+            after.higher_is_better,
+            after.in_percent,
+            distance if math.isnan(after.loss) else after.loss,
+            dict(after.others),
+        )
+
     @property
     def measurement(self) -> Measurement:
         return Measurement(self.name, self.after, self.loss, self.others)
+
+    @property
+    def bound(self) -> float:
+        """The most that may really be lost, in `drop_unit`: the bad end of the `interval`."""
+        low, high = self.interval
+        return self.in_drop_units(-low if self.higher_is_better else high)
 
     @property
     def drop(self) -> float:
@@ -67,11 +113,15 @@ class Comparison:
             f"{x:+.2f}" if self.in_percent else f"{x:+.3g}"
             for x in (self.after - self.before, *self.interval)
         )
-        return (
-            f"{self.name[0].upper()}{self.name[1:]}: {self.show(self.before)} before, "
-            f"{self.show(self.after)} after ({change}; 95% interval {low} to {high})\n"
-            f"Measured on {self.samples:,} {_SAMPLES[self.measured_on]}."
-        )
+        name = self.name[0].upper() + self.name[1:] if self.name[:2].islower() else self.name
+        others = ", ".join(f"{key} {value:.2f}%" for key, value in self.others.items())
+        lines = [
+            f"{name}: {self.show(self.before)} before, "
+            f"{self.show(self.after)} after ({change}; 95% interval {low} to {high})",
+            others and f"Beside it: {others}.",
+            f"Measured on {self.samples:,} {_SAMPLES[self.measured_on]}.",
+        ]
+        return "\n".join(filter(None, lines))
 
     def to_json(self) -> dict[str, Any]:
         """JSON has no infinity and no NaN, so such a figure is written as text."""

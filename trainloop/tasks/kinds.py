@@ -10,14 +10,22 @@ from trainloop.batches import Batch, Unpack
 from trainloop.devices import seeded
 from trainloop.errors import InputError
 from trainloop.modules import working_copy
-from trainloop.tasks.class_scores import Classification, ClassScores, LanguageModel, Tokens
+from trainloop.tasks.classification import Classification, Tokens
+from trainloop.tasks.detection import Detection
+from trainloop.tasks.embedding import Embedding
+from trainloop.tasks.language import LanguageModel, SequenceToSequence
+from trainloop.tasks.multi_label import MultiLabel
+from trainloop.tasks.outputs import Outputs
+from trainloop.tasks.ranking import Ranking
+from trainloop.tasks.spans import QuestionAnswering
 from trainloop.tasks.task import Task
 from trainloop.tasks.trial import Trial
-from trainloop.tasks.vectors import Embedding, Outputs
 
-TASKS: dict[str, type[Task]] = {
-    kind.name: kind for kind in (Classification, LanguageModel, Tokens, Embedding, Outputs)
-}
+_KINDS: tuple[type[Task], ...] = (
+    *(Detection, QuestionAnswering, Ranking, SequenceToSequence, LanguageModel),
+    *(MultiLabel, Classification, Tokens, Embedding, Outputs),
+)
+TASKS = {kind.name: kind for kind in _KINDS}
 """By name, in the order in which they are tried."""
 
 
@@ -31,28 +39,33 @@ def find_task(
     sample: Sequence[Batch],
     task: str | Task | None = None,
     unpack: Unpack | None = None,
+    *,
+    refit: bool = False,
 ) -> Task:
-    """The task that is named, or else the first kind that the outputs and labels make evident."""
+    """The task that is named, or else the first kind that the outputs and labels make evident.
+    An instance keeps what it learnt of the outputs, unless told to `refit`."""
     check_task(task)
     with seeded(0):
         trial = Trial(working_copy(model), sample)
         if isinstance(task, Task):
-            found = replace(task, padding=task.padding or trial.find_padding())
-            return replace(found, unpack=unpack or task.unpack)
+            padding = task.padding or trial.find_padding()
+            found = replace(task, padding=padding, unpack=unpack or task.unpack)
+            return found.fitted(trial) if refit else found
         found = TASKS[task].of(trial) if task else next(_evident(trial))
-    found = replace(found, unpack=unpack, padding=trial.find_padding(), stated=task is not None)
-    unread = isinstance(found, ClassScores) and found.needs_reference(trial.outputs, trial.batch)
-    if unread and trial.batch.target is not None:
+        found = replace(found, unpack=unpack, padding=trial.find_padding(), stated=task is not None)
+        found = found.fitted(trial)
+    has_labels = trial.batch.target is not None and not isinstance(found, Embedding | Outputs)
+    if task and has_labels and found.needs_reference(trial.output, trial.batch):
         warnings.warn(
-            f"The targets are not one integer for each answer, so the task '{found.name}' takes "
-            "the data as unlabelled.",
+            f"The targets are not in a form that the task '{found.name}' reads, so it takes the "
+            "data as unlabelled.",
             stacklevel=2,
         )
     return found
 
 
 def _evident(trial: Trial) -> Iterator[Task]:
-    for kind in TASKS.values():
+    for kind in (kind for kind in TASKS.values() if kind.is_possible(trial)):
         try:
             task = kind.of(trial)
         except InputError:  # The outputs rule this kind out.

@@ -1,6 +1,6 @@
-"""The user's own loss and metric, and the tasks' measures as plain functions."""
+"""The user's own loss, and the tasks' measures as plain functions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +10,13 @@ from torch import Tensor, nn
 from trainloop.batches import Batch, float_outputs, tensors_in, with_tensors
 from trainloop.devices import without_autocast
 from trainloop.errors import InputError
-from trainloop.modules import device_of, feed_copy, in_mode
-from trainloop.tasks.class_scores import Classification, cross_entropy, integer_target
+from trainloop.tasks.class_scores import cross_entropy, integer_target
+from trainloop.tasks.classification import Classification
+from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
-from trainloop.tasks.vectors import Outputs
 
 Loss = Callable[[Any, Any], Tensor]
 """From a batch's output and target to its mean loss."""
-
-Metric = Callable[[Any, Any], float | Tensor]
-"""From a batch's output and target to its mean score."""
 
 
 @dataclass(frozen=True)
@@ -69,28 +66,6 @@ def user_loss(loss: Loss, output: Any, target: Any) -> Tensor:
             "loss(output, target) must return a tensor of one value: the batch's mean."
         )
     return value.reshape(())
-
-
-def user_metric(metric: Metric, output: Any, target: Any) -> float:
-    """It gets copies, since it may overwrite them."""
-    output, target = (with_tensors(x, [t.clone() for t in tensors_in(x)]) for x in (output, target))
-    value = metric(output, target)
-    try:
-        return float(value)
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(
-            "metric(output, target) must return one number: the batch's mean score."
-        ) from None
-
-
-@torch.no_grad()
-def measure_metric(model: nn.Module, metric: Metric, batches: Sequence[Batch]) -> float:
-    """The metric's mean over the samples."""
-    with in_mode(model, training=False):
-        targets = (batch.to(device_of(model)).target for batch in batches)
-        pairs = zip(batches, targets, strict=True)
-        summed = sum(len(b) * user_metric(metric, feed_copy(model, b), y) for b, y in pairs)
-    return summed / sum(map(len, batches))
 
 
 def measure_quality(model: nn.Module, batches: Iterable[Batch], label: str = "testing") -> Quality:

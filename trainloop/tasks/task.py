@@ -1,9 +1,10 @@
 """What a model is for. Scoring, refit, retraining, sensitivities and reports all ask this."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +14,11 @@ from trainloop.errors import InputError
 from trainloop.modules import feed_copy, in_mode
 from trainloop.progress import track
 from trainloop.ranks import gathered
+from trainloop.tasks.measurement import Measurement
 from trainloop.tasks.trial import Padding, Trial
 
-
-@dataclass(frozen=True)
-class Measurement:
-    """A task's measure of quality, in percent unless it is a perplexity. `loss` is the mean loss
-    given labels, or without them the mean distance. `others` are further measures by name."""
-
-    name: str
-    value: float
-    loss: float
-    others: Mapping[str, float] = field(default_factory=dict)
+Network = Callable[[Batch], Any]
+"""From a batch to the output."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +34,8 @@ class Task(ABC):
     """In retraining, what the relative error of hidden states weighs beside `distance`."""
     shrinks_huge_tokens: ClassVar[bool] = False
     """Whether refit weighs a token far larger than the others as if it were not."""
-    higher_is_better: ClassVar[bool] = True
-    in_percent: ClassVar[bool] = True
-    answer_score: ClassVar[float] = 0.0
-    """What one right answer adds to `sample_scores`, if the measure counts answers."""
+    trims_padding: ClassVar[bool] = True
+    """Whether every input as long as the padding's mask is a sequence with that padding."""
 
     unpack: Unpack | None = None
     padding: Padding | None = None
@@ -54,9 +46,19 @@ class Task(ABC):
     def of(cls, trial: Trial) -> "Task":
         """This kind of task for the model. Raises `InputError` if the outputs rule it out."""
 
+    @classmethod
+    def is_possible(cls, trial: Trial) -> bool:
+        """False if it cannot be evident, for a kind whose `of` takes further runs of the model."""
+        return True
+
     @abstractmethod
     def is_evident(self, trial: Trial) -> bool:
-        """Whether the outputs and labels show that this is the task, without being told."""
+        """Whether the outputs and labels show that this is the task, without being told.
+        Raises `AmbiguousTask` if they show that it is one of several."""
+
+    def fitted(self, trial: Trial) -> Self:
+        """With what `distance` has to know of the model's outputs, such as their scales."""
+        return self
 
     @abstractmethod
     def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
@@ -72,16 +74,18 @@ class Task(ABC):
         """What `summarise` needs of one batch, on the CPU."""
 
     @abstractmethod
-    def summarise(self, observations: Sequence[Any]) -> Measurement: ...
+    def summarise(self, observations: Sequence[Any]) -> Measurement:
+        """With its `jackknife`, whose draws are the same for any network on these batches."""
 
-    @abstractmethod
-    def sample_scores(self, output: Any, reference: Any, batch: Batch) -> Tensor:
-        """(N, 2): each sample's summed score, and its weight, such as its number of positions.
-        The measure is a function of the mean score: the one sum over the other."""
+    def generated(
+        self, network: Network, original: Network, batches: Sequence[Batch]
+    ) -> dict[str, float]:
+        """Further measures by name, which take many runs of the networks on a few `batches`."""
+        return {}
 
-    def slope(self, value: float, mean_score: float) -> float:
-        """How far the measure moves with the mean score, where they have these values."""
-        return 1.0
+    def groups(self, batch: Batch) -> list[Hashable] | None:
+        """A key for each sample, if those that share one can only be measured together."""
+        return None
 
     def label_loss(self, output: Any, batch: Batch) -> Tensor | None:
         """The batch's mean loss given its labels, or None if it has none for this task."""
@@ -98,6 +102,13 @@ class Task(ABC):
         if len(new) > 1 or new[0].ndim != 2 or new[0].shape[1] < 2:
             return None
         return new[0].argmax(1) == old[0].argmax(1)
+
+    def unlabelled(self, batch: Batch) -> Batch:
+        return replace(batch, target=None)
+
+    def self_labelled(self, output: Any, batch: Batch) -> Batch:
+        """With the output's own answers as its labels, if the task can put them in that form."""
+        return batch
 
     def batches(self, data: Iterable[Any]) -> Batches:
         return Batches(data, self.unpack)
@@ -130,7 +141,7 @@ class Task(ABC):
         label: str = "testing",
     ) -> Measurement:
         """The model's quality. Under `torchrun`, each rank passes its own share of the samples."""
-        observations = []
+        observations, distances = [], []
         with in_mode(model, training=False):
             for batch in track(batches, label):
                 output, reference = feed_copy(model, batch), None
@@ -141,7 +152,28 @@ class Task(ABC):
                         )
                     with in_mode(original, training=False):
                         reference = feed_copy(original, batch)
+                    distances.append((len(batch), float(self.distance(output, reference, batch))))
                 observations.append(self.observe(output, reference, batch))
         if not (observations := gathered(observations)):
             raise InputError("The data gave no batches to measure quality on.")
-        return self.summarise(observations)
+        found = self.summarise(observations)
+        if math.isnan(found.loss) and (distances := gathered(distances)):
+            summed = sum(samples * distance for samples, distance in distances)
+            return replace(found, loss=summed / sum(samples for samples, _ in distances))
+        return found
+
+
+def one_way(labelled: Iterable[bool]) -> bool:
+    """Whether the batches have labels."""
+    if len(found := set(labelled)) > 1:
+        raise InputError("Some batches have labels and some have none, so no one measure fits.")
+    return found.pop()
+
+
+class AmbiguousTask(InputError):
+    """Its `choices` say when each task is the right one."""
+
+    @classmethod
+    def among(cls, cause: str, **choices: str) -> "AmbiguousTask":
+        listed = "; ".join(f"task='{name}' {when}" for name, when in choices.items())
+        return cls(f"{cause} State what the model is for: {listed}.")

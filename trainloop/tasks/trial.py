@@ -1,19 +1,23 @@
-"""One run of a model on two samples: the evidence for what the model is for."""
+"""Runs of a model on a few samples: the evidence for what the model is for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from trainloop.batches import Batch, float_outputs, tensors_in
 from trainloop.errors import InputError, explain
-from trainloop.modules import device_of, parameters_of_forward
+from trainloop.modules import device_of, feed_copy, parameters_of_forward
 from trainloop.sampling import with_largest_samples
+
+_SURVEYED_SAMPLES, _SURVEYED_BYTES = 64, 2**28
+_STATES = ("hidden_state", "attentions", "past_key_values", "cache")
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,62 @@ class Trial:
         with _Lookups(fed := self.batch.map(torch.clone)) as lookups:
             output = run_or_explain(model, fed)
         self.lookups, self.outputs = lookups.found, float_outputs(output)
-        self.names = [
-            keystr(path)
-            for path, leaf in tree_leaves_with_path(output)
-            for _ in float_outputs(leaf)
-        ]
+        self.output, keys = output, dict(reversed(list(keyed_tensors(output))))
+        self.names = [keys.get(id(x), "").lower() for x in self.outputs]
+
+    @cached_property
+    def survey(self) -> list[tuple[Batch, Any]]:
+        """Some batches from all over the sample, each with its output."""
+        found, samples, size = [], 0, 0
+        each = max(2, math.ceil(_SURVEYED_SAMPLES / len(self.sample)))
+        for batch in self.sample:
+            batch = batch.resized(max(2, min(each, len(batch))))
+            found.append((batch, output := self.run(batch)))
+            samples, size = samples + len(batch), size + sum(x.nbytes for x in tensors_in(output))
+            if samples >= _SURVEYED_SAMPLES or size > _SURVEYED_BYTES:
+                break
+        return found
+
+    def run(self, batch: Batch) -> Any:
+        return run_or_explain(self.model, batch.to(device_of(self.model)).map(torch.clone))
+
+    def setting(self, name: str) -> Any:
+        """From the config of the model, or of the first part that has one. None if it is unset."""
+        configs = (part.config for part in self.model.modules() if hasattr(part, "config"))
+        return getattr(next(configs, None), name, None)
+
+    def argument_called(self, word: str) -> InputPlace | None:
+        named = self._named_arguments.items()
+        hits = (x for name, x in named if word in name.lower() and isinstance(x, Tensor))
+        return next((_places(self.batch)[id(x)] for x in hits), None)
+
+    @cached_property
+    def heads(self) -> list[int]:
+        """The outputs that are not named as a hidden state, attention weights or a cache."""
+        named = enumerate(self.names)
+        return [index for index, name in named if not any(word in name for word in _STATES)]
+
+    @cached_property
+    def final_heads(self) -> list[int]:
+        """The `heads` that no other is computed from, as class scores are from features."""
+        if len(self.heads) < 2:
+            return self.heads
+        try:
+            with torch.enable_grad():
+                outputs = float_outputs(feed_copy(self.model.requires_grad_(), self.batch))
+        except RuntimeError:  # This forward runs only without gradients.
+            return self.heads
+        nodes, earlier = [outputs[index].grad_fn for index in self.heads], set[Any]()
+        while nodes:
+            if node := nodes.pop():
+                nodes += (new := {x for x, _ in node.next_functions if x} - earlier)
+                earlier |= new
+        return [index for index in self.heads if outputs[index].grad_fn not in earlier]
+
+    def are_probabilities(self, output: int) -> bool:
+        values = (float_outputs(one)[output] for _, one in self.survey)
+        first = self.outputs[output]
+        return is_in_unit_range(first) and all(map(is_in_unit_range, values))
 
     @property
     def has_time_first(self) -> bool:
@@ -72,7 +127,7 @@ class Trial:
 
     def output_called(self, *words: str) -> int | None:
         """The index of the first output whose key holds one of these words."""
-        hits = (any(word in name.lower() for word in words) for name in self.names)
+        hits = (any(word in name for word in words) for name in self.names)
         return next((index for index, hit in enumerate(hits) if hit), None)
 
     def is_causal(self, tokens: Lookup, output: int) -> bool:
@@ -87,9 +142,8 @@ class Trial:
     def find_padding(self) -> Padding | None:
         """An (N, T) argument called `*mask*` marks padding by 0, or by 1 if it is called `*pad*`.
         Failing that, padding is an embedding's `padding_idx`."""
-        batch, parameters = self.batch, parameters_of_forward(self.model)
-        named = {**dict(zip(parameters, batch.args, strict=False)), **batch.kwargs}
-        for name, value in named.items():
+        batch = self.batch
+        for name, value in self._named_arguments.items():
             is_mask = isinstance(value, Tensor) and value.ndim == 2 and "mask" in name.lower()
             if (
                 is_mask
@@ -101,6 +155,14 @@ class Trial:
                 )
         padded = (Padding(x.place, x.padding_id) for x in self.lookups if x.padding_id is not None)
         return next(padded, None)
+
+    @cached_property
+    def _named_arguments(self) -> dict[str, Any]:
+        """An argument that is a dict, as a tokenizer's output is, counts as its items."""
+        parameters, batch = parameters_of_forward(self.model), self.batch
+        named = {**dict(zip(parameters, batch.args, strict=False)), **batch.kwargs}
+        inner = (x.items() for x in (*batch.args, *batch.kwargs.values()) if isinstance(x, dict))
+        return {str(key): value for items in inner for key, value in items} | named
 
     def _as_marked(self, padding: Padding) -> Padding:
         """A mask means the reverse of its name if, read by its name, it leaves some sample empty
@@ -122,6 +184,27 @@ def run_or_explain(model: nn.Module, batch: Batch) -> Any:
     if not float_outputs(output):
         raise InputError(f"{name} returns no floating-point tensor.")
     return output
+
+
+def is_in_unit_range(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def keyed_tensors(nested: Any, key: str = "") -> Iterator[tuple[int, str]]:
+    """The id of each tensor in dicts, tuples and dataclasses, and the keys that lead to it."""
+    if isinstance(nested, Tensor):
+        yield id(nested), key
+        return
+    if hasattr(nested, "_asdict"):
+        nested = nested._asdict()
+    elif is_dataclass(nested) and not isinstance(nested, Mapping):
+        nested = {item.name: getattr(nested, item.name) for item in fields(nested)}
+    if isinstance(nested, Mapping):
+        for name, value in nested.items():
+            yield from keyed_tensors(value, f"{key}.{name}".lstrip("."))
+    elif isinstance(nested, tuple | list):
+        for value in nested:
+            yield from keyed_tensors(value, key)
 
 
 def _arguments(batch: Batch) -> dict[Any, Any]:

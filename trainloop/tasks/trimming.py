@@ -31,7 +31,7 @@ def trim_padding(model: nn.Module, sample: Sequence[Batch], task: Task) -> list[
         for leaf in [*batch.inputs, *tree_leaves(batch.target)]
         if leaf is not None
     )
-    if task.padding is None or not movable:
+    if task.padding is None or not (movable and task.trims_padding):
         return list(sample)
     masks = [task.padding.real(batch) for batch in sample]
     lengths = [_lengths(mask) for mask in masks]

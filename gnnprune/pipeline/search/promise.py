@@ -41,7 +41,7 @@ def bound_of(own: Comparison, others: Sequence[Comparison]) -> float:
         x for x in others if x.distance > 0 and x.error > 0 and x.drop < _DEEPEST_SHARE * x.before
     ]
     if not (points and _follows_distance(own)):
-        return own.drop + margin
+        return own.bound
     weights = [1 / (x.error**2 + (_SCATTER * x.drop) ** 2) for x in points]
     pairs = list(zip(weights, points, strict=True))
     slope = max(0, sum(w * x.distance * x.drop for w, x in pairs))

@@ -21,8 +21,8 @@ from trainloop.errors import InputError
 from trainloop.modules import clone, feed_copy
 from trainloop.sampling import split
 from trainloop.tasks.metrics import Loss
+from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
-from trainloop.tasks.vectors import Outputs
 
 _SAMPLE_BYTES = 2**30
 _Call = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -57,9 +57,8 @@ def as_captured(network: nn.Module, parts: Sequence[Part]) -> nn.Module:
 
 def task_of_parts(task: Task, loss: Loss | None, why_parts: str) -> Task:
     """Parts have outputs of their own, and no targets."""
-    if loss or (task.stated and not isinstance(task, Outputs)):
-        option = "loss=" if loss else f"task='{task.name}'"
-        raise InputError(f"{option} needs a network that is captured whole. {why_parts}")
+    if loss:
+        raise InputError(f"loss= needs a network that is captured whole. {why_parts}")
     return Outputs(task.unpack)
 
 

@@ -51,7 +51,7 @@ class Judge:
     """Serves one run of `retrain`, and then holds its `verdict`."""
 
     def __init__(self, samples: Sequence[Batch], *, held_out: bool = True) -> None:
-        self._samples, self._held_out = samples, held_out
+        self.samples, self._held_out = samples, held_out
 
     def begin(
         self, network: nn.Module, loss: Callable[[Batch], Tensor], checkpoint: Path | None
@@ -61,7 +61,7 @@ class Judge:
         self._path = checkpoint and checkpoint.with_stem(f"{checkpoint.stem}-best")
         start = time.monotonic()
         before, self.seconds = self._measure(), time.monotonic() - start
-        self.verdict = Verdict(before, before, sum(map(len, self._samples)), self._held_out)
+        self.verdict = Verdict(before, before, sum(map(len, self.samples)), self._held_out)
         if self._path and agreed(self._path.exists):
             self._best, details = read_tensors(self._path, "checkpoint")
             with reading(self._path):
@@ -103,8 +103,8 @@ class Judge:
     @torch.no_grad()
     def _measure(self) -> float:
         def mean() -> float:
-            summed = sum(len(batch) * float(self._loss(batch)) for batch in self._samples)
-            return summed / sum(map(len, self._samples))
+            summed = sum(len(batch) * float(self._loss(batch)) for batch in self.samples)
+            return summed / sum(map(len, self.samples))
 
         with in_mode(self._network, training=False), seeded(0):
             return agreed(mean)
