@@ -1,5 +1,7 @@
 """`--net hf:ID_OR_FOLDER`: a model that ships in `transformers`. No code of its own is ever run."""
 
+import inspect
+import json
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,8 @@ from gnnprune.settings.common import HUB_PREFIX
 from trainloop.errors import InputError
 
 _INPUTS = ("input_ids", "pixel_values")
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_POOLER = "add_pooling_layer"
 _NOT_ONE_CLASS = ("regression", "multi_label_classification")
 
 
@@ -74,32 +78,60 @@ class HubModel:
 
     def build(self) -> nn.Module:
         """With random weights."""
-        with reading_with("transformers", f"{self.name} cannot be built"):
-            return self.kind(self.config).float().eval()
+        with reading_with("transformers", f"{self.name} cannot be built") as transformers:
+            kind, options = self._as_stored(transformers, download=False)
+            return kind(self.config, **options).float().eval()
 
     def fetch(self) -> nn.Module:
-        with reading_with("transformers", f"The weights of {self.name} cannot be read"):
-            model, found = self.kind.from_pretrained(
+        with reading_with("transformers", f"The weights of {self.name} cannot be read") as library:
+            kind, options = self._as_stored(library, download=True)
+            model, found = kind.from_pretrained(
                 self.source,
                 config=self.config,
                 dtype=torch.float32,
                 output_loading_info=True,
                 # They are refused below, by name.
                 ignore_mismatched_sizes=True,
+                **options,
             )
         if lacking := sorted({*found["missing_keys"], *(x[0] for x in found["mismatched_keys"])}):
             raise InputError(
                 f"{self.name} has no weights that fit {len(lacking)} tensor(s) of "
-                f"{self.kind.__name__}, such as {lacking[0]}, so they would be random. Train the "
+                f"{kind.__name__}, such as {lacking[0]}, so they would be random. Train the "
                 "model first, or correct its config.json."
             )
         if not self.config.architectures and (unused := found["unexpected_keys"]):
             warnings.warn(
                 f"The config of {self.name} names no architecture, so it is opened as "
-                f"{self.kind.__name__}, which does not use {min(unused)}.",
+                f"{kind.__name__}, which does not use {min(unused)}.",
                 stacklevel=2,
             )
         return model.eval()
+
+    def _as_stored(self, transformers: Any, *, download: bool) -> tuple[Any, dict[str, bool]]:
+        """The class that the checkpoint has weights for, and its keywords. Encoders are published
+        under the config that they were pretrained with, without its head or without a pooler."""
+        kind, kind_of_config = self.kind, type(self.config)
+        mappings = (
+            transformers.MODEL_FOR_MASKED_LM_MAPPING,
+            transformers.MODEL_FOR_PRETRAINING_MAPPING,
+        )
+        pretrains = not kind.can_generate() and kind in (
+            x.get(kind_of_config, None) for x in mappings
+        )
+        if not (pretrains or _POOLER in inspect.signature(kind).parameters):
+            return kind, {}
+        if not (stored := _stored_names(transformers, self.source, download)):
+            return kind, {}
+        if pretrains:
+            with torch.device("meta"):
+                whole = kind(self.config)
+            heads = {name for name, part in whole.named_children() if part is not whole.base_model}
+            if heads.isdisjoint(name.partition(".")[0] for name in stored):
+                kind = type(whole.base_model)
+        lacks_pooler = not any("pooler" in name for name in stored)
+        has_option = _POOLER in inspect.signature(kind).parameters
+        return kind, {_POOLER: False} if lacks_pooler and has_option else {}
 
     def tokenizer(self) -> Any:
         with reading_with("transformers", f"{self.name} has no tokenizer that opens") as library:
@@ -113,6 +145,23 @@ class HubModel:
         failure = f"{self.name} has no image processor that opens"
         with reading_with("transformers", failure) as library:
             return library.AutoImageProcessor.from_pretrained(self.source, trust_remote_code=False)
+
+
+def _stored_names(transformers: Any, source: str, download: bool) -> list[str]:
+    """The names of a checkpoint's tensors, or none if its files are not at hand."""
+    for name in _WEIGHT_FILES:
+        file = transformers.utils.cached_file(
+            source,
+            name,
+            local_files_only=not download,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+        if file and name.endswith(".json"):
+            return list(json.loads(Path(file).read_bytes())["weight_map"])
+        if file:
+            return list(transformers.modeling_utils.load_state_dict(file, map_location="meta"))
+    return []
 
 
 def _stock_class(transformers: Any, config: Any, name: str) -> Any:

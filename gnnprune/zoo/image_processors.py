@@ -13,6 +13,7 @@ from gnnprune.data.splits import Dataset, Split
 from trainloop.errors import InputError
 
 _TOLERANCE = 0.02
+_COLOUR = (220, 130, 40)
 
 
 def preprocessing_of(processor: Any, name: str, channels: int = 3) -> Preprocessing:
@@ -21,23 +22,35 @@ def preprocessing_of(processor: Any, name: str, channels: int = 3) -> Preprocess
     expected = processor(image, return_tensors="pt")["pixel_values"]
     if expected.ndim != 4:
         raise InputError(f"{name} does not read single images, which is all the commands have.")
-    split = Split(image[None], 1, None)
-
-    def error(preprocessing: Preprocessing) -> float:
-        ours = Dataset(split, split, ()).batches(preprocessing)[0].images(torch.tensor([0]))
-        if ours.shape != expected.shape:
-            return torch.inf
-        return float((ours - expected).norm() / expected.norm())
-
-    best = min(_readings(processor, min(expected.shape[2:]), channels), key=error)
-    if error(best) > _TOLERANCE:
+    readings = _readings(processor, min(expected.shape[2:]), channels)
+    best = min(readings, key=lambda reading: _error(reading, image, expected))
+    if _error(best, image, expected) > _TOLERANCE:
         warnings.warn(
-            f"The image processor of {name} does more than resize to a square, crop and normalise, "
-            "so the model gets other images than it would give. An .npz of its outputs is read as "
-            "it is.",
+            f"The image processor of {name} does more than resize to a square, crop and normalise. "
+            "The original and its results are all measured on squares.",
             stacklevel=2,
         )
     return best
+
+
+def gives_same_colours(processor: Any, preprocessing: Preprocessing) -> bool:
+    """Tried on a plain square, which no way of resizing or cropping changes."""
+    colour = torch.tensor(_COLOUR[: len(preprocessing.mean)], dtype=torch.uint8)
+    image = colour[:, None, None].repeat(1, 300, 300)
+    given = processor(image, return_tensors="pt")["pixel_values"]
+    ours, theirs = (x.flatten(2).median(2).values for x in (_prepared(preprocessing, image), given))
+    return torch.allclose(ours, theirs.float(), rtol=_TOLERANCE, atol=_TOLERANCE)
+
+
+def _prepared(preprocessing: Preprocessing, image: Tensor) -> Tensor:
+    split = Split(image[None], 1, None)
+    return Dataset(split, split, ()).batches(preprocessing)[0].images(torch.tensor([0]))
+
+
+def _error(preprocessing: Preprocessing, image: Tensor, expected: Tensor) -> float:
+    if (ours := _prepared(preprocessing, image)).shape != expected.shape:
+        return torch.inf
+    return float((ours - expected).norm() / expected.norm())
 
 
 def _readings(processor: Any, crop: int, channels: int) -> Iterator[Preprocessing]:

@@ -8,6 +8,7 @@ from gnnprune.data.images import COLOUR, GREY, Preprocessing
 from gnnprune.data.splits import Dataset
 from gnnprune.settings.common import Common
 from gnnprune.zoo.catalog import Architecture
+from gnnprune.zoo.image_processors import gives_same_colours
 from trainloop.errors import InputError
 
 
@@ -21,6 +22,14 @@ def choose_preprocessing(
 ) -> Preprocessing:
     """Images get as many channels as there are means."""
     own, stored = architecture.preprocessing, dataset.train.images[0].shape
+    is_stated = dataset.normalised or (settings.mean and settings.std)
+    hub = None if is_stated else architecture.hub
+    if hub and own and not gives_same_colours(hub.image_processor(), own):
+        raise InputError(
+            f"The image processor of {hub.name} changes colours by more than a mean and a "
+            "deviation, so the model would get wrong images. Give its outputs as an .npz, or "
+            "state --mean and --std."
+        )
     channels = channels or max(len(own.mean) if own else stored[0], len(settings.mean or ()))
     own = own or (GREY if channels == 1 else COLOUR)
     if len(own.mean) != channels:

@@ -128,6 +128,15 @@ def test_a_processors_crop_is_found_and_what_cannot_be_followed_is_said():
         preprocessing_of(transformers.MobileViTImageProcessor(), "it")
 
 
+def test_a_processor_that_swaps_the_colours_is_refused(tmp_path):
+    net = hub_folders.save("vit", tmp_path / "net")
+    transformers.MobileViTImageProcessor(size=8, crop_size=8).save_pretrained(tmp_path / "net")
+    for index in range(6):
+        Image.new("RGB", (8, 8)).save(tmp_path / f"{index}.png")
+    with pytest.warns(UserWarning), pytest.raises(InputError, match="changes colours"):
+        open_inputs(Common(net, data=str(tmp_path), device="cpu"))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
