@@ -1,5 +1,6 @@
 """Fitting a calibration sample to bounded memory."""
 
+import io
 import shutil
 import tempfile
 import warnings
@@ -16,6 +17,7 @@ from trainloop.sampling import first_samples, split
 
 _BACKWARD_BYTES = 1.5 * 2**30
 _CACHE_BYTES = 2**29
+_GROUPS = 16
 # A loss makes about this many, which matters where each token has a score for every word.
 _OUTPUT_COPIES = 8
 
@@ -46,30 +48,44 @@ class PausedRuns:
         self._program, self._sample = program, sample
         self._runs: dict[int, Execution] = {}
         self._held: dict[int, int] = {}
-        self._files: dict[int, IO[bytes]] = {}
+        # Neighbours share a file, so that few are open. It has no name, so a kill leaves nothing.
+        self._newest: dict[int, IO[bytes]] = {}
+        self._places: dict[int, tuple[IO[bytes], int, int]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for file in self._files.values():
+        for file in {*self._newest.values(), *(place[0] for place in self._places.values())}:
             file.close()
 
     def __getitem__(self, index: int) -> Execution:
         if index not in self._runs:
             return Execution.start(self._program, self._sample[index])
-        if file := self._files.get(index):
-            file.seek(0)
-            return replace(self._runs[index], values=torch.load(file, weights_only=True))
+        if index in self._places:
+            file, start, size = self._places[index]
+            file.seek(start)
+            values = torch.load(io.BytesIO(file.read(size)), weights_only=True)
+            return replace(self._runs[index], values=values)
         return self._runs[index]
 
     def __setitem__(self, index: int, run: Execution) -> None:
-        if file := self._files.pop(index, None):
-            file.close()
+        group = index * _GROUPS // len(self._sample)
+        if index in self._places:
+            # A file only grows. The next pass starts another, and closes this once it is through.
+            file = self._places.pop(index)[0]
+            if self._newest.get(group) is file:
+                del self._newest[group]
+            if all(place[0] is not file for place in self._places.values()):
+                file.close()
         self._held[index] = sum(tensor.nbytes for tensor in tensors_in(run.values))
         if sum(self._held.values()) > _CACHE_BYTES:
-            self._files[index] = file = tempfile.TemporaryFile()  # noqa: SIM115 - see __exit__
-            torch.save(run.values, file)
+            if group not in self._newest:
+                self._newest[group] = tempfile.TemporaryFile()  # noqa: SIM115 - see __exit__
+            # Straight to a file, torch would report a full disk as a RuntimeError.
+            torch.save(run.values, content := io.BytesIO())
+            file = self._newest[group]
+            self._places[index] = (file, file.seek(0, io.SEEK_END), file.write(content.getbuffer()))
             self._held[index], run = 0, replace(run, values={})
         self._runs[index] = run
 
