@@ -83,22 +83,22 @@ def _subfolders(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if not _is_stray(p.name) and p.is_dir())
 
 
-def _images_under(folder: Path) -> Iterator[Path]:
+def images_under(folder: Path) -> Iterator[Path]:
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if _is_stray(entry.name):
             continue
         if entry.is_dir():
-            yield from _images_under(Path(entry))
+            yield from images_under(Path(entry))
         elif Path(entry.name).suffix.lower() in _SUFFIXES:
             yield Path(entry)
 
 
 def _list_images(split: Path) -> dict[str, list[Path]]:
     """By class. With no class folders the images are unlabelled, and listed under ''."""
-    listing = {f.name: found for f in _subfolders(split) if (found := list(_images_under(f)))}
+    listing = {f.name: found for f in _subfolders(split) if (found := list(images_under(f)))}
     if listing:
         return listing
-    if unlabelled := list(_images_under(split)):
+    if unlabelled := list(images_under(split)):
         return {"": unlabelled}
     raise InputError(f"{split} has no images.")
 

@@ -1,6 +1,7 @@
 """Text as users store it gives the right tokens and labels, or a message that names the cause."""
 
 import json
+import tempfile
 from pathlib import Path
 
 import datasets
@@ -8,9 +9,11 @@ import pytest
 import torch
 
 from gnnprune.commands.inputs import open_inputs
+from gnnprune.data.labels import ModelClasses
 from gnnprune.data.text import opening
 from gnnprune.settings.common import Common
 from tests import hub_folders
+from tests.helpers import same_weights
 from tests.hub_folders import WORDS, reviews, sentences
 from trainloop.devices import seeded
 from trainloop.errors import InputError
@@ -64,8 +67,15 @@ SAVED = 'Text;Label\r\n"""good film";POS\r\n"a ""bad""\nplot";neg\r\nNA;1.0\r\nn
         ("test.tsv", SAVED.replace(";", "\t").replace("\nplot", " plot")),
         ("test.csv", SAVED.encode("utf-8-sig")),
         ("dev [1].jsonl", lines(*({"id": 3, "review": x, "label": y} for x, y in QUOTED))),
+        ("eval.json", json.dumps([{"text": x, "label": y} for x, y in QUOTED], indent=1)),
+        ("test.json", json.dumps(dict(zip(("text", "label"), zip(*QUOTED), strict=True)))),  # noqa: B905
+        ("test.tsv", PUBLISHED.replace("NA", "\ufefftext\tlabel\nNA")),
+        ("test.tsv", PUBLISHED.replace("\t1", "\t1E+00").replace("\t0", "\t0.0e+00")),
     ],
-    ids=["published", "utf-16", "two-lines", "spreadsheet", "bom", "json"],
+    ids=[
+        *("published", "utf-16", "two-lines", "spreadsheet", "bom", "json"),
+        *("list", "columns", "joined", "exponents"),
+    ],
 )
 def test_a_files_texts_and_labels_are_read_as_written(opened, name, content):
     assert rows_of(opened({"train.tsv": reviews(4), name: content}).test) == QUOTED
@@ -88,6 +98,8 @@ def test_a_files_texts_and_labels_are_read_as_written(opened, name, content):
         ("text,label\ngood,1\n ,0\n", {}, "row 2: the text in 'text' is empty"),
         ("text,label\ngood, bad,1\n", {}, r"line 2 has 3 cell\(s\), and the header 2"),
         ('text,label\n"good,1\na "bad" film,0\n', {}, "line 2: a quote opens a cell"),
+        ('text,label\na,0\n"good,1\nthe, film,0\nbad",0\n', {}, "line 3: .* the next 2 row"),
+        ('label,text\n1,"good\n0,bad"\n', {}, "line 2: .* the next 1 row"),
         ("Export,,\nid,text,label\n1,good,1\n", {}, "not clear which holds the text"),
         ("text,label\n", {}, "a header and no rows"),
         ("text,label\ngood,1\n", {}, "only 1 texts, too few"),
@@ -98,6 +110,91 @@ def test_a_files_texts_and_labels_are_read_as_written(opened, name, content):
 def test_a_mistake_is_named(opened, content, options, message):
     with pytest.raises(InputError, match=message):
         opened({"all.csv": content}, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lines(*[{"text": "a"}] * 499) + '{"text": "a"\n{"text": "a"}\n', "line 500 is not valid"),
+        (lines(*[{"text": ["a film", "the plot"]}] * 2), "row 1: 'text' holds a list of texts"),
+        ('{"text": "a", "text": "the"}', "a key twice"),
+        ('{"text": "a \\ud83d"}', "cut inside a character"),
+        ('{"text": "a"}\n7\n', "row 2 is not an object"),
+    ],
+    ids=range(5),
+)
+def test_a_mistake_in_json_is_named(opened, content, message):
+    with pytest.raises(InputError, match=message):
+        opened({"all.jsonl": content})
+
+
+def test_a_text_of_several_lines_with_commas_is_one_text(opened):
+    table = 'text,label\n"good, a film\nthe, plot\na",1\n"a, bad\nfilm",0\n'
+    inputs = opened({"train.csv": table, "test.csv": table})
+    assert rows_of(inputs.test) == [("good , a film the , plot a", 1), ("a , bad film", 0)]
+
+
+def test_reading_makes_no_copy_that_a_kill_could_leave(opened, tmp_path, monkeypatch):
+    datasets.Dataset.from_dict({"text": ["a"], "label": [1]}).to_parquet(tmp_path / "test.parquet")
+    opened({"train.tsv": reviews(4)})
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert rows_of(opened({}).test) == [("a", 1)]
+
+
+def test_one_saved_dataset_is_read(opened, tmp_path):
+    rows = {"text": sentences(10), "label": [0, 1] * 5}
+    datasets.Dataset.from_dict(rows).with_format("torch").save_to_disk(tmp_path)
+    inputs = opened({})
+    assert [len(inputs.train.rows), len(inputs.test.rows)] == [8, 2]
+    assert inputs.train.labels.tolist() == rows["label"]
+
+
+@pytest.mark.parametrize("name", ["{} stars", "{}"])
+def test_labels_that_count_from_one_are_never_shifted(name, tmp_path):
+    names = {index: name.format(index + 1) for index in range(5)}
+    net = hub_folders.save("classifier", tmp_path / "net", id2label=names)
+
+    def classes(train, test, **options):
+        for split, labels in (("train", train), ("test", test)):
+            rows = "".join(f"good,{label}\n" for label in labels.split())
+            (tmp_path / f"{split}.csv").write_text(f"text,label\n{rows}")
+        inputs = open_inputs(Common(net, data=str(tmp_path), device="cpu", **options))
+        return inputs.test.labels.tolist()
+
+    assert classes("1 5", "1 4.0") == [0, 3]
+    assert classes("0 4", "1 4") == [1, 4]
+    assert classes("1 4", "1 4", classes=("1,2,3,4,5",)) == [0, 3]
+    assert classes("1 4", "1 4", classes=("0,1,2,3,4",)) == [1, 4]
+    if "stars" in name:
+        with pytest.raises(InputError, match=r"'1' is ambiguous. It may be '1 stars', or .*'2 st"):
+            classes("1 2 3 4", "1 4")
+
+
+def test_an_order_of_classes_is_not_trusted_against_their_names():
+    model = ModelClasses(("NEGATIVE", "POSITIVE"))
+    assert model.of_ordered(["pos", "neg"], "it") == [1, 0]
+    with pytest.raises(InputError, match="lacks the label 'fresh'"):
+        model.of_ordered(["fresh", "rotten"], "it")
+    with pytest.warns(UserWarning, match="matched by their order"):
+        assert ModelClasses(("LABEL_0", "LABEL_1")).of_ordered(["pos", "neg"], "it") == [0, 1]
+
+
+@pytest.mark.parametrize("named", ["BertForMaskedLM", "BertModel"])
+@pytest.mark.parametrize("has_pooler", [True, False])
+def test_a_checkpoint_without_its_pretraining_head_is_an_encoder(named, has_pooler, tmp_path):
+    net = hub_folders.save("encoder", folder := tmp_path / "net")
+    encoder = hub_folders.model("encoder")
+    encoder.pooler = encoder.pooler if has_pooler else None
+    encoder.save_pretrained(folder)
+    stored = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored | {"architectures": [named]}))
+    (data := tmp_path / "all.txt").write_text("\n".join(sentences(10)))
+    settings = Common(net, data=str(data), device="cpu")
+    inputs = open_inputs(settings)
+    assert inputs.task.name == "embedding"
+    assert same_weights(inputs.model, encoder)
+    blank = open_inputs(settings, random_weights=True).model
+    assert blank.state_dict().keys() == encoder.state_dict().keys()
 
 
 def test_an_empty_text_beside_the_label_0_is_no_blank_row(opened):

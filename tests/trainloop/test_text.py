@@ -15,7 +15,44 @@ def test_even_the_shortest_text_reads_as_it_was_written(text, encoding, tmp_path
     assert read_text(tmp_path / "file") == text
 
 
-@pytest.mark.parametrize("content", [b"\x81\x8d\xff", "wide".encode("utf-16-le")])
+ROWS = {
+    "cp1251": "Это очень хороший фильм,1\nСкучный и длинный сюжет,0\n",  # noqa: RUF001
+    "cp1250": "To był świetny film,1\nNudna i długa fabuła się ciągnie,0\n",
+    "cp1252": "it\u2019s a \u201cgood\u201d crème brûlée,1\n",
+    "cp1253": "Πολύ καλή ταινία με ωραία μουσική,1\n",
+    "cp1254": "Çok güzel bir film değil mi,1\nBaşarılı oyuncular ve sağlam bir öykü,1\n",  # noqa: RUF001
+    "gbk": "这是一部非常好的电影,1\n情节无聊而且太长,0\n",
+    "cp932": "とても良い映画でした,1\n退屈で長い話だった,0\n",
+    "cp949": "정말 좋은 영화였습니다,1\n지루하고 긴 이야기,0\n",
+}
+
+
+@pytest.mark.parametrize("english", [0, 30_000])
+@pytest.mark.parametrize("encoding", ROWS)
+def test_a_regions_own_encoding_is_read_wherever_it_starts(encoding, english, tmp_path):
+    text = "text,label\n" + "a good \x1b film,1\n" * english + ROWS[encoding]
+    (tmp_path / "file").write_text(text, encoding)
+    assert read_text(tmp_path / "file") == text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("café\n".encode() * 9 + "naïve\n".encode("cp1252") + b"end\n", "line 10 is not UTF-8"),
+        ("café\n".encode() + "déjà vu\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("cafe\n".encode("utf-8-sig") + "déjà\n".encode("cp1252"), "line 2 is not UTF-8"),
+        ("très où là ".encode() + "é ".encode("cp1252"), "line 1 is not UTF-8"),
+        (ROWS["gbk"].encode()[:-4], "line 2: the file ends inside a UTF-8 character"),
+        (ROWS["gbk"].encode()[1:], "line 1 is not UTF-8"),
+    ],
+)
+def test_broken_utf8_is_not_read_as_something_else(content, cause, tmp_path):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        read_text(tmp_path / "file")
+
+
+@pytest.mark.parametrize("content", [bytes(range(256)), "wide".encode("utf-16-le")])
 def test_other_bytes_are_refused(content, tmp_path):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(InputError, match="is not text"):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainloop.errors import InputError
 from trainloop.io.files import write_text
@@ -67,7 +68,25 @@ class Row:
 
 
 def column_key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def split_rows(text: str, path: Path, **dialect: Any) -> list[tuple[int, list[str]]]:
+    """Each row's first line, and its cells. `dialect` is as for `csv.reader`."""
+    reader, rows = csv.reader(io.StringIO(text), **dialect), []
+    limit, line = csv.field_size_limit(len(text) + 1), 1
+    try:
+        for cells in reader:
+            rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: a quote opens a cell and does not end it. Within quotes, write "
+            "a text's own quotes twice."
+        ) from error
+    finally:
+        csv.field_size_limit(limit)
+    return rows
 
 
 def read_table(path: Path, columns: Sequence[str], fractional: Sequence[str]) -> list[Row]:
@@ -79,11 +98,8 @@ def read_table(path: Path, columns: Sequence[str], fractional: Sequence[str]) ->
     text, wanted = read_text(path), set(map(column_key, columns))
     found: set[str] = set()
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            lines = [(reader.line_num, [cell.strip() for cell in line]) for line in reader]
-        except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}") from error
+        rows = split_rows(text, path, delimiter=delimiter, skipinitialspace=True)
+        lines = [(number, [cell.strip() for cell in cells]) for number, cells in rows]
         for start, (_, line) in enumerate(lines):
             header = [column_key(cell) for cell in line]
             found = max(found, wanted.intersection(header), key=len)

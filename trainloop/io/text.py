@@ -1,17 +1,25 @@
 """Text files as editors and spreadsheets save them."""
 
-import math
+import re
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+import chardet
 
 from trainloop.errors import InputError
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# What Windows saves, by region. Each further candidate makes short files harder to tell apart.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "iso8859-7", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004", "koi8-r"),
+)
+_CONTROLS = bytes(range(32))
+_CHECKED_BYTES = 2**20
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
 def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
-    """UTF-8 with or without a byte-order mark, UTF-16, or Windows-1252. Lines end in \\n."""
+    """In the encoding that chardet finds. Lines end in \\n."""
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     if path.stat().st_size > largest_bytes:
@@ -21,11 +29,45 @@ def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
     content = path.read_bytes()
     if content.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or an archive. Save it as plain text.")
-    # Short files mislead the library's guess at a language. Valid UTF-8 is never an accident.
-    readings = from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    # ASCII lines say nothing of the encoding, and chardet weighs only the start of its input.
+    lines = [line.translate(None, _CONTROLS) for line in content.splitlines() if not line.isascii()]
+    evidence = content if b"\0" in content else b"\n".join(lines)
+    found = chardet.detect(evidence, max_bytes=len(evidence) + 1, include_encodings=_ENCODINGS)
+    if not (encoding := found["encoding"]):
+        raise _not_text(path)
+    try:
+        if not encoding.lower().startswith("utf") and _is_partly_utf8(lines):
+            # Any other reading would garble the sound rows. This fails at the first bad byte.
+            content.decode("utf-8")
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}, {_explain(error)}") from error
+    if "\0" in text:
+        raise _not_text(path)
+    # Files that were joined with `cat` each bring their own byte-order mark.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+
+
+def _is_partly_utf8(lines: list[bytes]) -> bool:
+    """In other encodings, few lines and few runs of bytes are valid UTF-8 by accident."""
+
+    def valid_share(parts: list[bytes]) -> float:
+        valid = sum(part.decode(errors="ignore").encode() == part for part in parts)
+        return valid / max(1, len(parts))
+
+    runs = _NOT_ASCII.findall(b"\n".join(lines)[:_CHECKED_BYTES])
+    return valid_share(lines) >= 0.2 or valid_share(runs) > 0.5
+
+
+def _explain(error: UnicodeDecodeError) -> str:
+    line, name = error.object[: error.start].count(b"\n") + 1, error.encoding.upper()
+    if error.reason in ("unexpected end of data", "truncated data"):
+        return f"line {line}: the file ends inside a {name} character, so it was cut short."
+    return (
+        f"line {line} is not {name}, as other lines are. It was cut inside a character, or pasted "
+        "in from a file in another encoding. Save all of it as UTF-8."
     )
-    found = max(readings, key=lambda reading: reading.multi_byte_usage, default=None)
-    if found is None or "\0" in str(found):
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252.")
-    return str(found).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _not_text(path: Path) -> InputError:
+    return InputError(f"{path} is not text in an encoding that can be told. Save it as UTF-8.")

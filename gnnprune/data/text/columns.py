@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from gnnprune.data.text.tables import Table
 from gnnprune.settings.options import did_you_mean
 from trainloop.errors import InputError
+from trainloop.io.tables import column_key
 
 _TEXTS = ("text", "sentence", "tokens", "words", "content", "review", "document")
 _PAIRS = (
@@ -45,24 +46,20 @@ def label_column(table: Table, given: str | None, texts: Sequence[str]) -> str |
 
 
 def has_column(table: Table, name: str) -> bool:
-    return _key(name) in map(_key, table.rows.column_names)
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return column_key(name) in map(column_key, table.columns)
 
 
 def _candidates(table: Table, taken: Sequence[str]) -> dict[str, str]:
-    columns = {_key(name): name for name in table.rows.column_names}
-    others = columns.keys() - map(_key, taken)
+    columns = {column_key(name): name for name in table.columns}
+    others = columns.keys() - map(column_key, taken)
     return {k: name for k, name in columns.items() if k in others and not _ROW_NUMBERS.fullmatch(k)}
 
 
 def _named(table: Table, name: str, option: str) -> str:
-    columns = table.rows.column_names
+    columns = table.columns
     if name in columns:
         return name
-    if len(found := [column for column in columns if _key(column) == _key(name)]) == 1:
+    if len(found := [column for column in columns if column_key(column) == column_key(name)]) == 1:
         return found[0]
     hint = did_you_mean(name, columns) or f" It has {_listed(table)}."
     raise InputError(f"{table.where} has no column '{name}' for {option}.{hint}")
@@ -76,4 +73,4 @@ def _unclear(table: Table, what: str, option: str) -> InputError:
 
 
 def _listed(table: Table) -> str:
-    return ", ".join(f"'{name[:40]}'" for name in table.rows.column_names)
+    return ", ".join(f"'{name[:40]}'" for name in table.columns)

@@ -1,15 +1,18 @@
 """A table's texts and labels, checked row by row."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gnnprune.data.labels import ModelClasses
+from gnnprune.data.text.json_files import names_words
 from gnnprune.data.text.tables import Table
 from trainloop.errors import InputError
 
-_NO_LABEL = ("", "-1")
+_NO_LABEL = re.compile(r"|-1(\.0*)?([eE]\+?0+)?")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,16 @@ class Examples:
 
 
 def has_labels(table: Table, column: str) -> bool:
-    return any(x not in _NO_LABEL for cell in table.column(column) for x in _labels_in(cell, True))
+    return not all(map(_NO_LABEL.fullmatch, labels_of(table, column, tagged=True)))
+
+
+def labels_of(table: Table, column: str, *, tagged: bool) -> set[str]:
+    return {label for cell in table.column(column) for label in _labels_in(cell, tagged)}
 
 
 def running_text(table: Table, columns: Sequence[str]) -> list[str]:
     """The texts as lines, so that joining those of a plain file gives the file."""
-    cells = zip(*(_texts(table, column) for column in columns), strict=True)
+    cells = zip(*(_texts(table, column, False) for column in columns), strict=True)
     return [text if text.endswith("\n") else f"{text}\n" for row in cells for text in row]
 
 
@@ -39,19 +46,19 @@ def read_examples(
     *,
     tagged: bool,
 ) -> Examples:
-    texts = tuple(_texts(table, column) for column in columns)
+    texts = tuple(_texts(table, column, tagged) for column in columns)
     rows = _rows_with_text(table, columns, texts)
     if label is None:
         return Examples(tuple([column[row] for row in rows] for column in texts))
 
     cells = [_labels_in(cell, tagged) for cell in table.column(label)]
-    if names := table.class_names(label):
+    if names := table.class_names.get(label):
         # Beside stored names, -1 is the library's mark for a row whose label is unknown.
         rows = _leave_out(table, rows, [r for r in rows if cells[r] == ["-1"]], "have no label")
         numbers = dict(enumerate(classes.of_ordered(names, table.where)))
         known = {str(stored): number for stored, number in numbers.items()}
     else:
-        known = classes.numbers({x for row in rows for x in cells[row]})
+        known = classes.numbers({x for row in rows for x in cells[row]}, table.where)
     for row in rows:
         if cells[row] in ([], [""]):
             raise InputError(f"{table.place(row)} has no label in '{label}', and other rows do.")
@@ -66,9 +73,9 @@ def read_examples(
     return _with_words(found, table, columns, rows) if tagged else found
 
 
-def _texts(table: Table, column: str) -> list[str]:
+def _texts(table: Table, column: str, tagged: bool) -> list[str]:
     """A list of words is joined."""
-    texts = []
+    texts, holds_words = [], tagged or names_words(column)
     for row, cell in enumerate(table.column(column)):
         words = cell if isinstance(cell, list) else [] if cell is None else [cell]
         if not all(isinstance(word, str) for word in words):
@@ -76,7 +83,14 @@ def _texts(table: Table, column: str) -> list[str]:
                 f"{table.place(row)}: '{column}' holds {str(cell)[:40]}, which is not text. "
                 "--text-column names another column."
             )
-        texts.append(" ".join(words))
+        if not holds_words and words[1:] and any(word.split()[1:] for word in words):
+            raise InputError(
+                f"{table.place(row)}: '{column}' holds a list of texts. Give each its own row, or "
+                "call the column 'words' if they are the words of one."
+            )
+        if _HALF_CHARACTER.search(text := " ".join(words)):
+            raise InputError(f"{table.place(row)}: the text is cut inside a character's escapes.")
+        texts.append(text)
     return texts
 
 
@@ -93,7 +107,8 @@ def _rows_with_text(table: Table, columns: Sequence[str], texts: Sequence[list[s
     if table.is_plain_text and all("\t" in text.strip() for text in texts[0] if text.strip()):
         raise InputError(f"Every line of {table.where} has a tab. If it is a table, call it .tsv.")
     for row in empty:
-        if any(cell is not None and str(cell).strip() for cell in table.rows[row].values()):
+        cells = (own[row] for own in table.columns.values())
+        if any(cell is not None and str(cell).strip() for cell in cells):
             column = next(c for c, x in zip(columns, texts, strict=True) if not x[row].strip())
             raise InputError(f"{table.place(row)}: the text in '{column}' is empty.")
     return _leave_out(table, rows, empty, "are blank")

@@ -1,6 +1,6 @@
 """From `--data` and its options to the training and the test batches of a model of text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +9,7 @@ from gnnprune.data.labels import ModelClasses
 from gnnprune.data.rows import split_rows
 from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.columns import has_column, label_column, text_columns
-from gnnprune.data.text.examples import has_labels, read_examples, running_text
+from gnnprune.data.text.examples import has_labels, labels_of, read_examples, running_text
 from gnnprune.data.text.roles import choose_splits, validation_split
 from gnnprune.data.text.tables import Table, find_tables
 from gnnprune.data.text.tokenizing import Tokenizing
@@ -57,12 +57,13 @@ def open_texts(
         has_column(table, settings.label_column) for table in splits.values()
     ):
         label_column(splits[names[1]], settings.label_column, ())
-    read = {name: _batches(table, settings, use) for name, table in splits.items()}
+    classes = ModelClasses(use.classes, _labels_in_all(splits.values(), settings, use))
+    read = {name: _batches(table, settings, use, classes) for name, table in splits.items()}
     train, test = _within_memory([read[name] for name in names], use)
     place = f"from {names[0]} and {names[1]}"
     if len(splits) == 1:
-        classes, seed = None if train.tagged else train.labels, settings.split_seed or 0
-        rows = split_rows(len(train.rows), classes, seed, splits[names[0]].where, use.unit)
+        labels, seed = None if train.tagged else train.labels, settings.split_seed or 0
+        rows = split_rows(len(train.rows), labels, seed, splits[names[0]].where, use.unit)
         train, test = (replace(train, rows=part) for part in rows)
         place = f"held out from {names[0]}"
     if not (table := splits[names[1]]).is_plain_text:
@@ -71,7 +72,7 @@ def open_texts(
     third = validation_split(tables, names)
 
     def open_third() -> TextBatches:
-        return _within_memory([_batches(tables[str(third)](), settings, use)], use)[0]
+        return _within_memory([_batches(tables[str(third)](), settings, use, classes)], use)[0]
 
     return train, test, place, open_third if third else None
 
@@ -89,12 +90,20 @@ def _label(table: Table, settings: Common, use: TextUse) -> str | None:
     return column if column and has_labels(table, column) else None
 
 
-def _batches(table: Table, settings: Common, use: TextUse) -> TextBatches:
+def _labels_in_all(tables: Iterable[Table], settings: Common, use: TextUse) -> frozenset[str]:
+    found: set[str] = set()
+    for table in tables:
+        if (column := _label(table, settings, use)) and not table.class_names.get(column):
+            found |= labels_of(table, column, tagged=isinstance(use.task, Tokens))
+    return frozenset(found - {""})
+
+
+def _batches(table: Table, settings: Common, use: TextUse, classes: ModelClasses) -> TextBatches:
     columns, tagged = _texts(table, settings), isinstance(use.task, Tokens)
     if isinstance(use.task, LanguageModel):
         sequences, labels = use.tokenizing.windows(running_text(table, columns), table.where), None
     else:
-        label, classes = _label(table, settings, use), ModelClasses(use.classes)
+        label = _label(table, settings, use)
         examples = read_examples(table, columns, label, classes, tagged=tagged)
         sequences, labels = use.tokenizing.texts(examples, table.where, tagged=tagged)
     return TextBatches(sequences, labels, torch.arange(len(sequences.lengths)), tagged)

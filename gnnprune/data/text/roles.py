@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 from gnnprune.settings.common import Common
 from gnnprune.settings.options import did_you_mean
@@ -10,6 +11,8 @@ from trainloop.errors import InputError
 
 _TRAIN, _TEST = {"train", "training"}, {"test", "testing"}
 _VALIDATION = {"validation", "valid", "val", "dev"}
+# It is the test split, unless there is one besides.
+_EVALUATION = {"eval", "evaluation"}
 
 
 def choose_splits(
@@ -31,7 +34,8 @@ def choose_splits(
 
     train = train or only(called(_TRAIN), "--train-split")
     if test is None:
-        tests, validations = called(_TEST), called(_VALIDATION)
+        tests = called(_TEST) or called(_EVALUATION)
+        validations = called(_VALIDATION) or [x for x in called(_EVALUATION) if x not in tests]
         # Benchmarks keep the labels of their test splits secret.
         secret = bool(tests) and not any(map(has_labels, tests))
         if secret and any(map(has_labels, validations)):
@@ -39,7 +43,9 @@ def choose_splits(
             warnings.warn(f"{tests[0]} has no labels, so {test} is tested on.", stacklevel=2)
         else:
             test = only(tests or validations, "--test-split")
-    train = train or only(called(_VALIDATION) or called(_TEST), "--train-split")
+    train = train or only(
+        called(_VALIDATION) or called(_EVALUATION) or called(_TEST), "--train-split"
+    )
     if lone := train or test or (min(names) if len(names) == 1 else None):
         return train or lone, test or lone
     raise InputError(
@@ -50,7 +56,15 @@ def choose_splits(
 
 def validation_split(names: Collection[str], taken: Collection[str]) -> str | None:
     """The first, if there are several."""
-    return min(_called(_VALIDATION, names, taken), default=None)
+    found = _called(_VALIDATION, names, taken) or _called(_EVALUATION, names, taken)
+    return min(found, default=None)
+
+
+def may_be_used(files: Collection[Path], given: Collection[str | None]) -> list[Path]:
+    """Of a folder's files, those that are a split by their names or by the `given` options."""
+    named = _called(_TRAIN | _TEST | _VALIDATION | _EVALUATION, [x.name for x in files], ())
+    stems = tuple(Path(name).stem for name in given if name)
+    return [x for x in files if x.name in named or x.name.startswith(stems)] or list(files)
 
 
 def _called(words: set[str], names: Collection[str], taken: Collection[str | None]) -> list[str]:

@@ -1,16 +1,17 @@
-"""From a `--data` value to tables of text by split. `datasets` reads them."""
+"""From a `--data` value to tables of text by split."""
 
 import re
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from gnnprune.data.libraries import reading_with
-from gnnprune.data.text.dialects import find_dialect
+from gnnprune.data.text.dialects import csv_columns
+from gnnprune.data.text.json_files import json_columns
 from gnnprune.settings.common import hub_id
 from trainloop.errors import InputError
 from trainloop.io.text import read_text
@@ -22,22 +23,27 @@ _SHARD = re.compile(r"-\d+-of-\d+.*")
 
 @dataclass(frozen=True)
 class Table:
-    """A `datasets.Dataset`, and what messages call it. Plain text has a row for each line."""
+    """Cells by column, and what messages call them. Plain text has a row for each line.
+    `class_names` are those that a data set stores for a column's numbers."""
 
-    rows: Any
+    columns: Mapping[str, Sequence[Any]]
     where: str
     is_plain_text: bool = False
+    class_names: Mapping[str, list[str] | None] = field(default_factory=dict)
 
-    def column(self, name: str) -> list[Any]:
-        return self.rows.select_columns([name])[:][name]
+    @classmethod
+    def of_dataset(cls, rows: Any, where: str) -> "Table":
+        """The columns of a `datasets.Dataset` are decoded only if they are asked for."""
+        features = {name: getattr(x, "feature", x) for name, x in rows.features.items()}
+        names = {name: getattr(x, "names", None) for name, x in features.items()}
+        plain = rows.with_format(None)
+        return cls({name: plain[name] for name in features}, where, class_names=names)
+
+    def column(self, name: str) -> Sequence[Any]:
+        return self.columns[name][:]
 
     def place(self, row: int) -> str:
         return f"{self.where}, {'line' if self.is_plain_text else 'row'} {row + 1}"
-
-    def class_names(self, column: str) -> list[str] | None:
-        """The names that the data set stores for the column's numbers, if any."""
-        feature = self.rows.features[column]
-        return getattr(getattr(feature, "feature", feature), "names", None)
 
 
 Tables = dict[str, Callable[[], Table]]
@@ -48,17 +54,13 @@ def find_tables(data: str) -> Tables:
     if (name := hub_id(data)) is not None:
         return _from_hub(name)
     path = Path(data)
-    if path.is_file() and path.suffix.lower() in TEXT_SUFFIXES:
-        files = [path]
-    elif (path / "dataset_dict.json").is_file():
+    if (path / "dataset_dict.json").is_file() or any(path.glob("data-*-of-*.arrow")):
         with reading_with("datasets", f"{path} cannot be read") as datasets:
-            return _by_split(datasets.load_from_disk(str(path)), data)
-    elif path.is_dir():
-        listed = (x for x in sorted(path.iterdir()) if x.is_file() and not x.name.startswith("."))
-        files = [file for file in listed if file.suffix.lower() in TEXT_SUFFIXES]
-    else:
-        files = []
-    if not files:
+            saved = datasets.load_from_disk(str(path))
+        if isinstance(saved, Mapping):
+            return _by_split(saved, data)
+        return {path.name: partial(Table.of_dataset, saved, data)}
+    if not (files := text_files(path)):
         raise InputError(
             f"The model reads text, and --data {data} gives none. Name a file "
             f"({', '.join(TEXT_SUFFIXES)}), a folder of them, or hf:DATASET."
@@ -69,6 +71,12 @@ def find_tables(data: str) -> Tables:
     return {name: cache(partial(_from_files, found)) for name, found in shards.items()}
 
 
+def text_files(path: Path) -> list[Path]:
+    """The file itself, or those in a folder."""
+    listed = [x for x in path.iterdir() if not x.name.startswith(".")] if path.is_dir() else [path]
+    return sorted(x for x in listed if x.is_file() and x.suffix.lower() in TEXT_SUFFIXES)
+
+
 def _from_hub(name: str) -> Tables:
     repository, _, subset = name.partition(":")
     failure = f"hf:{name} cannot be opened as a data set, hf:DATASET or hf:DATASET:SUBSET"
@@ -77,48 +85,31 @@ def _from_hub(name: str) -> Tables:
 
 
 def _by_split(splits: Any, where: str) -> Tables:
-    return {name: partial(Table, rows, f"{where}, {name}") for name, rows in splits.items()}
+    return {x: partial(Table.of_dataset, rows, f"{where}, {x}") for x, rows in splits.items()}
 
 
 def _from_files(shards: Sequence[Path]) -> Table:
-    first = shards[0]
+    """All in memory, so that no copy of the user's data can stay behind."""
+    first, suffix = shards[0], shards[0].suffix.lower()
     where = str(first) if len(shards) == 1 else f"{first} and its other shards"
-    # The library's cache would keep a copy of the user's data, for good.
-    with (
-        reading_with("datasets", f"{where} cannot be read") as datasets,
-        tempfile.TemporaryDirectory() as scratch,
-    ):
-        parts = [_read(datasets, x, Path(scratch, str(index))) for index, x in enumerate(shards)]
-        return Table(datasets.concatenate_datasets(parts), where, first.suffix.lower() == ".txt")
+    if suffix == ".parquet":
+        with reading_with("datasets", f"{where} cannot be read") as datasets:
+            parquet = import_module("pyarrow.parquet")
+            parts = [datasets.Dataset(parquet.ParquetFile(path).read()) for path in shards]
+            return Table.of_dataset(datasets.concatenate_datasets(parts), where)
+    columns = _read(first)
+    for path in shards[1:]:
+        if (more := _read(path)).keys() != columns.keys():
+            raise InputError(f"{path} has other columns than {first}.")
+        for name, cells in more.items():
+            columns[name] += cells
+    return Table(columns, where, suffix == ".txt")
 
 
-def _read(datasets: Any, path: Path, scratch: Path) -> Any:
-    """From a copy in UTF-8, whose name the library cannot take for a pattern."""
-    scratch.mkdir()
-    copy = scratch / f"copy{path.suffix.lower()}"
-    options = {"path_or_paths": str(copy), "cache_dir": str(scratch), "keep_in_memory": True}
-    if copy.suffix == ".parquet":
-        copy.write_bytes(path.read_bytes())
-        return datasets.Dataset.from_parquet(**options)
+def _read(path: Path) -> dict[str, list[Any]]:
     text = read_text(path, _LARGEST_BYTES)
     if not text.strip():
         raise InputError(f"{path} is empty.")
-    if copy.suffix not in (".csv", ".tsv"):
-        copy.write_text(text, encoding="utf-8")
-        read = datasets.Dataset.from_text if copy.suffix == ".txt" else datasets.Dataset.from_json
-        return read(**options)
-
-    dialect = find_dialect(text := text.lstrip("\n"), path)
-    if not text.partition("\n")[2].strip():
-        raise InputError(f"{path} has a header and no rows.")
-    copy.write_text(text, encoding="utf-8")
-    return datasets.Dataset.from_csv(
-        **options,
-        sep=dialect.delimiter,
-        quoting=dialect.quoting,
-        header=0,
-        names=list(dialect.columns),
-        # Every cell stays as it is written, or the texts "NA" and "007" would not.
-        features=datasets.Features(dict.fromkeys(dialect.columns, datasets.Value("string"))),
-        na_filter=False,
-    )
+    if path.suffix.lower() == ".txt":
+        return {"text": text.removesuffix("\n").split("\n")}
+    return (csv_columns if path.suffix.lower() in (".csv", ".tsv") else json_columns)(text, path)
