@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ Stopwatch = Callable[[], float]
 """Runs a network once, and returns the milliseconds per sample."""
 
 PROBES_FILE, ORIGINAL_FILE, SAMPLE_FILE = "probes.json", "original.onnx", "sample.npz"
+_TABLE_KEYS = {"format", "machine", "threads", "batch", "whole_ms", "layer_ms"}
 _ROUNDS = 15
 _ROUND_MS = 30.0
 _PROBE_MS = 6.0
@@ -181,6 +183,24 @@ def _difference(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + 1e-30))
 
 
+def _checksum(table: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(table).encode())
+
+
+def _may_replace(path: Path) -> bool:
+    """Only a table that nobody changed. This file runs alone, without gnnprune's own check."""
+    if path.is_symlink() or not path.is_file():
+        return not (path.is_symlink() or path.exists())
+    if not (content := path.read_bytes()):
+        return True
+    try:
+        table = dict(json.loads(content))
+    except (ValueError, TypeError):
+        return False
+    stated = table.pop("crc32", None)
+    return table.keys() == _TABLE_KEYS and stated in (None, _checksum(table))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -195,7 +215,10 @@ def main() -> int:
         parser.error(f"{PROBES_FILE} must lie beside this file: copy the whole kit")
     if given.action == "measure":
         out = given.out or folder / "table.json"
-        out.write_text(json.dumps(measure(folder, given.threads), indent=1))
+        if not _may_replace(out):
+            parser.error(f"{out} is not a table as this wrote it. Move it, or give another --out")
+        table = measure(folder, given.threads)
+        out.write_text(json.dumps({**table, "crc32": _checksum(table)}, indent=1))
         print(f"Wrote {out}. Give it to evaluate.py as --latency-table.")
         return 0
     if not (given.model and given.model.is_file()):

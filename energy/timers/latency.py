@@ -5,7 +5,9 @@ import hashlib
 import math
 import os
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +26,9 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
 from trainloop.batches import Batch
 from trainloop.errors import InputError
-from trainloop.io.files import atomic, read_json, reading, write_json, write_text
+from trainloop.io.files import read_json, reading, write_json
+from trainloop.io.ownership import check_writable
+from trainloop.io.writing import staged
 from trainloop.modules import working_copy
 from trainloop.progress import track
 
@@ -91,12 +95,11 @@ def measure_table(
     on_gpu = bench.device.type == "cuda"
     processor = torch.cuda.get_device_name(bench.device) if on_gpu else kit.describe_processor()
     machine = f"{processor}, {bench}, version {library.__version__}"
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    # Virtual machines hide the processor's model, but not its vector width.
-    identity = f"{machine} {torch.backends.cpu.get_cpu_capability()}".encode()
-    path = home / "gnnprune" / f"latency-{hashlib.sha256(identity).hexdigest()[:16]}.json"
-
-    known = read_json(path)["layer_ms"] if path.exists() else {}
+    known: dict[str, float] = {}
+    with _optional_cache():
+        if (path := _cache_file(machine)).exists():
+            with reading(path):
+                known = {name: float(ms) for name, ms in read_json(path)["layer_ms"].items()}
     missing = [
         p for name, p in probes_of(program, bench.batch, integer).items() if name not in known
     ]
@@ -107,9 +110,26 @@ def measure_table(
         else:
             known |= {probe.name: _time_in_torch(probe, bench.device) for probe in some}
     if missing:
-        write_json(path, {"machine": machine, "layer_ms": known})
+        with _optional_cache():
+            write_json(_cache_file(machine), {"machine": machine, "layer_ms": known})
     [timing] = kit.time_interleaved([whole])
     return LatencyTable(machine, bench.batch, timing.median * bench.batch, known, integer)
+
+
+def _cache_file(machine: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    # Virtual machines hide the processor's model, but not its vector width.
+    identity = f"{machine} {torch.backends.cpu.get_cpu_capability()}".encode()
+    return home / "gnnprune" / f"latency-{hashlib.sha256(identity).hexdigest()[:16]}.json"
+
+
+@contextmanager
+def _optional_cache() -> Iterator[None]:
+    """The cache only saves time. A user with no home folder gets a RuntimeError from pathlib."""
+    try:
+        yield
+    except (OSError, InputError, RuntimeError) as error:
+        warnings.warn(f"Layer times are measured afresh, with no cache: {error}", stacklevel=1)
 
 
 def _time_in_torch(probe: Probe, device: torch.device) -> float:
@@ -119,12 +139,11 @@ def _time_in_torch(probe: Probe, device: torch.device) -> float:
 
 def write_kit(folder: Path, model: nn.Module, sample: Sequence[Batch], batch: int) -> None:
     """A folder in which `kit.py` runs. It holds a few of the sample's inputs."""
+    check_writable(folder, KIT_FILES)
     program = capture(working_copy(model), Signature.of(sample))
-    export_onnx(model, program.signature, folder / kit.ORIGINAL_FILE)
     probes = {
         n: base64.b64encode(p.to_onnx()).decode() for n, p in probes_of(program, batch).items()
     }
-    write_json(folder / kit.PROBES_FILE, {"batch": batch, "probes": probes})
     batches = {
         "timed": program.signature.example.resized(batch),
         "compared": metering_batch(sample),
@@ -134,6 +153,8 @@ def write_kit(folder: Path, model: nn.Module, sample: Sequence[Batch], batch: in
         for use, inputs in batches.items()
         for index, tensor in enumerate(inputs.inputs)
     }
-    with atomic(folder / kit.SAMPLE_FILE) as temporary, temporary.open("wb") as file:
-        np.savez_compressed(file, allow_pickle=False, **arrays)
-    write_text(folder / KIT_FILES[0], Path(kit.__file__).read_text())
+    with staged(folder, KIT_FILES[0]) as scratch:
+        export_onnx(model, program.signature, scratch / kit.ORIGINAL_FILE)
+        write_json(scratch / kit.PROBES_FILE, {"batch": batch, "probes": probes})
+        np.savez_compressed(scratch / kit.SAMPLE_FILE, allow_pickle=False, **arrays)
+        (scratch / KIT_FILES[0]).write_bytes(Path(kit.__file__).read_bytes())

@@ -1,5 +1,7 @@
 """Each operator's time in PyTorch, from `torch.profiler`."""
 
+import gzip
+import json
 import os
 import statistics
 from collections import defaultdict
@@ -13,10 +15,12 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import Execution, run
 from trainloop.batches import Batch
-from trainloop.io.files import atomic
+from trainloop.io import stamps
+from trainloop.io.writing import atomic
 
 _WARM_UP = 2
 _RUNS = 5
+_ABOUT_THE_MACHINE = ("host_name", "traceName")
 
 
 @torch.no_grad()
@@ -44,8 +48,7 @@ def time_operators(program: Program, batch: Batch, trace: Path | None = None) ->
         if on_gpu:
             torch.cuda.synchronize()
     if trace:
-        with atomic(trace) as temporary:
-            profiler.export_chrome_trace(str(temporary))
+        _write_trace(profiler, trace)
 
     events = defaultdict(list)
     for event in profiler.events():
@@ -53,3 +56,14 @@ def time_operators(program: Program, batch: Batch, trace: Path | None = None) ->
         if event.name in program.position and event.device_type == DeviceType.CPU:
             events[event.name].append(event.device_time_total if on_gpu else event.cpu_time_total)
     return {name: statistics.median(us) / 1000 / len(batch) for name, us in events.items()}
+
+
+def _write_trace(profiler: profile, path: Path) -> None:
+    """Without the names of this machine and its folders. A `.gz` file is compressed."""
+    is_packed = path.suffix == ".gz"
+    with atomic(path, None if is_packed else stamps.JSON) as temporary:
+        profiler.export_chrome_trace(str(temporary))
+        unpack, pack = (gzip.decompress, gzip.compress) if is_packed else (bytes, bytes)
+        trace = json.loads(unpack(temporary.read_bytes()))
+        shared = {key: value for key, value in trace.items() if key not in _ABOUT_THE_MACHINE}
+        temporary.write_bytes(pack(json.dumps(shared, indent=0).encode()))

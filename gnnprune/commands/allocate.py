@@ -8,16 +8,19 @@ from gnnprune.commands.policies import feasible_targets, sweep_policies
 from gnnprune.commands.terminal import say
 from gnnprune.pipeline.quantize_stage import objective_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
-from gnnprune.runs.folders import check_unused, new_folder
+from gnnprune.runs.folders import check_out, new_folder
 from gnnprune.settings.quantization import AllocateSettings
 from quant.bits.objective import expected_outcome
 from quant.bits.sensitivity_files import read_sensitivities
 from trainloop.errors import InputError
+from trainloop.io.unstamped import RUN_FILE
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     settings = AllocateSettings(**given)
-    check_unused(out)
+    if out and (Path(out) / RUN_FILE).exists():
+        raise InputError(f"{out} already holds a run. Choose another --out.")
+    check_out(out, [POLICIES_FILE])
     paths = [path for name in settings.files for path in _csv_files(Path(name))]
     found = read_sensitivities(paths, settings.precisions)
     problem = objective_of(settings).problem(found)

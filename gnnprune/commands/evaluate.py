@@ -22,17 +22,21 @@ from gnnprune.pipeline.search.job import CutRules, SearchJob
 from gnnprune.pipeline.search.outcome import with_outcome
 from gnnprune.pipeline.sweep import Sweep
 from gnnprune.portable.planner import check_portable
-from gnnprune.reports.curves import write_sweep
+from gnnprune.portable.stock import PRETRAINED_FILES
+from gnnprune.reports.breakdown import BREAKDOWN_FILE
+from gnnprune.reports.curves import CURVES_FILE, write_sweep
 from gnnprune.reports.page import REPORT_FILE, write_report
-from gnnprune.reports.record import Record
+from gnnprune.reports.record import RESULTS_FILE, Record, folder_name
 from gnnprune.reports.search import Search
 from gnnprune.reports.table import closing_table
-from gnnprune.runs.config import command_line
+from gnnprune.results.networks import RESULT_FILES
+from gnnprune.runs.config import command_line, local_paths
 from gnnprune.runs.folders import SCORER_FILE, Run, canonical, find_earlier, hold_run
 from gnnprune.runs.inheritance import with_training_run
 from gnnprune.settings.evaluation import SGD_SETTINGS, EvaluateSettings
 from pruning.search.budget import Budget, UnreachableBudget
 from pruning.search.planning import WidthRules
+from quant.bits.sensitivity_files import sensitivity_file
 from trainloop.errors import InputError
 from trainloop.ranks import agreed, alone, is_leader, led
 
@@ -92,7 +96,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     measuring = MeasureStage(analysis, inputs.test, hardware, settings.latency_batch)
     train = inputs.train.for_training(settings.batch_size)
 
-    with hold_run("evaluate", settings, out, earlier) as this:
+    with hold_run("evaluate", settings, out, earlier, _outputs(settings, budgets)) as this:
         say(f"{settings.net} on {inputs.describe_data()}")
         if settings.run:
             say(f"Using the training run {settings.run}")
@@ -124,6 +128,17 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     say(f"\n{closing_table(record)}\nReport:  {this.folder / REPORT_FILE}")
     if settings.data == "demo":
         say(_DEMO_NOTE)
+
+
+def _outputs(settings: EvaluateSettings, budgets: list[Budget]) -> list[str]:
+    kinds = ["pruned", *["quantized"] * bool(settings.precisions or settings.max_drop)]
+    files = [f"{kind}/{file}" for kind in kinds for file in RESULT_FILES]
+    if not settings.max_drop:
+        files += [BREAKDOWN_FILE, *map(sensitivity_file, settings.precisions[1:])]
+        files += [CURVES_FILE] * bool(settings.training_epochs)
+        files += [f"pretrained/{file}" for file in PRETRAINED_FILES if settings.portable]
+    inner = (f"{folder_name(budget)}/{file}" for budget in budgets for file in files)
+    return [RESULTS_FILE, REPORT_FILE, CURVES_FILE, *inner]
 
 
 def _search(
@@ -161,7 +176,7 @@ def _report(folder: Path, record: Record, settings: EvaluateSettings) -> None:
         write_sweep(folder, record)
         # Without a run of its own, a repeat must not take up the scorer of a newer one.
         repeated = settings if settings.run else replace(settings, scorer=record.scorer)
-        write_report(folder, record, command_line("evaluate", repeated))
+        write_report(folder, record, command_line("evaluate", repeated), local_paths(repeated))
 
 
 def _scorer_name(settings: EvaluateSettings) -> str:

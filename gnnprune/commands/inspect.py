@@ -10,7 +10,7 @@ from gnnprune.commands.terminal import say
 from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
 from gnnprune.pipeline.prune_stage import analyse_model
 from gnnprune.results.inspection import Inspection
-from gnnprune.runs.folders import canonical, check_absent, new_folder
+from gnnprune.runs.folders import canonical, check_out, new_folder
 from gnnprune.settings.common import DEFAULT_SOURCE, InspectSettings
 
 _FILES = ("graph.png", "graph.graphml")
@@ -19,7 +19,7 @@ _FILES = ("graph.png", "graph.graphml")
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     settings = InspectSettings(**{**DEFAULT_SOURCE, **canonical(given)})
     check_one_input(given)
-    check_absent(out, _FILES)
+    check_out(out, _FILES)
     if settings.input_shape:
         model, sample = open_without_data(settings, 2)
         calibration = Calibration.draw(model, sample, 2, task=settings.task)

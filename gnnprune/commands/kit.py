@@ -7,19 +7,20 @@ from typing import Any
 from energy.timers.latency import KIT_FILES, write_kit
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.terminal import say
-from gnnprune.runs.folders import canonical, check_absent, new_folder
+from gnnprune.runs.folders import canonical, check_out, new_folder
 from gnnprune.settings.common import DEFAULT_SOURCE
 from gnnprune.settings.costs import KitSettings
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     settings = KitSettings(**{**DEFAULT_SOURCE, **canonical(given)})
-    check_absent(out, KIT_FILES)
+    check_out(out, KIT_FILES)
     inputs = open_inputs(settings).check_trained()
     folder = Path(out) if out else new_folder("kit", str(settings.net))
     write_kit(folder, inputs.model, inputs.sample(), settings.latency_batch)
     say(
-        f"Copy {folder} to the target machine, which needs NumPy and ONNX Runtime. There:\n"
+        f"{folder} holds the original, and a few training inputs to compare its outputs on.\n"
+        "Copy it to the target machine, which needs NumPy and ONNX Runtime. There:\n"
         "  python kit.py measure            writes table.json, for evaluate.py --latency-table\n"
         "  python kit.py check model.onnx   checks a result's speed and outputs"
     )

@@ -25,7 +25,7 @@ from gnnprune.reports.text import describe_sizes_timed
 from gnnprune.results.profile_files import PROFILE_FILES, write_profile
 from gnnprune.results.profiling import count_costs, with_times
 from gnnprune.results.saved import RECIPE_FILE, load
-from gnnprune.runs.folders import canonical, check_absent, new_folder
+from gnnprune.runs.folders import canonical, check_out, new_folder
 from gnnprune.settings.common import DEFAULT_SOURCE
 from gnnprune.settings.costs import ProfileSettings
 from graphs.ir.signature import Signature
@@ -39,7 +39,7 @@ _NOISE = "The inputs are noise, so the counts of zeros mean little. --data gives
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     given = canonical(given)
     check_one_input(given)
-    check_absent(out, (*PROFILE_FILES, _TRACE_FILE))
+    check_out(out, (*PROFILE_FILES, _TRACE_FILE))
     only_saved = "model" in given and not given.keys() & {"data", "input_shape"}
     # A stock model's folder holds its config, so then nothing is asked of `--net`.
     stock = only_saved and bool(read_json(Path(given["model"]) / RECIPE_FILE).get("transformers"))

@@ -15,8 +15,10 @@ from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
 from gnnprune.pipeline.quality import with_quality, yardstick_for
 from gnnprune.pipeline.quantize_stage import QuantizeStage, quantizer_of
+from gnnprune.reports.curves import CURVES_FILE
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
 from gnnprune.reports.text import describe_quality
+from gnnprune.results.networks import RESULT_FILES
 from gnnprune.results.saved import ONNX_FILE
 from gnnprune.runs.folders import Run, canonical, find_earlier, hold_run
 from gnnprune.settings.common import DEFAULT_SOURCE
@@ -62,11 +64,21 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     )
     targets = feasible_targets(settings, stage.quantizing.sizes.room)
 
-    with hold_run("quantize", settings, out, earlier) as this:
+    with hold_run("quantize", settings, out, earlier, _outputs(settings, targets)) as this:
         say(f"{settings.net} on {inputs.describe_data()}\nWriting to {this.folder}")
         rows = _sweep(stage, inputs, settings, targets, this)
         this.finish()
     say(f"\n{policies_table(rows)}\nEach layer's bits: {this.folder / POLICIES_FILE}")
+
+
+def _name(target: float | None, number: int) -> str:
+    return f"compression-{target}-{number}" if target else "quantized"
+
+
+def _outputs(settings: QuantizeSettings, targets: list[float | None]) -> list[str]:
+    files = [*RESULT_FILES, *[CURVES_FILE] * bool(settings.training_epochs)]
+    names = (_name(target, number) for target in targets for number in range(settings.num_exp))
+    return [POLICIES_FILE, *(f"{name}/{file}" for name in names for file in files)]
 
 
 def _sweep(
@@ -80,8 +92,9 @@ def _sweep(
     files = [this.folder / sensitivity_file(bits) for bits in settings.precisions[1:]]
     if files and all(file.exists() for file in files):
         stage.quantizing.sensitivities = read_sensitivities(files)
+    else:
+        write_sensitivities(this.folder, stage.quantizing.sensitivities)
     found = stage.quantizing.sensitivities
-    write_sensitivities(this.folder, found)
     rows, tested = [], Validation(inputs.test, "test")
     example, task = stage.quantizing.program.signature.example, stage.quantizing.task
     yardstick = yardstick_for(stage.quantizing.model, example, task, tested)
@@ -89,7 +102,7 @@ def _sweep(
     for target, number, policy in sweep_policies(
         stage.quantizing.problem, targets, settings, settings.seed
     ):
-        name = f"compression-{target}-{number}" if target else "quantized"
+        name = _name(target, number)
         folder, figures = this.folder / name, this.checkpoint(name).with_suffix(".json")
         if not figures.exists():
             result = replace(

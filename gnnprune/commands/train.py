@@ -10,7 +10,7 @@ from gnnprune.commands.terminal import say
 from gnnprune.data.images import ImageBatches
 from gnnprune.pipeline.original import train_original
 from gnnprune.pipeline.scoring import fit_scorer, forecast_of, starting_scorer
-from gnnprune.reports.curves import Curves
+from gnnprune.reports.curves import CURVES_FILE, Curves
 from gnnprune.runs.folders import (
     ORIGINAL_FILE,
     SCORER_FILE,
@@ -51,7 +51,8 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     analysis = inputs.analyse()
     others = [_analyse_other(settings, other) for other in settings.others]
 
-    with hold_run("train", settings, out, earlier) as this:
+    outputs = [SCORER_FILE, CURVES_FILE, *[ORIGINAL_FILE] * (inputs.weights is None)]
+    with hold_run("train", settings, out, earlier, outputs) as this:
         say(f"{settings.net} on {inputs.describe_data()}\nWriting to {this.folder}")
         curves = Curves(this.folder)
         if inputs.weights is None:

@@ -17,7 +17,7 @@ from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.quality import Measured
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
-from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record
+from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record, folder_name
 from gnnprune.reports.text import describe_quality
 from gnnprune.results.networks import Pruned, Quantized, Result
 from gnnprune.results.profiling import Profile
@@ -81,7 +81,7 @@ class Sweep:
         return record
 
     def _run_budget(self, budget: Budget) -> BudgetRun:
-        settings, name = self.settings, f"{budget.kind}-{budget.value}"
+        settings, name = self.settings, folder_name(budget)
         folder, stages, costs = self.workspace.folder / name, {}, list[Profile]()
         try:
             pruned = self.pruning.run(budget, self.workspace.checkpoint(f"{name}-choice"))

@@ -1,7 +1,5 @@
 """A cut as a stock model, whose config states its sizes, and the folder that holds one."""
 
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +9,16 @@ from torch import Tensor, nn
 from gnnprune.portable.blueprint import Blueprint, RejectedConfig, shapes_of
 from pruning.stubs import stubs_in
 from trainloop.errors import InputError
-from trainloop.io.files import TEMPORARY_PREFIX, atomic
+from trainloop.io.ownership import check_writable
+from trainloop.io.writing import staged
 from trainloop.modules import clone
+
+PRETRAINED_FILES = ("config.json", "model.safetensors")
+_OTHER_WEIGHTS = (
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "model.safetensors.index.json",
+)
 
 
 def renamed(name: str, renames: Mapping[str, str]) -> str:
@@ -45,6 +51,15 @@ def states_sizes(blueprint: Blueprint, model: nn.Module) -> bool:
     return not stubs_in(model) and shapes_of(blueprint.skeleton()) == shapes_of(model)
 
 
+def check_hides_nothing(folder: Path) -> None:
+    """`from_pretrained` takes `model.safetensors` before a model's weights in any other form."""
+    if hidden := [folder / name for name in _OTHER_WEIGHTS if (folder / name).exists()]:
+        raise InputError(
+            f"{hidden[0]} would no longer open with from_pretrained, beside a model.safetensors. "
+            "Write to another folder."
+        )
+
+
 def save_pretrained(model: nn.Module, folder: Path) -> None:
     if (blueprint := Blueprint.of(model)) is None:
         raise InputError(
@@ -56,11 +71,9 @@ def save_pretrained(model: nn.Module, folder: Path) -> None:
             "The config cannot state this cut, so from_pretrained could not open it. Prune with "
             "portable=True, or use save(folder) and gnnprune.load(folder)."
         )
-    # The library writes to the config as it saves, and leaves half a file if it is stopped.
+    check_writable(folder, PRETRAINED_FILES)
+    check_hides_nothing(folder)
+    # The library writes to the config as it saves.
     stand_in: Any = clone(model, share_tensors=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=folder) as scratch:
+    with staged(folder, PRETRAINED_FILES[0]) as scratch:
         stand_in.save_pretrained(scratch)
-        for file in sorted(Path(scratch).iterdir()):
-            with atomic(folder / file.name) as temporary:
-                shutil.move(file, temporary)

@@ -1,6 +1,6 @@
 """Curves, written to TensorBoard and to a CSV alike."""
 
-import shutil
+import io
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +11,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from gnnprune.reports.record import Record
 from trainloop.io.tables import write_table
+from trainloop.io.unstamped import EVENTS_FILE
+from trainloop.io.writing import append_bytes, remove_files
 from trainloop.ranks import is_leader
 
+CURVES_FILE = "curves.csv"
 _CHARTS = {
     "Network number of parameters": "params",
     "Network CPU time": "cpu_ms",
@@ -28,11 +31,12 @@ class Curves:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._events, self._csv_path = folder / "tensorboard", folder / "curves.csv"
-        self._file_name = f"events.out.tfevents.{time.time():.0f}.gnnprune"
+        self._events, self._csv_path = folder / "tensorboard", folder / CURVES_FILE
+        self._file_name = EVENTS_FILE.format(round(time.time()))
         self._rows: list[tuple[object, ...]] = [("chart", "line", "step", "value")]
-        if is_leader() and self._events.exists():
-            shutil.rmtree(self._events)
+        if is_leader():
+            for earlier in sorted(self._events.glob(f"*/{EVENTS_FILE.format('*')}")):
+                remove_files(earlier.parent, [earlier.name])
 
     def add(self, chart: str, step: float, lines: Mapping[str, float]) -> None:
         """TensorBoard's steps are integers, so only the CSV keeps a step's fraction."""
@@ -44,10 +48,10 @@ class Curves:
             events = [] if path.exists() else [Event(file_version="brain.Event:2")]
             point = Summary(value=[Summary.Value(tag=chart, simple_value=value)])
             events.append(Event(wall_time=time.time(), step=round(step), summary=point))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                for event in events:
-                    RecordWriter(file).write(event.SerializeToString())
+            records = io.BytesIO()
+            for event in events:
+                RecordWriter(records).write(event.SerializeToString())
+            append_bytes(path, records.getvalue())
             self._rows.append((chart, line, f"{step:g}", value))
         write_table(self._csv_path, self._rows)
 

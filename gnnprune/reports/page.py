@@ -1,6 +1,10 @@
 """`report.html`: one file, with no script and nothing to fetch. Its templates escape all text."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
@@ -14,17 +18,22 @@ from gnnprune.reports.charts import (
 from gnnprune.reports.record import Record
 from gnnprune.reports.search import Search
 from gnnprune.reports.table import remarks, sources
-from trainloop.io.files import write_text
+from trainloop.io import stamps
+from trainloop.io.writing import write_text
 from trainloop.tasks.comparison import Comparison
 
 REPORT_FILE = "report.html"
 
 
-def write_report(folder: Path, record: Record, command: str) -> None:
+def write_report(folder: Path, record: Record, command: str, paths: Sequence[str] = ()) -> None:
+    """People pass the page on, so it does not say where on this machine the `paths` lie."""
     folders = [str(run.folder) for run in record.runs if run.folder]
     breakdowns = {
         n: Breakdown.read(folder / n) for n in folders if (folder / n / BREAKDOWN_FILE).exists()
     }
+    named = ("network", "weights", "data", "scorer")
+    shown: dict[str, Any] = {x: _without_folders(getattr(record, x), paths) for x in named}
+    record = replace(record, **shown)
     page = _template("report.html").render(
         record=record,
         remarks=remarks(record),
@@ -32,10 +41,10 @@ def write_report(folder: Path, record: Record, command: str) -> None:
         breakdowns=breakdowns,
         pins=dict.fromkeys(pin for breakdown in breakdowns.values() for pin in breakdown.pins),
         searches=[run.search for run in record.runs if run.search],
-        command=command,
+        command=_without_folders(command, paths),
         sources=sources(record),
     )
-    write_text(folder / REPORT_FILE, page)
+    write_text(folder / REPORT_FILE, page, stamps.MARKUP)
 
 
 def describe_result(
@@ -45,6 +54,17 @@ def describe_result(
     return _template("result.html").render(
         quality=quality, details=details, search=search, whole_page=whole_page
     )
+
+
+def _without_folders(text: str, paths: Sequence[str]) -> str:
+    """Each path from the working directory, or if it lies elsewhere by its name alone."""
+
+    def short(found: re.Match[str]) -> str:
+        path, here = Path(found[0]), Path.cwd()
+        return f"./{path.relative_to(here) if path.is_relative_to(here) else path.name}"
+
+    longest_first = sorted(paths, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), short, text) if paths else text
 
 
 def _template(name: str) -> Template:

@@ -20,6 +20,10 @@ COSTS = {
 """By title, a field of `Stage` and the unit that it is shown in."""
 
 
+def folder_name(budget: Budget) -> str:
+    return f"{budget.kind}-{budget.value}"
+
+
 @dataclass(frozen=True)
 class Stage:
     """`accuracy` holds the record's `measure`, in its `unit`, and `others` any further ones. Costs

@@ -80,8 +80,10 @@ class Search:
     @property
     def headline(self) -> str:
         best, (unit, size) = self.best, COST_UNITS[self.minimize]
-        share = (best.cost or 0) / (self.tried[0].cost or 1)
-        return f"{best.name}: {(best.cost or 0) / size:.3g} {unit}, {share:.1%} of the original's"
+        if best.cost is None:
+            return best.name
+        share = best.cost / (self.tried[0].cost or 1)
+        return f"{best.name}: {best.cost / size:.3g} {unit}, {share:.1%} of the original's"
 
     def verdict(self, place: int) -> str:
         candidate = self.tried[place]

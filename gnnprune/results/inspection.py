@@ -12,9 +12,15 @@ from graphs.pyg.graph import build_graph
 from graphs.pyg.view import networkx_view
 from pruning.search.analysis import Analysis
 from pruning.search.choice import cut_to_limit
-from trainloop.io.files import atomic
+from trainloop.io import stamps
+from trainloop.io.writing import atomic
 
 _NAMED_LAYERS = 3
+_STAMPS = {
+    **dict.fromkeys((".svg", ".graphml", ".xml"), stamps.MARKUP),
+    **dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".webp"), stamps.TRAILER),
+    **dict.fromkeys((".gif", ".pdf", ".eps", ".ps", ".pgf"), stamps.TRAILER),
+}
 
 
 @dataclass(frozen=True)
@@ -50,14 +56,14 @@ class Inspection:
         return cls(name, tuple(groups), coupling.pins, least, notes, view)
 
     def write_graphml(self, path: str | Path) -> None:
-        with atomic(Path(path)) as temporary:
+        with atomic(Path(path), _STAMPS.get(Path(path).suffix.lower())) as temporary:
             nx.write_graphml(self.graph, temporary)
 
     def draw(self, path: str | Path) -> None:
         """A picture of the layers and their groups, in the format that the suffix names."""
         from gnnprune.reports.picture import draw_graph
 
-        with atomic(Path(path)) as temporary:
+        with atomic(Path(path), _STAMPS.get(Path(path).suffix.lower())) as temporary:
             draw_graph(self.graph, self.name, temporary)
 
     def __repr__(self) -> str:

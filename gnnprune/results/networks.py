@@ -7,11 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from gnnprune.portable.stock import save_pretrained
+from gnnprune.portable.stock import check_hides_nothing, save_pretrained
 from gnnprune.reports.page import describe_result
 from gnnprune.reports.search import Candidate, Search
 from gnnprune.reports.text import align, describe_parts
-from gnnprune.results.saved import RECIPE_FILE, Origin, describe_sizes, load, save_model
+from gnnprune.results.saved import (
+    ONNX_FILE,
+    RECIPE_FILE,
+    WEIGHTS_FILE,
+    Origin,
+    describe_sizes,
+    load,
+    save_model,
+)
 from graphs.export.onnx_files import export_onnx
 from graphs.ir.program import Part
 from graphs.ir.signature import Signature
@@ -24,7 +32,10 @@ from quant.network.parts import quantized_parts
 from quant.planning import BitReport
 from trainloop.devices import plain_torch
 from trainloop.errors import InputError
-from trainloop.io.files import read_json, reading, write_text
+from trainloop.io import stamps
+from trainloop.io.files import read_json, reading
+from trainloop.io.ownership import check_writable
+from trainloop.io.writing import staged, write_text
 from trainloop.modules import count_parameters
 from trainloop.tasks.comparison import Comparison
 from trainloop.tasks.kinds import TASKS
@@ -32,6 +43,8 @@ from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
 from trainloop.tasks.yardstick import Validation
 
+RESULT_FILES = (WEIGHTS_FILE, RECIPE_FILE, ONNX_FILE, f"{ONNX_FILE}.data")
+"""What a folder may hold once a result is saved and exported there."""
 _STEPS = {"pruning": "pruned", "quantization": "quantized", "parts": "quantized in parts"}
 
 
@@ -47,9 +60,12 @@ class Result:
 
     def save(self, folder: str | Path) -> None:
         """Write `model.safetensors` and `recipe.json`, which `gnnprune.load` reads."""
+        check_writable(Path(folder), [WEIGHTS_FILE, RECIPE_FILE])
+        check_hides_nothing(Path(folder))
         recipe = {**asdict(self.origin), "inputs": self.signature.to_json(), **self._details()}
         recipe["quality"] = self.quality and self.quality.to_json()
-        save_model(Path(folder), self.model, recipe)
+        with staged(Path(folder), RECIPE_FILE) as scratch:
+            save_model(scratch, self.model, recipe)
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a folder that `from_pretrained` opens, for a cut that was made `portable`."""
@@ -68,7 +84,7 @@ class Result:
 
     def write_report(self, path: str | Path) -> None:
         """Write one HTML page, with no script and nothing to fetch."""
-        write_text(Path(path), self._html(whole_page=True))
+        write_text(Path(path), self._html(whole_page=True), stamps.MARKUP)
 
     def _repr_html_(self) -> str:
         return self._html(whole_page=False)

@@ -22,6 +22,7 @@ from quant.network.module import QuantizedNetwork
 from quant.network.parts import quantized_parts
 from trainloop.batches import Batch
 from trainloop.errors import InputError
+from trainloop.io.ownership import check_writable
 from trainloop.modules import count_parameters, device_of, working_copy
 
 
@@ -134,6 +135,8 @@ def with_times(
     trace: Path | None = None,
 ) -> Profile:
     """`bench` is for the CPU. A model on a GPU is timed there too, at the same batch."""
+    if trace:
+        check_writable(trace.parent, [trace.name])
     [cpu] = time_interleaved([bench.stopwatch(model, signature)])
     gpu_ms = gpu_time(model, signature, bench.batch)
     return replace(

@@ -15,7 +15,8 @@ from gnnprune.settings.evaluation import SGD_SETTINGS
 from gnnprune.settings.options import flag
 from gnnprune.settings.training import PER_NETWORK
 from trainloop.errors import InputError
-from trainloop.io.files import FORMAT, check_format, write_text
+from trainloop.io.files import FORMAT, check_format
+from trainloop.io.writing import write_text
 from trainloop.io.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
 
 CONFIG_FILE = "settings.yaml"
@@ -54,6 +55,13 @@ def command_line(command: str, settings: Common) -> str:
             parts = value if isinstance(value, tuple) else () if value is True else (value,)
             words += [flag(item.name), *map(str, parts)]
     return shlex.join(words)
+
+
+def local_paths(settings: Common) -> list[str]:
+    """The options' absolute paths."""
+    values = (*vars(settings).values(), *settings.classes)
+    texts = (hub_id(value) or value for value in values if isinstance(value, str))
+    return [text for text in texts if Path(text).is_absolute()]
 
 
 def _version(library: str) -> str:

@@ -3,11 +3,11 @@
 import itertools
 import json
 import re
-import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,22 @@ from filelock import FileLock, Timeout
 
 from gnnprune.data.sources import canonical_name
 from gnnprune.runs.config import CONFIG_FILE, write_config
+from gnnprune.runs.input_files import INPUTS_FILE, check_inputs
 from gnnprune.settings.common import Common, names_code
 from gnnprune.settings.options import flag
 from gnnprune.zoo.catalog import canonical_network
 from trainloop.errors import InputError
-from trainloop.io.files import TEMPORARY_PREFIX, read_json, reading, write_json
+from trainloop.io.files import read_json, reading, write_json
+from trainloop.io.ownership import check_writable
+from trainloop.io.unstamped import RUN_FILE
+from trainloop.io.writing import remove_leftovers
 from trainloop.ranks import agreed
 
 RUNS = Path("runs")
-# Other programs write to ./runs too, so the name is one that they will not use.
-RUN_FILE = "gnnprune-run.json"
 SCORER_FILE = "scorer.safetensors"
 ORIGINAL_FILE = "original.safetensors"
 _LOCK_FILE = ".lock"
+# A run takes these up as its own when it finds them, so a new one must find none.
 _OWN_ENTRIES = (
     RUN_FILE,
     CONFIG_FILE,
@@ -38,6 +41,8 @@ _OWN_ENTRIES = (
     "report.html",
     "tensorboard",
     "checkpoints",
+    "sensitivity-*bit.csv",
+    INPUTS_FILE,
 )
 
 
@@ -103,15 +108,22 @@ def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def check_absent(out: str | None, names: Iterable[str], advice: str = "Choose") -> None:
-    if out and Path(out).is_file():
+def check_out(out: str | None, names: Sequence[str]) -> None:
+    """For a command that keeps no run. It may write again over its own files."""
+    if out:
+        check_writable(Path(out), names)
+
+
+def _check_unused(out: str | None) -> None:
+    if not out:
+        return
+    if (folder := Path(out)).is_file():
         raise InputError(f"--out {out} is a file, and must be a folder.")
-    if taken := [name for name in names if out and (Path(out) / name).exists()]:
+    # In any letter case, which some disks ignore.
+    held = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    if taken := [x for name in _OWN_ENTRIES for x in held if fnmatch(x.lower(), name)]:
+        advice = "Add --resume, or choose" if RUN_FILE in taken else "Choose"
         raise InputError(f"{out} already holds {taken[0]}. {advice} another --out.")
-
-
-def check_unused(out: str | None) -> None:
-    check_absent(out, _OWN_ENTRIES, "Add --resume, or choose")
 
 
 def find_earlier(
@@ -124,41 +136,45 @@ def find_earlier(
         never_started = out is not None and given and not (Path(out) / RUN_FILE).exists()
         if resume and not never_started:
             return _run_to_resume(command, given, out)
-        check_unused(out)
+        _check_unused(out)
         return None
 
     return agreed(find)
 
 
 @contextmanager
-def hold_run(command: str, settings: Common, out: str | None, earlier: Run | None) -> Iterator[Run]:
-    """The earlier run, or a new one. No other process can take its folder until the block ends."""
+def hold_run(
+    command: str, settings: Common, out: str | None, earlier: Run | None, outputs: Sequence[str]
+) -> Iterator[Run]:
+    """The earlier run, or a new one. No other process can take its folder until the block ends.
+
+    `outputs` are the files that it will write there, so that a user's own is found before the work.
+    """
     with ExitStack() as stack:
 
         def claim() -> Run:
             folder = (
                 earlier.folder if earlier else Path(out or new_folder(command, str(settings.net)))
             )
+            check_writable(folder, [_LOCK_FILE, RUN_FILE, *outputs])
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 stack.enter_context(FileLock(folder / _LOCK_FILE, timeout=0))
             except Timeout:
                 raise InputError(f"{folder} is in use by a run that is still going.") from None
-            if earlier:
-                for leftover in list(folder.rglob(f"{TEMPORARY_PREFIX}*")):
-                    if leftover.is_dir():
-                        shutil.rmtree(leftover)
-                    else:
-                        leftover.unlink(missing_ok=True)
-                return earlier
-            check_unused(str(folder))
-            run = Run(folder, command, asdict(settings), time.time())
-            run.write()
-            return run
+            if not earlier:
+                _check_unused(str(folder))
+                (run := Run(folder, command, asdict(settings), time.time())).write()
+            check_inputs(folder, asdict(settings))
+            written = {folder, *((folder / name).parent for name in outputs)}
+            for inner in (*written, *folder.glob("checkpoints/**/")):
+                remove_leftovers(inner)
+            # People edit this file, and the run never reads it.
+            if not (folder / CONFIG_FILE).exists():
+                write_config(folder, command, asdict(settings))
+            return earlier or run
 
-        this = agreed(claim)
-        write_config(this.folder, command, asdict(settings))
-        yield this
+        yield agreed(claim)
 
 
 def new_folder(command: str, net: str) -> Path:

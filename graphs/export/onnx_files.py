@@ -18,7 +18,9 @@ from graphs.ir.tracing.agreement import lifelike
 from graphs.ir.tracing.free_axes import widen
 from trainloop.devices import plain_torch
 from trainloop.errors import InputError
-from trainloop.io.files import atomic
+from trainloop.io import stamps
+from trainloop.io.ownership import check_writable
+from trainloop.io.writing import atomic
 from trainloop.modules import moved, working_copy
 
 
@@ -36,6 +38,7 @@ def export_onnx(
 
     Without `check`, the file is not run, so only the signature's own axes are known to be free.
     """
+    check_writable(path.parent, [path.name])
     network, name = moved(working_copy(model), torch.device("cpu")), type(model).__name__
     # Attention whose mask asks for gradients is laid out one way in tracing, and another later.
     network.requires_grad_(False)
@@ -51,7 +54,7 @@ def export_onnx(
         exported.metadata_props.update({**(metadata or {}), "fixed_axes": json.dumps(fixed)})
         # A forward that loops over its samples has no other batch size to check.
         held = replace(signature, free_axes=_left_free(signature, fixed))
-        with atomic(path) as temporary:
+        with atomic(path, stamps.ONNX) as temporary:
             save(exported, temporary)
             if check and (mismatch := find_mismatch(temporary, network, held)):
                 batch, problem = mismatch

@@ -10,7 +10,7 @@ from gnnprune.reports.charts import accuracy_against_costs
 from gnnprune.reports.page import write_report
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.reports.table import remarks
-from gnnprune.runs.folders import Run
+from gnnprune.runs.folders import Run, canonical
 from gnnprune.settings.evaluation import EvaluateSettings
 from pruning.search.budget import Budget
 
@@ -35,7 +35,19 @@ def test_the_layers_add_up_to_the_stages(home):
 def test_the_reports_command_gives_the_runs_settings(home):
     line = unescape(re.search("<pre>(.*)</pre>", Path("swept/report.html").read_text())[1])
     _, given = parse(shlex.split(line)[1:])
-    assert EvaluateSettings(**given) == EvaluateSettings(**Run.read(Path("swept")).settings)
+    assert EvaluateSettings(**canonical(given)) == EvaluateSettings(
+        **Run.read(Path("swept")).settings
+    )
+
+
+def test_the_report_does_not_say_where_the_files_lie(home, tmp_path, monkeypatch):
+    assert str(home) not in Path("swept/report.html").read_text()
+    monkeypatch.chdir(tmp_path)
+    record, weights = Record.read(home / "swept"), str(home / "secret/net.pt")
+    write_report(tmp_path, replace(record, weights=weights), f"--weights {weights}", [weights])
+    page = Path("report.html").read_text()
+    assert "secret" not in page
+    assert "--weights ./net.pt" in page
 
 
 def test_names_from_users_files_stay_text(home, tmp_path):

@@ -86,12 +86,13 @@ def test_a_file_that_differs_names_the_operator_and_replaces_nothing(tmp_path, m
         next(node for node in exported.graph if node.op_type == "Sin").op_type = "Cos"
         return exported
 
+    export(Around(torch.tanh), path := tmp_path / "model.onnx")
+    before = path.read_bytes()
     for module in ("onnx_files", "checking"):
         monkeypatch.setattr(f"graphs.export.{module}.convert", with_a_fault)
-    (path := tmp_path / "model.onnx").write_text("the file from before")
     with pytest.raises(InputError, match=r"'scores' is off by.*first operator to differ is sin in"):
         export(Around(lambda x: x.tanh().sin()), path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["the file from before"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
 
 
 def test_large_weights_go_into_a_data_file(tmp_path, monkeypatch):

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trainloop.errors import InputError
-from trainloop.io.files import write_text
 from trainloop.io.text import read_text
+from trainloop.io.writing import write_text
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _GROUPING = re.compile(r"[\s'\u2019]")

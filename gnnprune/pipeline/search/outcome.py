@@ -1,16 +1,17 @@
 """From a finished search to a run's folder: the chosen files, and their figures on test data."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from gnnprune.pipeline.measure_stage import MeasureStage, stage_of
 from gnnprune.pipeline.search.searching import Searcher, file_of
-from gnnprune.reports.record import BudgetRun, Record
+from gnnprune.reports.record import BudgetRun, Record, folder_name
 from gnnprune.reports.search import FLOAT, Search
+from gnnprune.results.networks import RESULT_FILES
 from gnnprune.results.saved import RECIPE_FILE, load
 from pruning.search.budget import Budget
 from trainloop.io.files import read_json
+from trainloop.io.writing import copy_files, remove_files
 
 
 def with_outcome(
@@ -18,11 +19,11 @@ def with_outcome(
 ) -> Record:
     """The test data sees only the one file that was chosen."""
     budget, best, judge = Budget("drop", search.max_drop), search.best, searcher.workshop.judge
-    name, file = f"{budget.kind}-{budget.value}", file_of(searcher.folder, search.chosen)
-    target = folder / name / ("quantized" if best.bits < FLOAT else "pruned")
+    name, file = folder_name(budget), file_of(searcher.folder, search.chosen)
+    own, other = ("quantized", "pruned") if best.bits < FLOAT else ("pruned", "quantized")
+    copy_files(file.parent, target := folder / name / own, RESULT_FILES)
     # An interrupted run has left its best so far.
-    shutil.rmtree(folder / name, ignore_errors=True)
-    shutil.copytree(file.parent, target)
+    remove_files(folder / name / other, RESULT_FILES)
     result = searcher.results.get(search.chosen)
     model = result.model if result else load(target, measuring.analysis.model)
     cut = read_json(target / RECIPE_FILE).get("pruning", {})

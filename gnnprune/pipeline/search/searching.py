@@ -1,7 +1,6 @@
 """The loop of the search. Whatever stops it, the best so far stands."""
 
 import math
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -13,11 +12,12 @@ from gnnprune.pipeline.search.promise import too_few_samples, with_bounds
 from gnnprune.pipeline.search.steps import PLAIN_BITS, Step, cut_bits, next_step
 from gnnprune.pipeline.search.trials import Workshop
 from gnnprune.reports.search import FLOAT, Candidate, Search
-from gnnprune.results.networks import Result
+from gnnprune.results.networks import RESULT_FILES, Result
 from gnnprune.results.saved import ONNX_FILE
 from pruning.recovery.training.retraining import seconds_per_epoch
 from trainloop.errors import InputError, explain
 from trainloop.io.files import read_json, reading, write_json
+from trainloop.io.writing import remove_files
 from trainloop.progress import OutOfTime, deadline, progress_bar
 from trainloop.ranks import led
 
@@ -54,8 +54,22 @@ class Searcher:
     _longest: float = field(default=0.0, init=False)
 
     def run(self) -> Search:
-        pending, notes = led(self._begin), []
-        self.search = led(lambda: self.search)
+        notes = []
+        try:
+            pending = led(self._begin)
+            self.search = led(lambda: self.search)
+            notes += self._go_on(pending)
+        except OSError as error:
+            # A run's folder keeps the best so far, and the run goes on once there is room.
+            if self.tell or not self.search.tried:
+                raise
+            notes.append(f"The search could not go on, so this is the best so far: {error}")
+        else:
+            notes += [self._why_uncut, _why_unchanged(self.search), too_few_samples(self.search)]
+        return replace(self.search, seconds=self._spent, notes=tuple(filter(None, notes)))
+
+    def _go_on(self, pending: Step | None) -> list[str]:
+        """Returns why it ended early, if it did."""
         try:
             with progress_bar("searching", round(self.time_limit), timed=True) as bar:
                 while step := pending or led(self._plan):
@@ -64,13 +78,11 @@ class Searcher:
                     self._try(step)
                     self.search, pending = led(lambda: self.search), None
         except OutOfTime:
-            notes.append("The time limit ended the search, so this is the best so far.")
+            return ["The time limit ended the search, so this is the best so far."]
         except KeyboardInterrupt:
             self.interrupted = True
-            notes.append("The search was interrupted, so this is the best so far.")
-        search = replace(self.search, seconds=self._spent)
-        notes += [self._why_uncut, _why_unchanged(search), too_few_samples(search)]
-        return replace(search, notes=tuple(filter(None, notes)))
+            return ["The search was interrupted, so this is the best so far."]
+        return []
 
     @property
     def _spent(self) -> float:
@@ -92,11 +104,15 @@ class Searcher:
             )
         if not (quality.in_percent or quality.before):
             raise InputError(f"The original's {quality.name} is 0, so no drop is a percent of it.")
-        judge.export(original, judge.original)
-        cost = judge.cost(original, judge.original)
-        self._record(
-            Candidate(quality=quality, cost=cost, exported=True), replace(original, quality=quality)
-        )
+        original = replace(original, quality=quality)
+        try:
+            judge.export(original, judge.original)
+            cost = judge.cost(original, judge.original)
+        except OSError:
+            if not self.tell:
+                self._record(Candidate(quality=quality), original)
+            raise
+        self._record(Candidate(quality=quality, cost=cost, exported=True), original)
         return None
 
     def _plan(self) -> Step | None:
@@ -188,7 +204,7 @@ class Searcher:
 
     def _record(self, candidate: Candidate, result: Result | None) -> None:
         search, place = self.search, len(self.search.tried)
-        if candidate.quality and not candidate.exported:
+        if candidate.quality and not candidate.exported and candidate.kept < 1:
             uncut = next(x for x in search.tried if x.bits == candidate.bits)
             candidate = replace(candidate, cost=candidate.kept * (uncut.cost or 0))
         if result and result.quality and result.quality.drop <= search.max_drop:
@@ -196,7 +212,7 @@ class Searcher:
             if self.tell:
                 result.save(file_of(self.folder, place).parent)
         elif candidate.kept < 1:
-            shutil.rmtree(file_of(self.folder, place).parent, ignore_errors=True)
+            remove_files(file_of(self.folder, place).parent, RESULT_FILES)
         self.search = search = replace(search, tried=with_bounds((*search.tried, candidate)))
         self._save(None)
         if self.tell:
