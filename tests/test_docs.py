@@ -77,12 +77,14 @@ def test_the_examples_of_tasks_and_of_several_budgets_run():
     names = {"gnnprune": gnnprune, "model": convnet(), "data": images(), "test_data": images()}
     for code in blocks("docs/tasks.md", "python") + blocks("docs/python-api.md", "python"):
         exec(code, names)
-    assert names["quality"].name == "mean cosine"
+    assert names["quality"].name == "centred cosine"
     assert names["mild"].cut.macs[1] > names["deep"].cut.macs[1]
 
 
 def test_the_tasks_are_listed_in_the_order_in_which_they_are_tried():
-    section = (ROOT / "docs/tasks.md").read_text().split("\n## ")[2]
+    section = (
+        (ROOT / "docs/tasks.md").read_text().split("\n## How the task is found")[1].split("\n#")[0]
+    )
     assert re.findall(r"^\| `([\w-]+)`", section, re.MULTILINE) == list(TASKS)
 
 

@@ -1,6 +1,5 @@
 """The bounded calibration sample that scoring, refit and quantization work from."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -46,22 +45,21 @@ def draw_sample(
                 break
         if not by_shape:
             raise InputError("The data gave no batches. A generator can be read only once.")
-        _warn_of_varying_numbers(by_shape.values())
+        _refuse_varying_numbers(by_shape.values())
         joined = [concatenate(batches) for batches in by_shape.values()]
         return split([batch.take(torch.randperm(len(batch))) for batch in joined], BATCH_SIZE)
 
 
-def _warn_of_varying_numbers(groups: Iterable[Sequence[Batch]]) -> None:
+def _refuse_varying_numbers(groups: Iterable[Sequence[Batch]]) -> None:
     def numbers(value: Any) -> list[float]:
         return [leaf for leaf in tree_leaves(value) if isinstance(leaf, int | float)]
 
     first, *others = (batch.arguments for group in groups for batch in group)
     for name, value in first.items():
         if any(numbers(other.get(name)) != numbers(value) for other in others):
-            warnings.warn(
-                f"The value of {name} differs between batches, and the network is analysed at one "
-                "value. Pass what varies as a tensor.",
-                stacklevel=3,
+            raise InputError(
+                f"The value of {name} differs between batches, and a result holds for one value. "
+                "Pass what varies as a tensor, or make a result for each value."
             )
 
 

@@ -112,9 +112,9 @@ def test_a_quantized_network_refuses_another_value_of_a_flag_or_a_number():
             tiny(**first | {name: value})
 
 
-def test_a_flag_that_differs_between_batches_is_named():
+def test_a_flag_that_differs_between_batches_is_refused():
     data = [{"x": x, "scale": 2.0, "negate": i > 1} for i, x in enumerate(rows())]
-    with pytest.warns(UserWarning, match="value of negate differs between batches"):
+    with pytest.raises(InputError, match="value of negate differs between batches"):
         gnnprune.inspect(Flagged(), data)
 
 

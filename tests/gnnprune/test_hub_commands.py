@@ -210,8 +210,8 @@ COLLATORS = {
         ("masked", "masks", None, "tokens", "accuracy"),
         ("causal", "next", None, "language-model", "perplexity"),
         ("causal", "padding", None, "language-model", "perplexity"),
-        ("encoder", "padding", None, "embedding", "mean cosine"),
-        ("encoder", "padding", "label", "embedding", "mean cosine"),
+        ("encoder", "padding", None, "embedding", "centred cosine"),
+        ("encoder", "padding", "label", "embedding", "centred cosine"),
     ],
 )
 def test_a_stock_collators_batches_show_the_task(kind, collator, label, task, measure):

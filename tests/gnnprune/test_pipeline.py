@@ -161,11 +161,11 @@ def test_the_commands_take_another_task(home, tmp_path, capsys):
     options = f"--task embedding --prune 0.5 --qat-epochs 1 --out {tmp_path}"
     assert command(f"{EVALUATE} {SOURCE} {options}") == 0
     record = Record.read(tmp_path)
-    assert (record.task, record.measure) == ("embedding", "mean cosine")
+    assert (record.task, record.measure) == ("embedding", "centred cosine")
     assert record.original.accuracy == pytest.approx(100)
     assert 80 < record.runs[0].stages["quantized"].accuracy < 100
     assert "nearest-neighbour agreement" in capsys.readouterr().out
-    assert "Mean cosine against each cost" in Path(tmp_path, "report.html").read_text()
+    assert "Centred cosine against each cost" in Path(tmp_path, "report.html").read_text()
 
 
 def test_a_network_without_class_scores_is_told_of_the_flag(home, tmp_path, capsys):

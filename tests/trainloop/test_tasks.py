@@ -60,6 +60,8 @@ def linear(end=lambda y: y):
         (lambda: nn.Linear(5, 1), (ROWS, IDS[:, 0]), "outputs"),
         (linear, (ROWS, ROWS[:, :4] > 0), "multi-label"),
         (lambda: nn.Conv2d(3, 1, 1), (MAPS, (MAPS[:, :1] > 0).float()), "multi-label"),
+        (lambda: linear(nn.Softmax(1)), ROWS, "classification"),
+        (lambda: linear(nn.LogSoftmax(1)), ROWS, "classification"),
         (linear, ROWS, "outputs"),
         (linear, (ROWS, ROWS[:, :4]), "outputs"),
         (lambda: linear(lambda y: {"logits": y}), (ROWS, ROWS[:, :4]), "outputs"),

@@ -48,7 +48,8 @@ class Classification(ClassScores):
         if trial.setting("problem_type") == "regression":
             return False
         if trial.batch.target is None:
-            return is_named and trial.heads == [self.output] and not self.binary
+            is_scores = is_named or self.probabilities or self._has_log_probabilities(trial)
+            return is_scores and trial.heads == [self.output] and not self.binary
         logits = self.logits(trial.outputs)
         labels = [self.labels(logits, batch) for batch in trial.sample]
         known = [x for x in labels if x is not None]
@@ -72,6 +73,9 @@ class Classification(ClassScores):
             is_whole = not target.is_floating_point() or torch.equal(target, target.round())
             return target.flatten().long() if is_whole else None
         return _one_hot_classes(target, -1) if target.shape[1:] == logits.shape[1:] else None
+
+    def _has_log_probabilities(self, trial: Trial) -> bool:
+        return bool((self.logits(trial.outputs).logsumexp(1).abs() < 1e-5).all())
 
     def _is_the_answer(self, trial: Trial) -> bool:
         """Whether the labels are for this output, and the others only lead up to it."""

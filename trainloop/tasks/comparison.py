@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from scipy.special import stdtrit
 
+from trainloop.errors import InputError
 from trainloop.tasks.measurement import Measurement
 
 Source = Literal["validation", "test", "set-aside", "held-out", "fitted"]
@@ -53,7 +54,8 @@ class Comparison:
         """Both networks saw the same draws, so the interval is Student's for their difference.
         Another part may really have lost more than the one that seems to, so each end of the
         interval is the worst of the parts' ends."""
-        assert before.jackknife and after.jackknife
+        if not (before.jackknife and after.jackknife):
+            raise InputError(f"The task gives its {after.name} with no jackknife, so no interval.")
         old, change = before.jackknife.values, after.jackknife.minus(before.jackknife)
         errors = change.standard_error
         if distance == 0 and not change.values.any():

@@ -76,7 +76,8 @@ class Ranking(Task):
         return False
 
     def fitted(self, trial: Trial) -> Self:
-        return replace(self, scale=Scale.of([self._scores(x) for _, x in trial.survey]))
+        scale = Scale.of([self._scores(output) for _, output in trial.survey])
+        return replace(self, pairs=Pairs.find(trial), scale=scale)
 
     def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         return self.scale.distance(self._scores(output), self._scores(reference))

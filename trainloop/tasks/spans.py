@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -49,9 +49,7 @@ class QuestionAnswering(ClassScores):
             raise cls._misfit("(N, T) for the start and for the end, or (N, T, 2)", first)
         texts = (x for x in trial.lookups if x.place.of(trial.batch).shape == first.shape[:2])
         words = max(texts, key=lambda x: x.vocabulary, default=None)
-        task = cls(output=start, end=end, tokens=words and words.place)
-        pairs = Pairs.find(trial) if words else None
-        return replace(task, pairs=pairs) if pairs and _holds_answers(pairs, trial) else task
+        return cls(output=start, end=end, tokens=words and words.place)
 
     def is_evident(self, trial: Trial) -> bool:
         names = trial.names[self.output], trial.names[self.end]
@@ -62,6 +60,10 @@ class QuestionAnswering(ClassScores):
         # Labels (N, T) for two positions would be tags.
         is_long = self.logits(trial.outputs).shape[2] > 2
         return is_all and is_long and bool(self.tokens) and _spans(trial.batch) is not None
+
+    def fitted(self, trial: Trial) -> Self:
+        pairs = Pairs.find(trial) if self.tokens else None
+        return replace(self, pairs=pairs if pairs and _holds_answers(pairs, trial) else None)
 
     def logits(self, output: Any) -> Tensor:
         """(N, 2, T)."""

@@ -109,6 +109,6 @@ def _damaged(model: nn.Module) -> nn.Module:
     network = working_copy(model)
     weights = [x for x in network.parameters() if x.ndim > 1]
     for weight in weights:
-        size = weight.square().mean().sqrt() * (10 if weight is weights[-1] else 1)
+        size = weight.square().mean().sqrt() * (100 if weight is weights[-1] else 1)
         weight.copy_(size * torch.randn_like(weight))
     return network
