@@ -53,7 +53,8 @@ def states_sizes(blueprint: Blueprint, model: nn.Module) -> bool:
 
 def check_hides_nothing(folder: Path) -> None:
     """`from_pretrained` takes `model.safetensors` before a model's weights in any other form."""
-    if hidden := [folder / name for name in _OTHER_WEIGHTS if (folder / name).exists()]:
+    hidden = [folder / name for name in _OTHER_WEIGHTS if (folder / name).exists()]
+    if hidden and not (folder / "model.safetensors").exists():
         raise InputError(
             f"{hidden[0]} would no longer open with from_pretrained, beside a model.safetensors. "
             "Write to another folder."

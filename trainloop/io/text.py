@@ -34,7 +34,7 @@ def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
     evidence = content if b"\0" in content else b"\n".join(lines)
     found = chardet.detect(evidence, max_bytes=len(evidence) + 1, include_encodings=_ENCODINGS)
     if not (encoding := found["encoding"]):
-        raise _not_text(path)
+        raise InputError(f"{path} is not text in an encoding that can be told. Save it as UTF-8.")
     try:
         if not encoding.lower().startswith("utf") and _is_partly_utf8(lines):
             # Any other reading would garble the sound rows. This fails at the first bad byte.
@@ -43,7 +43,8 @@ def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
     except UnicodeDecodeError as error:
         raise InputError(f"{path}, {_explain(error)}") from error
     if "\0" in text:
-        raise _not_text(path)
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"{path} is not text: line {line} holds a NUL. Save it as UTF-8.")
     # Files that were joined with `cat` each bring their own byte-order mark.
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
@@ -67,7 +68,3 @@ def _explain(error: UnicodeDecodeError) -> str:
         f"line {line} is not {name}, as other lines are. It was cut inside a character, or pasted "
         "in from a file in another encoding. Save all of it as UTF-8."
     )
-
-
-def _not_text(path: Path) -> InputError:
-    return InputError(f"{path} is not text in an encoding that can be told. Save it as UTF-8.")

@@ -35,7 +35,7 @@ def json_columns(text: str, path: Path) -> dict[str, list[Any]]:
 
 
 def _values(text: str, path: Path) -> Iterator[Any]:
-    decoder, end = json.JSONDecoder(object_pairs_hook=_without_repeats), 0
+    decoder, end = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False), 0
     while following := _NEXT_VALUE.search(text, end):
         try:
             value, end = decoder.raw_decode(text, start := following.start())
