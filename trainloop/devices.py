@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +27,9 @@ def pick_device(name: str | None) -> torch.device:
         raise InputError(f"Device '{name}' is not supported. Use cpu or cuda.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"Device '{name}' is not here: {torch.cuda.device_count()} GPUs found.")
-    if device.index is not None and device.type == "cuda":
-        torch.cuda.set_device(device)
+    if device.type == "cuda":
+        # This also starts it, so that `seeded` reaches it.
+        torch.cuda.set_device(torch.cuda.current_device() if device.index is None else device)
     return device
 
 
@@ -70,9 +72,58 @@ def without_autocast() -> Iterator[None]:
 
 
 @contextmanager
+def full_float32() -> Iterator[None]:
+    """Without the TF32 or bfloat16 products that the caller may allow, for comparing outputs. They
+    differ by more than a small wiring fault would."""
+    backends: Any = torch.backends
+    mkldnn = backends.mkldnn
+    kernels = (backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn)
+    with ExitStack() as stack:
+        if any(kernel.fp32_precision not in ("none", "ieee") for kernel in kernels):
+            for kernel in kernels:
+                stack.callback(_set_precision, kernel, kernel.fp32_precision)
+            # torch's older setting has to agree with these, and has no value if they overrule it.
+            with suppress(RuntimeError):
+                older = torch.get_float32_matmul_precision()
+                stack.callback(torch.set_float32_matmul_precision, older)
+                torch.set_float32_matmul_precision("highest")
+            for kernel in kernels:
+                kernel.fp32_precision = "ieee"
+        if torch.cuda.is_initialized():
+            # Its own precision, once set, cannot be put back to the default.
+            stack.enter_context(switched_off(backends.cudnn))
+        yield
+
+
+def _set_precision(kernel: Any, precision: str) -> None:
+    """Where its backend's setting gives that, it follows the backend again."""
+    kernel.fp32_precision = "none"
+    if kernel.fp32_precision != precision:
+        kernel.fp32_precision = precision
+
+
+@contextmanager
+def switched_off(backend: Any) -> Iterator[None]:
+    """The backend's own `flags` would also read and write its TF32 settings."""
+    enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = enabled
+
+
+@contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch inside the block, and give the caller's random state back afterwards."""
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=gpus):
-        torch.manual_seed(seed)
+    # `torch.manual_seed` would also leave its seed waiting for a GPU that has not started yet.
+    started = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized()]
+    with ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        for backend in (getattr(torch, kind) for kind in started):
+            stack.callback(backend.set_rng_state_all, backend.get_rng_state_all())
+            backend.manual_seed_all(seed)
+        if torch.backends.mps.is_available():
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
         yield
