@@ -16,6 +16,7 @@ from trainloop.batches import Batch
 from trainloop.errors import InputError
 
 Module = TypeVar("Module", bound=nn.Module)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -53,6 +54,11 @@ def feed_copy(module: nn.Module, batch: Batch) -> Any:
     return batch.to(device_of(module)).map(torch.clone).feed(module)
 
 
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Those that its class added, other than parameters, buffers and submodules."""
+    return {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+
+
 def integer_attributes(module: nn.Module) -> dict[str, dict[str, Any]]:
     """By submodule, the attributes that are an integer, or a tuple or list of integers."""
 
@@ -79,7 +85,10 @@ def set_integer_attributes(module: nn.Module, values: Mapping[str, Mapping[str, 
 
 
 def clone(module: Module, *, share_tensors: bool = False) -> Module:
-    """A deep copy. Cached results, such as a weight norm's weight, are copied detached."""
+    """A deep copy. Cached results, such as a weight norm's weight, are copied detached.
+
+    With `share_tensors` it has the same parameters, but its own buffers: forward may write them.
+    """
     if not isinstance(module, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not a {type(module).__name__}.")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
@@ -89,10 +98,10 @@ def clone(module: Module, *, share_tensors: bool = False) -> Module:
     cached = {
         id(value): value.detach().clone()
         for part in module.modules()
-        for value in vars(part).values()
+        for value in tree_leaves([*own_attributes(part).values(), *part._buffers.values()])
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    shared = {id(t): t for t in named_tensors(module).values()} if share_tensors else {}
+    shared = {id(t): t for t in module.parameters()} if share_tensors else {}
     try:
         return copy.deepcopy(module, cached | shared)
     except TypeError:
