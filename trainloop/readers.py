@@ -23,10 +23,17 @@ from trainloop.batches import (
     float_outputs,
     tensors_in,
 )
-from trainloop.devices import seeded
+from trainloop.devices import full_float32, seeded
 from trainloop.errors import InputError
 from trainloop.graph_inputs import OpenGraph, is_graph
-from trainloop.modules import device_of, feed_copy, parameters_of_forward, unwrapped, working_copy
+from trainloop.modules import (
+    clone,
+    device_of,
+    feed_copy,
+    parameters_of_forward,
+    unwrapped,
+    working_copy,
+)
 
 _INDEPENDENT, _CLEARLY_MIXED = 1e-3, 0.02
 
@@ -205,8 +212,9 @@ def _dependence(model: nn.Module, batch: Batch) -> float | None:
 @torch.no_grad()
 def _outputs(model: nn.Module, batch: Batch, seed: int = 0) -> list[Tensor] | None:
     try:
-        with seeded(seed):
-            return float_outputs(feed_copy(model, batch))
+        with seeded(seed), full_float32():
+            # No trial may see the state that another left.
+            return float_outputs(feed_copy(clone(model, share_tensors=True), batch))
     except Exception:  # Forward refuses these rows. If it refuses all, the task's trial says why.
         return None
 

@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_structure
 
 from graphs.export.conversion import convert, save
-from graphs.export.running import run_session
+from graphs.export.running import output_names, run_session
 from graphs.ir.module import ProgramModule
-from graphs.ir.program import Ref
-from graphs.ir.signature import Signature
+from graphs.ir.program import Program, Ref
+from graphs.ir.signature import Condition, Signature
 from graphs.ir.tracing.agreement import difference, output_if_it_runs
 from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.free_axes import other_batches
+from graphs.ir.tracing.limits.conditions import find_conditions
+from graphs.ir.tracing.limits.guards import Guards
 from trainloop.batches import Batch, tensors_in
-from trainloop.devices import seeded
+from trainloop.devices import full_float32, seeded
 from trainloop.errors import explain
 from trainloop.modules import clone, feed_copy
 from trainloop.tasks.outputs import Outputs
@@ -33,27 +35,52 @@ _NUDGE = 1e-5
 _NOISE_MARGIN = 4
 
 
-def find_mismatch(path: Path, network: nn.Module, signature: Signature) -> tuple[Batch, str] | None:
-    """A batch on which ONNX Runtime and the module disagree, and how."""
+class Mismatch(Exception):
+    """ONNX Runtime and the module disagree on the `batch`. The message says how."""
+
+    def __init__(self, batch: Batch, problem: str) -> None:
+        super().__init__(problem)
+        self.batch = batch
+
+
+def check_file(
+    path: Path, network: nn.Module, signature: Signature, guards: Guards
+) -> tuple[Condition, ...]:
+    """The conditions on its inputs' sizes, within which the file has passed. Raises `Mismatch`."""
     example = signature.example
     try:
         session = _open(path)
     except Exception as error:  # The runtime's errors share no base class.
-        return example, f"ONNX Runtime cannot open it: {explain(error)}"
+        raise Mismatch(example, f"ONNX Runtime cannot open it: {explain(error)}") from error
     task = _positions(network, example)
-    for batch in (example, *other_batches(signature)):
+
+    def compare(batch: Batch) -> bool | None:
         if (output := output_if_it_runs(network, batch)) is None:
-            continue
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in batch.inputs)
+            return None
+        where = "on inputs of shape " + ", ".join(str(tuple(x.shape)) for x in batch.inputs)
         try:
             actual = run_session(session, batch)
         except Exception as error:  # As above.
-            return batch, f"on inputs of shape {shapes} it fails: {explain(error)}"
+            raise Mismatch(batch, f"{where} it fails: {explain(error)}") from error
         for index, off in _errors(actual, tensors_in(output), network, batch, task):
-            name = session.get_outputs()[index].name
             size = "has another shape, or NaN" if off == torch.inf else f"is off by {off:.1%}"
-            return batch, f"on inputs of shape {shapes}, '{name}' {size}"
-    return None
+            raise Mismatch(batch, f"{where}, '{output_names(session)[index]}' {size}")
+        return True
+
+    # What a program refuses for a condition of its own, the file must refuse too.
+    is_strict = any(program.signature.conditions for program in _programs(network))
+
+    def agrees(batch: Batch) -> bool | None:
+        try:
+            return compare(batch) or (False if is_strict else None)
+        except Mismatch:
+            return False
+
+    compare(example)
+    conditions = find_conditions(guards, example, agrees)
+    for batch in other_batches(replace(signature, conditions=conditions)):
+        compare(batch)
+    return conditions
 
 
 def first_to_differ(network: nn.Module, signature: Signature, batch: Batch) -> str:
@@ -76,7 +103,7 @@ def first_to_differ(network: nn.Module, signature: Signature, batch: Batch) -> s
             for x in (program, lowered)
         )
         with tempfile.TemporaryDirectory() as folder:
-            save(convert(exported, signature, ""), path := Path(folder) / "values.onnx")
+            save(convert(exported, signature, "")[0], path := Path(folder) / "values.onnx")
             actual = run_session(_open(path), batch)
     except Exception:  # The caller reports the mismatch itself, with or without its place.
         return ""
@@ -84,6 +111,11 @@ def first_to_differ(network: nn.Module, signature: Signature, batch: Batch) -> s
     for index, _ in _errors(actual, expected, module, batch, _positions(network, batch)):
         return f" The first operator to differ is {ops[index]}."
     return ""
+
+
+def _programs(network: nn.Module) -> list[Program]:
+    """Its own, or those of its quantized parts."""
+    return [module.program for module in network.modules() if isinstance(module, ProgramModule)]
 
 
 def _positions(network: nn.Module, example: Batch) -> Task:
@@ -106,9 +138,7 @@ def _errors(
             for new, old in zip(outputs, expected, strict=True)
         ]
 
-    rounds = isinstance(network, ProgramModule) and any(
-        op.kind == "quantize" for op in network.program.ops
-    )
+    rounds = any(op.kind == "quantize" for program in _programs(network) for op in program.ops)
     noise: list[float] = []
     for index, error in enumerate(differences(actual)):
         if error > (_ROUNDED_TOLERANCE if rounds else _TOLERANCE):
@@ -121,7 +151,7 @@ def _errors(
 def _nudged_outputs(network: nn.Module, batch: Batch) -> list[Tensor]:
     """With other random draws, and weights that differ as sums in another order would."""
     nudged = clone(network)
-    with seeded(1):
+    with seeded(1), full_float32():
         for parameter in nudged.parameters():
             parameter.mul_(1 + _NUDGE * torch.randn_like(parameter))
         return tensors_in(feed_copy(nudged, batch))

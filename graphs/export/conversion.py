@@ -1,6 +1,8 @@
 """From a module to an ONNX model in memory, and from that to files."""
 
-from collections.abc import Mapping
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +16,28 @@ from graphs.ir.module import UNSPELLABLE, ProgramModule
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
+from graphs.ir.tracing.limits.guards import Guards
 from trainloop.batches import Batch, tensors_in
 from trainloop.errors import InputError, explain
 from trainloop.graph_inputs import OpenGraph
-from trainloop.modules import clone, feed_copy, named_tensors
+from trainloop.modules import clone, named_tensors
 
 # A protocol buffer holds less than 2 GiB, and the graph needs some of that.
 LARGEST_INLINE_BYTES = 2_000_000_000
+HANDED_BACK = "inputs_handed_back"
 _FEWEST_PACKED = 512
 
 
-def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
+def convert(network: nn.Module, signature: Signature, name: str) -> tuple[ir.Model, Guards]:
     """`network` is in fp32 and eval mode, on the CPU. `name` is for messages."""
     example = signature.example.to(torch.device("cpu"))
-    with torch.no_grad():
-        output = feed_copy(clone(network, share_tensors=True), example)
-    if isinstance(network, ProgramModule):
-        network = ProgramModule(network.for_runtime())
+    outputs, handed_back = _outputs(network, example)
+    if any(isinstance(module, ProgramModule) for module in network.modules()):
+        network = clone(network, share_tensors=True)
+        for module in network.modules():
+            if isinstance(module, ProgramModule):
+                # In place, so a quantized part keeps the attributes that the code around it reads.
+                vars(module).update(vars(ProgramModule(module.for_runtime())))
     elif any(map(UNSPELLABLE.search, named_tensors(network))):
         network = ProgramModule(capture(network, signature))
     free = tuple(
@@ -42,22 +49,25 @@ def convert(network: nn.Module, signature: Signature, name: str) -> ir.Model:
     inputs = input_names(example)
     try:
         with quiet_tracing():
+            flat = FlatNetwork(network, signature, example, exportable, list(outputs))
             exported = torch.onnx.export(
-                FlatNetwork(network, signature, example, exportable),
+                flat,
                 tuple(example.inputs),
                 dynamic_shapes=(free,),
                 input_names=inputs,
-                output_names=[f"{n}_out" if n in inputs else n for n in _output_names(output)],
+                output_names=[f"{n}_out" if n in inputs else n for n in outputs.values()],
                 opset_version=OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         raise InputError(f"{name} cannot be exported to ONNX: {explain(error)}") from error
     assert exported is not None
-    _clear_exporters_notes(exported.model.graph)
+    if handed_back:
+        exported.model.metadata_props[HANDED_BACK] = json.dumps(handed_back)
+    _clear_exporters_notes(exported.model)
     _separate_zero_points(exported.model.graph)
     _pack_narrow_weights(exported.model.graph)
-    return exported.model
+    return exported.model, flat.guards()
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -68,14 +78,52 @@ def save(model: ir.Model, path: Path) -> None:
 
 
 def input_names(example: Batch) -> list[str]:
-    """A tensor that is passed by keyword keeps that name, and so does a lone graph's attribute."""
-    if len(example.args) == 1 and isinstance(graph := example.args[0], OpenGraph):
-        return _by_key({"_".join(k): x for k, x in graph.attributes.items()} | example.kwargs)
-    return _numbered("input", example.args) + _by_key(example.kwargs)
+    """A tensor keeps the keyword, key or field that it is passed under. Where two have the same,
+    those around it come first."""
+    paths = [path for index, x in enumerate(example.args) for path in _keys(x, (f"input_{index}",))]
+    paths = [
+        *((path, len(path) > 1) for path in paths),
+        *((x, True) for x in _keys(example.kwargs)),
+    ]
+    owners = Counter(path[-1] for path in {path for path, is_keyed in paths if is_keyed})
+    stems = [
+        ("_".join(path) if owners[path[-1]] > 1 else path[-1]) if is_keyed else "input"
+        for path, is_keyed in paths
+    ]
+    numbers = {stem: iter(range(count)) for stem, count in Counter(stems).items() if count > 1}
+    return [f"{stem}_{next(numbers[stem])}" if stem in numbers else stem for stem in stems]
+
+
+def _keys(value: Any, around: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """For each of `tensors_in`, the keys that lead to it."""
+    if isinstance(value, OpenGraph):
+        value = {"_".join(key): item for key, item in value.attributes.items()}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict) and tensors_in(value):
+        yield from (x for key, item in value.items() for x in _keys(item, (*around, str(key))))
+    elif isinstance(value, tuple | list):
+        yield from (keys for item in value for keys in _keys(item, around))
+    else:
+        yield from [around] * len(tensors_in(value))
+
+
+@torch.no_grad()
+def _outputs(network: nn.Module, example: Batch) -> tuple[dict[int, str], dict[int, str]]:
+    """By their places among the tensors that forward returns, the names of the file's outputs, and
+    of the inputs that are only handed back."""
+    fed = example.map(torch.clone)
+    pairs = zip(fed.inputs, example.inputs, input_names(example), strict=True)
+    output = fed.feed(clone(network, share_tensors=True))
+    unchanged = {id(own): name for own, old, name in pairs if torch.equal(own, old)}
+    back = {i: unchanged[id(x)] for i, x in enumerate(tensors_in(output)) if id(x) in unchanged}
+    names = dict(enumerate(_output_names(output)))
+    computed = {place: name for place, name in names.items() if place not in back}
+    return (computed, back) if computed else (names, {})
 
 
 def _output_names(output: Any) -> list[str]:
-    """So does one that is returned under a key or in a field."""
+    """A tensor that is returned under a key or in a field keeps that name."""
     if isinstance(output, tuple) and hasattr(output, "_asdict"):
         output = output._asdict()
     return _by_key(output) if isinstance(output, Mapping) else _numbered("output", output)
@@ -90,15 +138,13 @@ def _numbered(stem: str, value: Any) -> list[str]:
     return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
 
 
-def _clear_exporters_notes(graph: ir.Graph) -> None:
+def _clear_exporters_notes(model: ir.Model) -> None:
     """They can be a sixth of a small file, and name the folders of the exporting machine."""
-    graph.metadata_props.clear()
-    values = [*graph.inputs, *graph.initializers.values()]
-    for node in graph.all_nodes():
-        node.metadata_props.clear()
-        values += node.outputs
-    for value in values:
-        value.metadata_props.clear()
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (root, *root.subgraphs()):
+            outputs = (value for node in graph for value in node.outputs)
+            for item in (graph, *graph, *graph.inputs, *graph.initializers.values(), *outputs):
+                item.metadata_props.clear()
 
 
 def _separate_zero_points(graph: ir.Graph) -> None:

@@ -10,12 +10,14 @@ import torch
 from onnxscript import ir
 from torch import nn
 
-from graphs.export.checking import find_mismatch, first_to_differ
+from graphs.export.checking import Mismatch, check_file, first_to_differ
 from graphs.export.conversion import convert, save
+from graphs.export.refusing import CONDITIONS, refuse_unless
 from graphs.ir.module import ProgramModule
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import lifelike
 from graphs.ir.tracing.free_axes import widen
+from graphs.ir.tracing.limits.state import describe_state, find_state
 from trainloop.devices import plain_torch
 from trainloop.errors import InputError
 from trainloop.io import stamps
@@ -36,47 +38,69 @@ def export_onnx(
     """Export in fp32 and eval mode, with every axis free that the model lets vary. The metadata
     `fixed_axes` lists the others.
 
-    Without `check`, the file is not run, so only the signature's own axes are known to be free.
+    Without `check`, the file is not run, so only the signature's own axes are known to be free,
+    and it refuses the other side of every branch on a size.
     """
     check_writable(path.parent, [path.name])
     network, name = moved(working_copy(model), torch.device("cpu")), type(model).__name__
     # Attention whose mask asks for gradients is laid out one way in tracing, and another later.
     network.requires_grad_(False)
     signature = replace(signature, example=lifelike(network, signature.example))
+    if state := find_state(network, signature.example):
+        raise InputError(
+            f"{describe_state(network, state)}, and an ONNX file cannot. Have forward take the "
+            "state as an argument and return the new one."
+        )
     # A program may hold sizes as constants, so that it runs at others proves nothing.
     wide = (
         widen(network, signature) if check and not isinstance(model, ProgramModule) else signature
     )
 
-    def write(signature: Signature, *, is_last: bool) -> dict[str, dict[int, int]]:
-        exported = convert(network, signature, name)
+    def write(signature: Signature, *, is_last: bool) -> ir.Model:
+        exported, guards = convert(network, signature, name)
         fixed = _fixed_axes(exported)
         exported.metadata_props.update({**(metadata or {}), "fixed_axes": json.dumps(fixed)})
         # A forward that loops over its samples has no other batch size to check.
         held = replace(signature, free_axes=_left_free(signature, fixed))
         with atomic(path, stamps.ONNX) as temporary:
             save(exported, temporary)
-            if check and (mismatch := find_mismatch(temporary, network, held)):
-                batch, problem = mismatch
-                place = first_to_differ(network, signature, batch) if is_last else ""
-                raise InputError(f"The ONNX file of {name} is not written: {problem}.{place}")
-        return fixed
+            try:
+                unchecked = (*signature.conditions, *(guard.condition for guard in guards.found))
+                conditions = check_file(temporary, network, held, guards) if check else unchecked
+                if conditions:
+                    refuse_unless(exported, conditions)
+                    save(exported, temporary)
+                    if check:
+                        check_file(temporary, network, held, guards)
+            except Mismatch as error:
+                place = first_to_differ(network, signature, error.batch) if is_last else ""
+                raise InputError(
+                    f"The ONNX file of {name} is not written: {error}.{place}"
+                ) from None
+        return exported
 
     try:
-        fixed = write(wide, is_last=not wide.can_narrow)
+        exported = write(wide, is_last=not wide.can_narrow)
     except InputError:
         if not wide.can_narrow:
             raise
-        fixed = write(wide.as_seen, is_last=True)
+        exported = write(wide.as_seen, is_last=True)
+    _tell_of_refused_sizes(exported, wide, path)
+
+
+def _tell_of_refused_sizes(model: ir.Model, wanted: Signature, path: Path) -> None:
+    inputs = zip(_fixed_axes(model).items(), wanted.free_axes, strict=True)
     lost = [
-        f"axis {axis} of '{input_name}' at {sizes[axis]}"
-        for (input_name, sizes), axes in zip(fixed.items(), wide.free_axes, strict=True)
+        f"axis {axis} of '{name}' at {sizes[axis]}"
+        for (name, sizes), axes in inputs
         for axis in axes
         if axis in sizes
     ]
-    if lost:
-        message = f"{path.name} fixes {', '.join(lost)}: the export does not hold at other sizes."
-        warnings.warn(message, stacklevel=3)
+    limits = [f"fixes {', '.join(lost)}"] if lost else []
+    limits += [f"needs {x}" for x in json.loads(model.metadata_props.get(CONDITIONS, "[]"))]
+    if limits:
+        message = f"{path.name} {' and '.join(limits)}. It refuses other sizes, at which the export"
+        warnings.warn(f"{message} does not hold.", stacklevel=4)
 
 
 def _fixed_axes(model: ir.Model) -> dict[str, dict[int, int]]:

@@ -1,8 +1,10 @@
 """The shape of a network's inputs, with no data in it."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from enum import Enum
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,6 +17,63 @@ from trainloop.sampling import with_largest_samples
 
 # Export takes a size of 1 for a constant.
 EXAMPLE_BATCH_SIZE = 2
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    **{"+": operator.add, "*": operator.mul, "/": operator.truediv, "**": operator.pow},
+    **{"//": operator.floordiv, "%": operator.mod, "max": torch.sym_max, "min": torch.sym_min},
+    **{"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le},
+    **{">": operator.gt, ">=": operator.ge, "and": operator.and_, "or": operator.or_},
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A test of the inputs' sizes, as plain data. A term is a number, `("size", input, axis)`, or
+    an operator and its terms, as in `("<=", ("size", 0, 1), 128)`."""
+
+    term: Any
+
+    def fold(
+        self,
+        size: Callable[[int, int], Any],
+        number: Callable[[float], Any],
+        operators: Mapping[str, Callable[[Any, Any], Any]],
+    ) -> Any:
+        """Its value, where sizes, numbers and operators mean these."""
+
+        def value(term: Any) -> Any:
+            if isinstance(term, int | float):
+                return number(term)
+            name, *terms = term
+            return size(*terms) if name == "size" else reduce(operators[name], map(value, terms))
+
+        return value(self.term)
+
+    def holds(self, shapes: Sequence[Sequence[int]]) -> bool:
+        try:
+            return bool(self.fold(lambda index, axis: shapes[index][axis], lambda n: n, _OPERATORS))
+        except ZeroDivisionError:
+            return False
+
+    def spelled(self, inputs: Sequence[str]) -> str:
+        """As Python, with these names for the inputs."""
+        forms = {x: f"{x}({{}}, {{}})" if x[0] == "m" else f"({{}} {x} {{}})" for x in _OPERATORS}
+        operators = {name: form.format for name, form in forms.items()}
+        return str(self.fold(lambda i, axis: f"{inputs[i]}.shape[{axis}]", str, operators))[1:-1]
+
+    @property
+    def axes(self) -> set[tuple[int, int]]:
+        return {(x[1], x[2]) for x in _leaves(self.term) if not isinstance(x, int | float)}
+
+    @property
+    def numbers(self) -> list[float]:
+        return [abs(x) for x in _leaves(self.term) if isinstance(x, int | float)]
+
+
+def _leaves(term: Any) -> Iterator[Any]:
+    if isinstance(term, int | float) or term[0] == "size":
+        yield term
+    else:
+        yield from (leaf for inner in term[1:] for leaf in _leaves(inner))
 
 
 @dataclass(frozen=True)
@@ -22,11 +81,13 @@ class Signature:
     """An example batch, and for each of its tensors the axes whose size is free.
 
     Once the model has been tried at other sizes, `seen_axes` are those that the data itself varied.
+    A capture holds only at the sizes that meet its `conditions`.
     """
 
     example: Batch
     free_axes: tuple[tuple[int, ...], ...]
     seen_axes: tuple[tuple[int, ...], ...] | None = None
+    conditions: tuple[Condition, ...] = ()
 
     @classmethod
     def of(cls, sample: Sequence[Batch]) -> "Signature":
@@ -55,6 +116,12 @@ class Signature:
     def can_narrow(self) -> bool:
         return self.free_axes != self.as_seen.free_axes
 
+    def unmet(self, call: Batch) -> str | None:
+        """The first of the conditions that the call's sizes do not meet."""
+        shapes = [tensor.shape for tensor in call.inputs]
+        names = [f"input_{index}" for index in range(len(shapes))]
+        return next((x.spelled(names) for x in self.conditions if not x.holds(shapes)), None)
+
     def arrange(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """A call's arguments, with the keywords in the example's order."""
         expected = self.example
@@ -78,6 +145,11 @@ class Signature:
 
     def check_sizes(self, call: Batch) -> None:
         """A capture may hold the size of any axis that was tried and found not to be free."""
+        if unmet := self.unmet(call):
+            raise InputError(
+                f"The network was captured where {unmet}, and its forward does something else at "
+                "these sizes. Make a result for each side."
+            )
         inputs = zip(call.inputs, self.example.inputs, self.free_axes, strict=False)
         for index, (given, example, free) in enumerate(inputs if self.seen_axes else ()):
             for axis, (new, old) in enumerate(zip(given.shape, example.shape, strict=False)):
@@ -89,20 +161,24 @@ class Signature:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "args": _describe(self.example.args),
-            "kwargs": _describe(self.example.kwargs),
+            "args": describe_value(self.example.args),
+            "kwargs": describe_value(self.example.kwargs),
             "free_axes": self.free_axes,
             "seen_axes": self.seen_axes,
             "layout": asdict(self.example.layout),
+            "conditions": [condition.term for condition in self.conditions],
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Signature":
         stated = content.get("layout", {})
         layout = Layout(tuple(stated.get("axes", ())), stated.get("samples"))
-        example = Batch(_rebuild(content["args"]), _rebuild(content["kwargs"]), layout=layout)
+        example = Batch(
+            rebuild_value(content["args"]), rebuild_value(content["kwargs"]), layout=layout
+        )
         seen = tuple(map(tuple, content.get("seen_axes") or ())) or None
-        return cls(example, tuple(map(tuple, content["free_axes"])), seen)
+        conditions = tuple(map(Condition, content.get("conditions", ())))
+        return cls(example, tuple(map(tuple, content["free_axes"])), seen, conditions)
 
 
 def _constants(value: Any) -> str:
@@ -117,37 +193,38 @@ def _constants(value: Any) -> str:
     return repr(value) if value is None or isinstance(value, str | Enum) else "a tensor"
 
 
-def _describe(value: Any) -> Any:
+def describe_value(value: Any) -> Any:
+    """As JSON, with the shape and type of each tensor in place of its values."""
     if isinstance(value, OpenGraph):
-        return {"graph": _describe(list(value.attributes.items())), "batched": value.batched}
+        return {"graph": describe_value(list(value.attributes.items())), "batched": value.batched}
     if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
-        return {"items": _describe(list(value.items()))}
+        return {"items": describe_value(list(value.items()))}
     if isinstance(value, Tensor):
         described = {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
         return described | ({"last_offset": int(value[-1])} if are_offsets(value) else {})
     if isinstance(value, dict):
-        return {"dict": {key: _describe(item) for key, item in value.items()}}
+        return {"dict": {key: describe_value(item) for key, item in value.items()}}
     if isinstance(value, tuple | list):
-        return {"tuple" if isinstance(value, tuple) else "list": [_describe(x) for x in value]}
+        return {"tuple" if isinstance(value, tuple) else "list": [describe_value(x) for x in value]}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise InputError(f"An input of type {type(value).__name__} cannot be described in a file.")
 
 
-def _rebuild(described: Any) -> Any:
+def rebuild_value(described: Any) -> Any:
     match described:
         case {"shape": [count], "dtype": dtype, "last_offset": last}:
             return (torch.arange(count) * last // (count - 1)).to(getattr(torch, dtype))
         case {"shape": shape, "dtype": dtype}:
             return torch.zeros(shape, dtype=getattr(torch, dtype))
         case {"graph": items, "batched": batched}:
-            return OpenGraph.stock(dict(_rebuild(items)), batched)
+            return OpenGraph.stock(dict(rebuild_value(items)), batched)
         case {"items": items}:
-            return dict(_rebuild(items))
+            return dict(rebuild_value(items))
         case {"dict": items}:
-            return {key: _rebuild(item) for key, item in items.items()}
+            return {key: rebuild_value(item) for key, item in items.items()}
         case {"tuple": items}:
-            return tuple(_rebuild(item) for item in items)
+            return tuple(rebuild_value(item) for item in items)
         case {"list": items}:
-            return [_rebuild(item) for item in items]
+            return [rebuild_value(item) for item in items]
     return described

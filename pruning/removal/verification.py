@@ -15,10 +15,11 @@ from graphs.channels.coupling import Coupling, survivors
 from graphs.channels.gating import gate_hook
 from graphs.ir.program import Program
 from graphs.ir.runner import run
+from graphs.ir.tracing.limits.state import find_state
 from graphs.ir.tracing.parts import as_captured
 from pruning.removal.surgery import cut
 from trainloop.batches import Batch, float_outputs
-from trainloop.devices import seeded
+from trainloop.devices import full_float32, seeded
 from trainloop.errors import InputError, explain
 from trainloop.modules import clone, device_of, feed_copy
 
@@ -116,17 +117,23 @@ class Verifier:
 
         Parameters that the program never reads are a sign of that, as in an auxiliary head.
         """
-        partial = self.program.parts or self.program.fixed_batch
+        partial = self.program.parts or self.program.fixed_batch or self._has_state
         modes = [False] if partial and not self._failure(self.model, False) else []
         unread = any(name not in self.program.tensors for name, _ in self.model.named_parameters())
         return [*modes, True] if unread and not self._failure(self.model, True) else modes
+
+    @cached_property
+    def _has_state(self) -> bool:
+        """Then a second call may run code that the first does not."""
+        return bool(find_state(self.model, self.whole_example))
 
     @torch.no_grad()
     def _failure(self, model: nn.Module, training: bool) -> str | None:
         stand_in = clone(model, share_tensors=not training).train(training)
         try:
             with seeded(0):
-                feed_copy(stand_in, self.whole_example.resized(_BATCH_SIZES[-1]))
+                for _ in range(1 + self._has_state):
+                    feed_copy(stand_in, self.whole_example.resized(_BATCH_SIZES[-1]))
         except Exception as error:  # The user's forward may raise anything.
             return f"{'in train mode, ' * training}{explain(error)}"
         return None
@@ -145,8 +152,5 @@ class _ConstantNoise(TorchDispatchMode):
 def _exact(program: Program) -> Iterator[None]:
     draws = any(op.kind.startswith(_RANDOM) for op in program.ops)
     noise = _ConstantNoise() if draws else nullcontext()
-    # cuDNN's TF32 convolutions differ by more than a small wiring fault would.
-    on_gpu = any(tensor.is_cuda for tensor in program.tensors.values())
-    kernels = torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
-    with kernels, NoFastPaths(), seeded(0), noise:
+    with full_float32(), NoFastPaths(), seeded(0), noise:
         yield

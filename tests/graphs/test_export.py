@@ -49,9 +49,8 @@ def padded_by_remainders(x):
     return nn.functional.pad(x, (0, 0, 0, sum(x.shape[1] % n for n in (2, 3, 5, 7, 11))))
 
 
-@pytest.mark.parametrize("function", [lambda x: -x if x.shape[1] % 2 else x, padded_by_remainders])
-def test_an_axis_that_the_trace_cannot_follow_is_fixed_aloud(function, tmp_path):
-    model, path = Around(function), tmp_path / "model.onnx"
+def test_an_axis_that_the_trace_cannot_follow_is_fixed_aloud(tmp_path):
+    model, path = Around(padded_by_remainders), tmp_path / "model.onnx"
     with pytest.warns(UserWarning, match="fixes axis 1 of 'tokens' at 6"):
         export(model, path)
     assert fixed_axes(path) == {"tokens": {"1": 6, "2": 4}}
@@ -82,9 +81,9 @@ def test_a_quantized_network_that_resizes_to_its_input_follows_it():
 
 def test_a_file_that_differs_names_the_operator_and_replaces_nothing(tmp_path, monkeypatch):
     def with_a_fault(network, signature, name):
-        exported = conversion.convert(network, signature, name)
+        exported, guards = conversion.convert(network, signature, name)
         next(node for node in exported.graph if node.op_type == "Sin").op_type = "Cos"
-        return exported
+        return exported, guards
 
     export(Around(torch.tanh), path := tmp_path / "model.onnx")
     before = path.read_bytes()

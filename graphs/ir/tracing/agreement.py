@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from graphs.ir.program import Program
 from graphs.ir.runner import run
 from trainloop.batches import Batch, are_offsets, float_outputs
-from trainloop.devices import seeded
+from trainloop.devices import full_float32, seeded
 from trainloop.modules import clone, feed_copy
 
 _TOLERANCE = 1e-3
@@ -30,15 +30,20 @@ def lifelike(model: nn.Module, example: Batch) -> Batch:
     return example if output_if_it_runs(model, other) is None else other
 
 
-@torch.no_grad()
 def output_if_it_runs(model: nn.Module, batch: Batch) -> Any:
     """None if forward refuses the batch. Whatever forward caches stays on a stand-in."""
     stand_in = clone(model, share_tensors=True)
     for module in stand_in.modules():
         if isinstance(module, nn.LSTM):
             module.register_forward_pre_hook(_check_packed_width)
+    return output_in_place(stand_in, batch)
+
+
+@torch.no_grad()
+def output_in_place(stand_in: nn.Module, batch: Batch) -> Any:
+    """As `output_if_it_runs`, but the module keeps what forward writes."""
     try:
-        with seeded(0):
+        with seeded(0), full_float32():
             return feed_copy(stand_in, batch)
     except Exception:  # The user's forward may raise anything.
         return None
@@ -67,12 +72,12 @@ def are_alike(actual: Any, expected: Any) -> bool:
 
 
 @torch.no_grad()
-def agrees(model: nn.Module, program: Program, batch: Batch) -> bool:
-    """A batch that the model refuses shows nothing against the program."""
+def agrees(model: nn.Module, program: Program, batch: Batch) -> bool | None:
+    """None if the model refuses the batch, which then shows nothing against the program."""
     if (expected := output_if_it_runs(model, batch)) is None:
-        return True
+        return None
     try:
-        with seeded(0):
+        with seeded(0), full_float32():
             return are_alike(run(program, batch), expected)
     except (RuntimeError, IndexError):
         return False

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import agrees, lifelike
 from graphs.ir.tracing.decisions import probes
 from graphs.ir.tracing.flat import TAG, FlatNetwork, quiet_tracing
+from graphs.ir.tracing.limits.guards import Guards
 from graphs.ir.tracing.purity import is_plain
 from graphs.ir.tracing.rewrites import GROUPED_MULTIPLE, GROUPED_PRODUCTS, rewritten
 from graphs.ir.tracing.spelling import (
@@ -45,11 +46,17 @@ class NotCapturable(InputError):
 
 
 def capture(model: nn.Module, signature: Signature, *, rewrites: bool = True) -> Program:
-    """Capture a module that is in eval mode. The program shares its tensors with the module.
+    """Capture a module that is in eval mode. The program shares its parameters with the module.
 
     In-place writes are rewritten as pure operators, so a cached activation never changes. Without
     `rewrites`, the operators are those that files from before `rewrites.py` refer to.
     """
+    return capture_with_guards(model, signature, rewrites=rewrites)[0]
+
+
+def capture_with_guards(
+    model: nn.Module, signature: Signature, *, rewrites: bool = True
+) -> tuple[Program, Guards]:
     example = lifelike(model, signature.example).to(device_of(model))
     run_or_explain(clone(model, share_tensors=True), example.map(torch.clone))
     flat = FlatNetwork(model, signature, example, rewritten if rewrites else None)
@@ -77,12 +84,17 @@ def capture(model: nn.Module, signature: Signature, *, rewrites: bool = True) ->
         )
     program = replace(program, attributes=integer_attributes(model), fixed_batch=bool(fixed))
     program = with_plain_weights(replace(program, has_assumed=flat.has_assumed()))
-    return checked_on(probes(example), model, program)
+    return checked_on(list(probes(example)), model, program), flat.guards()
 
 
-def checked_on(batches: Iterable[Batch], model: nn.Module, program: Program) -> Program:
+def checked_on(batches: Sequence[Batch], model: nn.Module, program: Program) -> Program:
     """The program, unless these batches refute what its trace assumed of the data."""
-    if program.has_assumed and not all(agrees(model, program, batch) for batch in batches):
+    if unmet := next(filter(None, map(program.signature.unmet, batches)), None):
+        raise NotCapturable(
+            f"{type(model).__name__} cannot be captured whole: its forward takes one path where "
+            f"{unmet} and another elsewhere, and the data has both"
+        )
+    if program.has_assumed and any(agrees(model, program, batch) is False for batch in batches):
         raise NotCapturable(
             f"torch.export cannot capture {type(model).__name__}: its forward takes a path that "
             "depends on the data"

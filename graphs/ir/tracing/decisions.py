@@ -18,7 +18,7 @@ from torch.fx.node import map_aggregate
 from graphs.ir.calls import KeyedCalls, Place
 from graphs.ir.tracing.agreement import are_alike
 from trainloop.batches import Batch, tensors_in
-from trainloop.devices import seeded
+from trainloop.devices import full_float32, seeded
 from trainloop.modules import clone, feed_copy
 
 _SPARE_CALLS = 1000
@@ -74,7 +74,7 @@ class _Outcomes(KeyedCalls):
         """None if forward fails."""
         stand_in = clone(network, share_tensors=True)
         try:
-            with seeded(0), self:
+            with seeded(0), full_float32(), self:
                 return feed_copy(stand_in, batch)
         except Exception:  # The user's forward may raise anything.
             return None

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
 from graphs.ir.program import Program
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import agrees, output_if_it_runs
-from graphs.ir.tracing.capture import NotCapturable, capture
+from graphs.ir.tracing.capture import NotCapturable, capture_with_guards
+from graphs.ir.tracing.limits.conditions import find_conditions
+from graphs.ir.tracing.limits.state import describe_state, find_state
 from graphs.ir.tracing.resizing import axis_groups, with_size
 from trainloop.batches import Batch, Layout
 
@@ -38,7 +41,12 @@ def widen(model: nn.Module, signature: Signature) -> Signature:
 
 
 def other_batches(signature: Signature) -> Iterator[Batch]:
-    """The example at other sizes of its free axes. The model need not accept them all."""
+    """The example at other sizes of its free axes that meet its conditions. The model need not
+    accept them all."""
+    return (batch for batch in _resized(signature) if not signature.unmet(batch))
+
+
+def _resized(signature: Signature) -> Iterator[Batch]:
     example = signature.example
     own = example.sample_axes[0]
     sizes = (1, 3) if own in signature.free_axes[0] else ()
@@ -50,11 +58,21 @@ def other_batches(signature: Signature) -> Iterator[Batch]:
 
 
 def capture_freely(model: nn.Module, signature: Signature) -> Program:
-    """With every axis free that the model lets vary, if the trace holds at other sizes."""
+    """With every axis free that the model lets vary, if the trace holds at other sizes. Its
+    signature has the conditions on them."""
+    if state := find_state(model, signature.example):
+        raise NotCapturable(describe_state(model, state))
     wide = widen(model, signature)
     if wide.free_axes != signature.free_axes:
         with suppress(NotCapturable):
-            program = capture(model, wide)
-            if all(agrees(model, program, batch) for batch in other_batches(wide)):
+            program = _with_conditions(model, wide)
+            batches = other_batches(program.signature)
+            if all(agrees(model, program, batch) is not False for batch in batches):
                 return program
-    return capture(model, replace(wide, free_axes=signature.free_axes))
+    return _with_conditions(model, replace(wide, free_axes=signature.free_axes))
+
+
+def _with_conditions(model: nn.Module, signature: Signature) -> Program:
+    program, guards = capture_with_guards(model, signature)
+    conditions = find_conditions(guards, signature.example, partial(agrees, model, program))
+    return replace(program, signature=replace(signature, conditions=conditions))

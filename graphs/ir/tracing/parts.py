@@ -4,6 +4,7 @@
 outputs. It has the network's own submodules, so every name means the same in both.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +16,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 from graphs.ir.program import Part, Program, Slot
 from graphs.ir.signature import EXAMPLE_BATCH_SIZE, Signature
-from graphs.ir.tracing.capture import NotCapturable, capture, checked_on
+from graphs.ir.tracing.agreement import agrees
+from graphs.ir.tracing.capture import NotCapturable, capture, capture_with_guards, checked_on
+from graphs.ir.tracing.limits.guards import Guards
+from graphs.ir.tracing.limits.state import find_state
 from trainloop.batches import Batch, tensors_in
 from trainloop.errors import InputError
 from trainloop.modules import clone, feed_copy
@@ -68,7 +72,9 @@ def capture_whole_or_parts(
     """The program, and the sample in the form that it takes."""
     signature = Signature.of(sample)
     try:
-        return checked_on(sample, model, capture(model, signature)), sample
+        program, guards = capture_with_guards(model, signature)
+        held = _on_its_path(sample, model, program, guards)
+        return checked_on(held, model, program), held
     except NotCapturable as error:
         example = signature.example
         if not (parts := find_parts(model, example)):
@@ -83,6 +89,29 @@ def capture_whole_or_parts(
             raise
         program = capture(Parts(model, parts), Signature.of(inputs))
         return replace(program, parts=parts, why_parts=str(error)), inputs
+
+
+def _on_its_path(
+    sample: Sequence[Batch], model: nn.Module, program: Program, guards: Guards
+) -> Sequence[Batch]:
+    """Less the batches of a size at which forward does something else than the program."""
+    branches = tuple(guard.condition for guard in guards.found if guard.is_branch)
+    signature = replace(program.signature, conditions=branches)
+    held, unmet = [], None
+    for batch in sample:
+        few = batch.resized(len(signature.example)) if branches else batch
+        if (own := signature.unmet(few)) and agrees(model, program, few) is False:
+            unmet = own
+        else:
+            held.append(batch)
+    if unmet:
+        problem = f"{type(model).__name__} takes one path where {unmet}, and the data has others"
+        # A cut would not follow its channels into the layers of the other path.
+        if any(name not in program.tensors for name, _ in model.named_parameters()):
+            raise NotCapturable(problem)
+        samples = sum(map(len, held))
+        warnings.warn(f"{problem}. It is cut by the {samples:,} samples on that one.", stacklevel=2)
+    return held
 
 
 def find_parts(model: nn.Module, example: Batch) -> tuple[Part, ...]:
@@ -137,10 +166,11 @@ def _can_capture(model: nn.Module, calls: list[_Call], samples: int) -> bool:
     if not all(isinstance(leaf, plain) for leaf in tree_leaves(calls)):
         return False
     try:
-        capture(Parts(model, _parts_of(calls)), Signature.of([_fold(calls, samples)]))
+        parts, signature = Parts(model, _parts_of(calls)), Signature.of([_fold(calls, samples)])
+        capture(parts, signature)
     except InputError:
         return False
-    return True
+    return not find_state(parts, signature.example)
 
 
 @torch.no_grad()
