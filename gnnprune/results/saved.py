@@ -1,6 +1,7 @@
 """A result's folder: `model.safetensors` and `recipe.json`. `docs/files.md` gives the format."""
 
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,12 @@ from torch import Tensor, nn
 from gnnprune.data.images import Preprocessing
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.stock import states_sizes
+from gnnprune.results.attributes import attribute_tensors, describe_attributes, restore_attributes
 from gnnprune.zoo.catalog import NetworkSpec, build_network
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.agreement import lifelike
 from graphs.ir.tracing.capture import capture
+from graphs.ir.tracing.limits.state import find_records
 from pruning.removal.surgery import replace_tensors
 from pruning.stubs import put_stubs, stubs_in
 from quant.network.folding import fold
@@ -77,19 +81,26 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 def describe_sizes(model: nn.Module) -> dict[str, Any]:
     """What a cut may have changed: shapes, attributes such as `num_heads`, and whole layers.
     For a stock `transformers` model, also how to build it."""
-    shapes = {name: list(tensor.shape) for name, tensor in named_tensors(model).items()}
     blueprint = Blueprint.of(model)
     return {
-        "shapes": shapes,
-        "attributes": integer_attributes(model),
+        **_describe_modules(model),
         "stubs": stubs_in(model),
         "transformers": blueprint.to_json() if blueprint else None,
         "portable": blueprint is not None and states_sizes(blueprint, model),
     }
 
 
+def _describe_modules(model: nn.Module) -> dict[str, Any]:
+    return {
+        "shapes": {name: list(tensor.shape) for name, tensor in named_tensors(model).items()},
+        "attributes": integer_attributes(model),
+        "held": describe_attributes(model),
+    }
+
+
 @plain_torch()
 def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
+    tensors = stored_tensors(model)
     if isinstance(model, QuantizedNetwork):
         recipe = {**recipe, "quantization": asdict(model.plan)}
     elif parts := quantized_parts(model):
@@ -97,9 +108,32 @@ def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
             name: {"inputs": part.program.signature.to_json(), "quantization": asdict(part.plan)}
             for name, part in parts.items()
         }
-        recipe = {**recipe, "parts": described}
-    write_tensors(folder / WEIGHTS_FILE, "model", stored_tensors(model))
+        recipe = {**_as_it_is_now(recipe, model, parts), "parts": described}
+    if not isinstance(model, QuantizedNetwork) and attribute_tensors(model):
+        network = working_copy(model)
+        records = find_records(
+            network, lifelike(network, Signature.from_json(recipe["inputs"]).example)
+        )
+        tensors |= attribute_tensors(model, skipped=records)
+    write_tensors(folder / WEIGHTS_FILE, "model", tensors)
     write_json(folder / RECIPE_FILE, recipe)
+
+
+def _as_it_is_now(
+    recipe: dict[str, Any], model: nn.Module, parts: Collection[str]
+) -> dict[str, Any]:
+    """The recipe describes the float network. Around the quantized parts, forward may have changed
+    it since."""
+    inside, now = tuple(f"{name}." for name in parts), _describe_modules(model)
+    return recipe | {
+        key: {
+            n: x
+            for n, x in recipe.get(key, {}).items()
+            if f"{n}.".startswith(inside) or n in now[key]
+        }
+        | {n: x for n, x in now[key].items() if not f"{n}.".startswith(inside)}
+        for key in now
+    }
 
 
 @plain_torch()
@@ -144,6 +178,8 @@ def _rebuild(
     given = _instance(folder, recipe, model)
     model = _wrapped_like(given, next(iter(shapes), ""))
     put_stubs(model, recipe.get("stubs", {}))
+    if "held" in recipe:
+        restore_attributes(model, recipe["held"], tensors)
     own = named_tensors(model)
     if differing := shapes.keys() ^ own.keys():
         raise InputError(
