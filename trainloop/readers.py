@@ -175,6 +175,8 @@ def find_layout(model: nn.Module, batch: Batch) -> Layout:
 def _needs_order(model: nn.Module, batch: Batch) -> bool:
     """Whether forward packs sequences that it has not sorted itself. A trial in another order
     would not show that, where the batch's lengths are equal."""
+    if not any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        return False
     with _Reads() as reads:
         _outputs(model, batch)
     return "_pack_padded_sequence" in reads.functions and not {"sort", "argsort"} & reads.functions

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from graphs.export.operators import OPSET, exportable
 from graphs.ir.module import UNSPELLABLE, ProgramModule
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
+from graphs.ir.tracing.decisions import DataDependence, check_far_out
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
 from graphs.ir.tracing.limits.guards import Guards
 from trainloop.batches import Batch, tensors_in
@@ -50,6 +52,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> tuple[ir.Mod
     try:
         with quiet_tracing():
             flat = FlatNetwork(network, signature, example, exportable, list(outputs))
+            check_far_out(network, example, flat.decisions)
             exported = torch.onnx.export(
                 flat,
                 tuple(example.inputs),
@@ -59,7 +62,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> tuple[ir.Mod
                 opset_version=OPSET,
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except (torch.onnx.OnnxExporterError, DataDependence) as error:
         raise InputError(f"{name} cannot be exported to ONNX: {explain(error)}") from error
     assert exported is not None
     if handed_back:
@@ -80,16 +83,11 @@ def save(model: ir.Model, path: Path) -> None:
 def input_names(example: Batch) -> list[str]:
     """A tensor keeps the keyword, key or field that it is passed under. Where two have the same,
     those around it come first."""
-    paths = [path for index, x in enumerate(example.args) for path in _keys(x, (f"input_{index}",))]
-    paths = [
-        *((path, len(path) > 1) for path in paths),
-        *((x, True) for x in _keys(example.kwargs)),
-    ]
-    owners = Counter(path[-1] for path in {path for path, is_keyed in paths if is_keyed})
-    stems = [
-        ("_".join(path) if owners[path[-1]] > 1 else path[-1]) if is_keyed else "input"
-        for path, is_keyed in paths
-    ]
+    arguments = (_keys(value, (f"input_{index}",)) for index, value in enumerate(example.args))
+    paths = [path if path[1:] else ("input",) for path in chain(*arguments)]
+    paths += _keys(example.kwargs)
+    owners = Counter(path[-1] for path in set(paths))
+    stems = ["_".join(path) if owners[path[-1]] > 1 else path[-1] for path in paths]
     numbers = {stem: iter(range(count)) for stem, count in Counter(stems).items() if count > 1}
     return [f"{stem}_{next(numbers[stem])}" if stem in numbers else stem for stem in stems]
 

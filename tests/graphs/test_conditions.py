@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import gnnprune
@@ -89,6 +90,17 @@ def test_a_branch_that_changes_nothing_refuses_nothing(tmp_path):
         assert_file_equals(tmp_path / "model.onnx", model, (sequences(2, steps),))
 
 
+@pytest.mark.filterwarnings("error:model.onnx")
+def test_a_language_models_file_takes_one_token(tmp_path):
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, use_cache=False)
+    ids = torch.randint(50, (2, 8))
+    example = Batch((), {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    export_onnx(
+        transformers.GPT2LMHeadModel(config), Signature.of([example]), tmp_path / "model.onnx"
+    )
+    assert run_file(tmp_path / "model.onnx", ids[:, :1], ids[:, :1] ** 0)[0].shape == (2, 1, 50)
+
+
 @pytest.mark.parametrize("stage", [pruned, quantized])
 def test_data_on_both_sides_gives_a_module_for_both(stage, tmp_path):
     model = branching(lambda x: x.shape[1] > 16)
@@ -98,3 +110,23 @@ def test_data_on_both_sides_gives_a_module_for_both(stage, tmp_path):
     with pytest.warns(UserWarning, match=r"needs input.shape\[1\] > 16"):
         result.export_onnx(tmp_path / "model.onnx")
     assert_file_equals(tmp_path / "model.onnx", result.model, (x,), 0.02)
+
+
+@pytest.mark.filterwarnings("error:model.onnx")
+def test_a_quantized_module_refuses_to_grow_an_axis_of_one_that_it_holds(tmp_path):
+    model = Net(lambda net, x: net.body(x).sum(1) / x.shape[1], body=mlp(4, 32, 3))
+    tiny = quantized(model, [sequences(32, 1)])
+    with pytest.raises(gnnprune.InputError, match=r"shape\[1\] == 1"):
+        tiny.model(sequences(2, 5))
+    tiny.export_onnx(tmp_path / "model.onnx")
+
+
+def test_a_branch_on_the_data_that_matters_only_far_out_is_not_traced_away(tmp_path):
+    def forward(net, x):
+        return net.body(x if x.min() < 0 else x.clamp(max=20))
+
+    model, x = Net(forward, body=mlp(4, 32, 3)), sequences(2, 20).abs() + 20
+    with pytest.raises(gnnprune.InputError, match=r"depends on the data \(at test_conditions.py"):
+        export(model, tmp_path / "model.onnx")
+    with pytest.warns(UserWarning, match="only its parts"):
+        quantized(model, [x - 21])

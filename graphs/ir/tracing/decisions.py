@@ -19,9 +19,11 @@ from graphs.ir.calls import KeyedCalls, Place
 from graphs.ir.tracing.agreement import are_alike
 from trainloop.batches import Batch, tensors_in
 from trainloop.devices import full_float32, seeded
+from trainloop.errors import short_source
 from trainloop.modules import clone, feed_copy
 
 _SPARE_CALLS = 1000
+_FAR = 1000
 # `int` and `len` must give a plain integer. They give one of these, which no forward would write,
 # and an argument near a multiple of it gets the symbol back.
 _FIRST_MARK, _MARK_SPACING, _NEAR, _MOST_FACTOR = 10_000_019, 20_011, 1000, 100_000
@@ -46,6 +48,26 @@ def probes(example: Batch) -> Iterator[Batch]:
     yield example
     yield example.map(lambda x: x.amax().expand_as(x).clone() if x.numel() else x)
     yield example.take(torch.zeros(len(example), dtype=torch.long))
+
+
+def far_probes(example: Batch) -> list[Batch]:
+    """Values beyond the data's, where a side that changed nothing so far may start to matter."""
+    if not any(tensor.is_floating_point() for tensor in example.inputs):
+        return []
+
+    def scaled(batch: Batch, factor: float) -> Batch:
+        return batch.map(lambda x: x * factor if x.is_floating_point() else x)
+
+    return [scaled(batch, factor) for batch in probes(example) for factor in (-_FAR, _FAR)]
+
+
+def check_far_out(network: nn.Module, example: Batch, decisions: Decisions) -> None:
+    """Raises if the forced sides give other outputs than forward, on the `far_probes`."""
+    for batch in far_probes(example) if decisions.forced else ():
+        forced, own = (_Outcomes(x).output(network, batch) for x in (decisions, None))
+        if own is not None and not are_alike(forced, own):
+            places = ", ".join(short_source(*place[:2]) for place in decisions.forced)
+            raise DataDependence(f"its forward takes a path that depends on the data (at {places})")
 
 
 class _Outcomes(KeyedCalls):

@@ -8,9 +8,10 @@ from functools import partial
 from torch import nn
 
 from graphs.ir.program import Program
-from graphs.ir.signature import Signature
+from graphs.ir.signature import Condition, Signature
 from graphs.ir.tracing.agreement import agrees, output_if_it_runs
-from graphs.ir.tracing.capture import NotCapturable, capture_with_guards
+from graphs.ir.tracing.capture import NotCapturable, capture_with_guards, checked_on
+from graphs.ir.tracing.decisions import far_probes
 from graphs.ir.tracing.limits.conditions import find_conditions
 from graphs.ir.tracing.limits.state import describe_state, find_state
 from graphs.ir.tracing.resizing import axis_groups, with_size
@@ -74,5 +75,12 @@ def capture_freely(model: nn.Module, signature: Signature) -> Program:
 
 def _with_conditions(model: nn.Module, signature: Signature) -> Program:
     program, guards = capture_with_guards(model, signature)
-    conditions = find_conditions(guards, signature.example, partial(agrees, model, program))
+    example, holds = signature.example, partial(agrees, model, program)
+    checked_on(far_probes(example), model, program)
+    conditions = find_conditions(guards, example, holds)
+    # A trace takes a size of 1 for a constant, which a program need not mind.
+    ones = [(i, a) for i, x in enumerate(example.inputs) for a in range(x.ndim) if x.shape[a] == 1]
+    for axes, _ in axis_groups(example, ones):
+        if holds(with_size(example, axes, 3)) is False:
+            conditions += tuple(Condition(("==", ("size", *axis), 1)) for axis in axes)
     return replace(program, signature=replace(signature, conditions=conditions))

@@ -48,7 +48,7 @@ class _Search:
         """That both sides of a branch agree at some sizes says nothing of the others."""
         condition, axes = guard.condition, guard.condition.axes
         groups = self.groups(axes)
-        if guard.is_branch:
+        if guard.is_branch and len(axes) > 1:
             groups += [tuple(sorted(self.guards.tied_to(axes))), *((axis,) for axis in axes)]
         outcomes, untried = set(), False
         for group in dict.fromkeys(groups):

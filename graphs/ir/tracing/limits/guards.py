@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 from torch import SymInt, Tensor
 from torch.utils._sympy.functions import IntTrueDiv
 
@@ -113,9 +112,16 @@ class Guards:
 
     def largest_value(self, shapes: list[list[int]]) -> int:
         """The most elements in one tensor, for inputs of these shapes."""
-        sizes = {x: sympy.Integer(shapes[index][axis]) for x, (index, axis) in self._axes.items()}
-        values = ([sympy.sympify(n).xreplace(sizes) for n in shape] for shape in self._shapes)
-        return max((math.prod(int(n) for n in shape if n.is_number) for shape in values), default=0)
+        sizes = {symbol: shapes[index][axis] for symbol, (index, axis) in self._axes.items()}
+
+        def value(size: Any) -> int:
+            """A size that depends on the data counts as 1."""
+            if isinstance(size, int):
+                return size
+            return int(size.subs(sizes)) if size.free_symbols <= sizes.keys() else 1
+
+        known = {size: value(size) for size in set().union(*self._shapes)}
+        return max((math.prod(map(known.__getitem__, shape)) for shape in self._shapes), default=0)
 
     def _term(self, expression: Any) -> Any:
         if expression.is_Symbol:
