@@ -85,7 +85,8 @@ def test_an_lstm_of_several_lengths(stage, tmp_path):
 @pytest.mark.parametrize(("layer", "is_sorted"), [(nn.LSTM, False), (nn.GRU, True)])
 def test_a_tagger_that_packs(layer, is_sorted, stage, tmp_path):
     def forward(net, x, lengths):
-        y, _ = net.rnn(pack_padded_sequence(x, lengths.cpu(), True, is_sorted))
+        lengths = lengths.tolist() if is_sorted else lengths.cpu()
+        y, _ = net.rnn(pack_padded_sequence(x, lengths, True, is_sorted))
         steps = None if is_sorted else x.shape[1]
         return net.head(pad_packed_sequence(y, True, total_length=steps)[0])
 

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.export import _trace
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import annotate, preserve_node_meta
@@ -19,7 +21,7 @@ from graphs.ir.tracing.decisions import DataDependence, DataSizes, find_decision
 from graphs.ir.tracing.lengths import FreeLengths, runs_at_other_sizes
 from graphs.ir.tracing.limits.guards import Guards
 from graphs.ir.tracing.limits.state import find_state
-from graphs.ir.tracing.recurrences import skip_size_checks
+from graphs.ir.tracing.recurrences import listed, skip_size_checks
 from graphs.ir.tracing.resizing import with_size
 from graphs.ir.tracing.rewrites import Rewrite
 from trainloop.batches import Batch, tensors_in
@@ -170,12 +172,13 @@ def _exportable(leaf: Any) -> Any:
 @contextmanager
 def quiet_tracing() -> Iterator[None]:
     """Hide what torch says of its own internals while it traces. Failures still raise."""
-    with exclusive(), muted("torch", "onnxscript", "onnx_ir"):
-        own, _trace._ignore_backend_decomps = _trace._ignore_backend_decomps, _without_backends
-        try:
-            yield
-        finally:
-            _trace._ignore_backend_decomps = own
+    with (
+        exclusive(),
+        muted("torch", "onnxscript", "onnx_ir"),
+        patch.object(_trace, "_ignore_backend_decomps", _without_backends),
+        patch.object(FakeTensor, "tolist", listed),
+    ):
+        yield
 
 
 @contextmanager

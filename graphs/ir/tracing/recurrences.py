@@ -8,12 +8,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from traceback import walk_stack
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pad_packed_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphs.ir.kinds import RECURRENCES
@@ -103,9 +105,26 @@ def rewritten_sequences(
         return _LENGTHS[args[0]][0].shape[0]
     if name == "size" and args[0] in _LENGTHS:
         # It compares this with `total_length`, which no trace can. To ATen, 0 is the longest.
-        frames = walk_stack(sys._getframe())
-        return 0 if any(f.f_code is pad_packed_sequence.__code__ for f, _ in frames) else None
-    return None
+        return 0 if pad_packed_sequence.__code__ in _callers() else None
+    return args[0] if name == "numpy" and _are_lengths(args[0]) else None
+
+
+def listed(tensor: Any, tolist: Callable[[Any], Any] = FakeTensor.tolist) -> Any:
+    """In place of a traced tensor's `tolist`, which no function mode sees."""
+    return tensor if _are_lengths(tensor) else tolist(tensor)
+
+
+def _are_lengths(tensor: Tensor) -> bool:
+    """Whether it is a vector of integers in a function that packs. Packing once needed its lengths
+    as a list or an array, which have no place in a trace."""
+    packs = any(pack_padded_sequence.__name__ in code.co_names for code in _callers())
+    return packs and tensor.ndim == 1 and not tensor.is_floating_point()
+
+
+def _callers() -> list[CodeType]:
+    """Less the functions of this file."""
+    codes = (frame.f_code for frame, _ in walk_stack(sys._getframe()))
+    return [code for code in codes if code.co_filename != __file__]
 
 
 def _recur(recur: Callable[..., list[Tensor]], kind: str, x: Tensor, *args: Any) -> Any:

@@ -1,14 +1,17 @@
 """What a trace assumed of its inputs' sizes, as when it took one side of `if length > 128`."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from traceback import walk_stack
 from typing import Any
 
 from torch import SymInt, Tensor
 from torch.utils._sympy.functions import IntTrueDiv
 
+from graphs.ir.runner import Execution
 from graphs.ir.signature import Condition
 from graphs.ir.tracing.lengths import FreeLengths
 
@@ -76,7 +79,10 @@ class Guards:
         refine = environment._maybe_guard_rel
 
         def hear(expression: Any) -> None:
-            self._askers.setdefault(expression, self._function)
+            # A program has no branches, though its operators may be written in Python.
+            frames = walk_stack(sys._getframe())
+            in_program = any(frame.f_code is Execution.advance.__code__ for frame, _ in frames)
+            self._askers.setdefault(expression, self._function or "program" * in_program)
             refine(expression)
 
         environment._maybe_guard_rel = hear
