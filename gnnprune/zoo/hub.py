@@ -17,7 +17,7 @@ from trainloop.errors import InputError
 _INPUTS = ("input_ids", "pixel_values")
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _POOLER = "add_pooling_layer"
-_NOT_ONE_CLASS = ("regression", "multi_label_classification")
+_TASKS = {"regression": "outputs", "multi_label_classification": "multi-label"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class HubModel:
     @property
     def task(self) -> str | None:
         """Scores that exclude no others look like a classifier's, and only the config tells."""
-        return "outputs" if getattr(self.config, "problem_type", None) in _NOT_ONE_CLASS else None
+        return _TASKS.get(getattr(self.config, "problem_type", None) or "")
 
     def build(self) -> nn.Module:
         """With random weights."""

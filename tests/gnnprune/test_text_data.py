@@ -197,6 +197,15 @@ def test_a_checkpoint_without_its_pretraining_head_is_an_encoder(named, has_pool
     assert blank.state_dict().keys() == encoder.state_dict().keys()
 
 
+@pytest.mark.parametrize(
+    ("problem", "task"), [("multi_label_classification", "multi-label"), ("regression", "outputs")]
+)
+def test_the_config_tells_scores_that_exclude_no_others(problem, task, tmp_path):
+    net = hub_folders.save("classifier", tmp_path / "net", problem_type=problem)
+    (data := tmp_path / "all.txt").write_text("\n".join(sentences(10)))
+    assert open_inputs(Common(net, data=str(data), device="cpu")).task.name == task
+
+
 def test_an_empty_text_beside_the_label_0_is_no_blank_row(opened):
     with pytest.raises(InputError, match="row 2: the text in 'text' is empty"):
         opened({"all.jsonl": lines({"text": "a", "label": 1}, {"text": None, "label": 0})})
