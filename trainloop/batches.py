@@ -214,8 +214,8 @@ def arranged_like(inputs: Any, form: Any) -> Any:
     """With the keys of each mapping in the order of `form`'s, and only its graphs' attributes."""
     if isinstance(form, OpenGraph) and (is_graph(inputs) or isinstance(inputs, OpenGraph)):
         return (OpenGraph.of(inputs) if is_graph(inputs) else inputs).only(form.attributes)
-    if isinstance(inputs, dict) and isinstance(form, dict) and inputs.keys() == form.keys():
-        arranged = copy.copy(inputs)
+    if isinstance(inputs, Mapping) and isinstance(form, dict) and inputs.keys() == form.keys():
+        arranged = copy.copy(inputs) if isinstance(inputs, dict) else dict(inputs)
         for key in form:
             arranged[key] = arranged_like(arranged.pop(key), form[key])
         return arranged
@@ -231,7 +231,7 @@ def as_batch(raw: Any, unpack: Unpack | None = None) -> Batch:
     if isinstance(raw, Batch):
         return raw
     inputs, target = raw if isinstance(raw, tuple | list) and len(raw) == 2 else (raw, None)
-    if isinstance(inputs, Mapping):
+    if isinstance(inputs := _plain(inputs), Mapping):
         kwargs = dict(inputs)
         labels = kwargs.pop("labels", None)
         batch = Batch((), kwargs, _plain(labels if target is None else target))
@@ -254,9 +254,9 @@ def as_batch(raw: Any, unpack: Unpack | None = None) -> Batch:
     return batch
 
 
-def _plain(target: Any) -> Any:
-    """Hugging Face gives each image's labels in a mapping of its own, which hides its tensors."""
-    return tree_map_only(UserDict, dict, target)
+def _plain(value: Any) -> Any:
+    """Hugging Face gives tokens, and each image's labels, in mappings that hide their tensors."""
+    return tree_map_only(UserDict, dict, value)
 
 
 class Batches:

@@ -1,6 +1,6 @@
 """A file's inputs keep their keys, and its outputs are the tensors that forward computes."""
 
-from collections import namedtuple
+from collections import UserDict, namedtuple
 
 import onnxruntime
 import pytest
@@ -11,7 +11,7 @@ from graphs.export.conversion import input_names
 from graphs.export.running import run_session
 from tests.graphs.networks import Net, calls, mlp, pruned, quantized, run_file
 from tests.helpers import relative_error
-from trainloop.batches import Batch, tensors_in
+from trainloop.batches import Batch, as_batch, tensors_in
 
 STAGES = pytest.mark.parametrize("stage", [pruned, quantized])
 X = torch.zeros(2)
@@ -38,7 +38,8 @@ def test_a_dict_of_features_that_forward_adds_to(stage, tmp_path):
         return features
 
     def make():
-        return ({"values": torch.randn(32, 8), "modality": "text", "mask": torch.rand(32, 1)},)
+        """As a tokenizer gives them."""
+        return (UserDict(values=torch.randn(32, 8), modality="text", mask=torch.rand(32, 1)),)
 
     result = stage(Net(forward, body=mlp(8, 32, 4)), data := calls(make))
     assert all(list(inputs[0]) == ["values", "modality", "mask"] for inputs, _ in data)
@@ -46,8 +47,8 @@ def test_a_dict_of_features_that_forward_adds_to(stage, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert [x.name for x in session.get_inputs()] == ["values", "mask"]
     assert [x.name for x in session.get_outputs()] == ["embedding"]
-    actual = run_session(session, Batch(inputs := make()))
-    for new, old in zip(actual, tensors_in(result.model(*inputs)), strict=True):
+    actual = run_session(session, as_batch((inputs := make(), None)))
+    for new, old in zip(actual, tensors_in(dict(result.model(*inputs))), strict=True):
         assert relative_error(new, old) < 0.02
 
 
