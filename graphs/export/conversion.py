@@ -70,6 +70,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> tuple[ir.Mod
     _clear_exporters_notes(exported.model)
     _separate_zero_points(exported.model.graph)
     _pack_narrow_weights(exported.model.graph)
+    _widen_on_loading(exported.model.graph)
     return exported.model, flat.guards()
 
 
@@ -181,3 +182,22 @@ def _pack_narrow_weights(graph: ir.Graph) -> None:
             graph.insert_before(first, cast := ir.node("Cast", [packed], {"to": ir.DataType.INT8}))
             codes.replace_all_uses_with(cast.outputs[0])
             del graph.initializers[str(codes.name)]
+
+
+def _widen_on_loading(graph: ir.Graph) -> None:
+    """Write a DequantizeLinear with no zero point, which marks a weight that multiplies floats, as
+    Cast and Mul. ONNX Runtime computes those once as it loads. It would dequantize at every call,
+    or take a kernel that rounds the input too."""
+    for node in list(graph):
+        if node.op_type == "DequantizeLinear" and len(node.inputs) == 2:
+            (codes, scale), weight = node.inputs, node.outputs[0]
+            assert weight.shape is not None
+            others = [x for x in range(len(weight.shape)) if x != node.attributes.get_int("axis")]
+            axes = ir.node("Constant", [], {"value_ints": others})
+            steps = ir.node("Unsqueeze", [scale, axes.outputs[0]])
+            floats = ir.node("Cast", [codes], {"to": ir.DataType.FLOAT})
+            product = ir.node("Mul", [floats.outputs[0], steps.outputs[0]])
+            new = [axes, steps, floats, product]
+            ir.convenience.replace_nodes_and_values(
+                graph, node, [node], new, [weight], product.outputs
+            )
