@@ -189,6 +189,8 @@ def _count(
         active = macs * nonzero(inputs) / max(total(inputs), 1)
         mac = active * (nonzero(weights) / total(weights) if weights else 1)
         sac = None if ones is None else active * ones
+    # Each matrix of a recurrence has a width of its own.
+    bits = sum(widths.widest([name]) * total([name]) for name in weights)
     return LayerCounts(
         op.layer,
         op.kind,
@@ -209,7 +211,7 @@ def _count(
         set_bits=ones,
         input_bits=widths.widest(inputs),
         output_bits=widths.widest([op.name]),
-        weight_bits=widths.widest(weights or inputs),
+        weight_bits=bits / total(weights) if len(weights) > 1 else widths.widest(weights or inputs),
         op=op.name,
     )
 

@@ -41,9 +41,7 @@ def mac_terms(op: Op, program: Program) -> list[list[Factor]]:
     if op.kind == "scaled_dot_product_attention":
         keys = axes(op.args[1], slice(-2, -1))
         return [axes(op, leading) + axes(op.args[0], last) + keys, axes(op) + keys]
-    if op.kind.removesuffix("_cell") in RECURRENCES:
-        stored = op.argument("params") or op.args[2:4]
-        weights = [weight for weight in stored if program.example(weight).ndim == 2]
+    if weights := recurrent_matrices(op, program):
         return [axes(op.args[0], leading) + axes(weight) for weight in weights]
     if op.kind not in _VECTOR_PRODUCTS and (product := contraction_of(op, program)):
         summed = {
@@ -54,6 +52,14 @@ def mac_terms(op: Op, program: Program) -> list[list[Factor]]:
         }
         return [axes(op) + list(summed.values())] if len(product.operands) > 1 else []
     return []
+
+
+def recurrent_matrices(op: Op, program: Program) -> list[Ref]:
+    """The matrices of a recurrent layer or cell. Any other operator has none."""
+    if op.kind.removesuffix("_cell") not in RECURRENCES:
+        return []
+    stored = op.argument("params") or op.args[2:4]
+    return [weight for weight in stored if program.example(weight).ndim == 2]
 
 
 def count_macs(op: Op, program: Program, shape_of: Callable[[str], tuple[int, ...]]) -> int:

@@ -11,10 +11,12 @@ from torch import nn
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import NotCapturable
 from graphs.ir.tracing.parts import calls_of_parts, find_parts
+from pruning.stubs import stubs_in
 from quant.bits.allocation import Problem
 from quant.bits.sensitivity import Outcome, Sensitivities
 from quant.network.module import QuantizedNetwork
 from quant.network.parts import Alone, put_parts
+from quant.network.placement import Kept
 from quant.network.quantizer import Quantizer, UnknownArgument
 from quant.planning import BitPlanner, BitReport
 from quant.rounding.training import Training
@@ -49,7 +51,7 @@ class PartsPlanner:
         self.parts = find_parts(network, self.signature.example)
         # An override is unused only if no part has a use for it.
         names, shared = list[str](), copy.copy(quantizer)
-        vars(shared)["report_unused"] = names.extend
+        vars(shared)["check_all_used"] = lambda own, **_: names.extend(own)
         self._planners: dict[str, BitPlanner] = {}
         for name, calls in calls_of_parts(network, self.parts, sample).items():
             part = Alone(network.get_submodule(name), name)
@@ -65,7 +67,7 @@ class PartsPlanner:
                 warnings.warn(f"{name} stays in float. {error}", stacklevel=2)
         if not self._planners:
             raise why
-        quantizer.report_unused(names)
+        quantizer.check_all_used(names, is_cut=bool(stubs_in(model)))
         listed = ", ".join(self._planners)
         warnings.warn(
             f"{str(why).rstrip('.')}. So only its parts are quantized: {listed}.", stacklevel=2
@@ -74,6 +76,15 @@ class PartsPlanner:
     @cached_property
     def sizes(self) -> Problem:
         return _joined([planner.sizes for planner in self._planners.values()])
+
+    @property
+    def kept(self) -> Mapping[str, Kept]:
+        return {name: planner.kept for name, planner in self._planners.items()}
+
+    @kept.setter
+    def kept(self, by_part: Mapping[str, Kept]) -> None:
+        for name, planner in self._planners.items():
+            planner.kept = by_part[name]
 
     @cached_property
     def problem(self) -> Problem:
@@ -101,12 +112,9 @@ class PartsPlanner:
         parts = {name: x for name, (x, _) in built.items() if isinstance(x, QuantizedNetwork)}
         reports = [report for _, report in built.values()]
         layers = tuple(layer for report in reports for layer in report.layers)
-        report = BitReport(reports[0].unit, self.sizes.compression(policy), layers)
+        kept = {layer: what for report in reports for layer, what in report.kept.items()}
+        report = BitReport(reports[0].unit, self.problem.compression(policy), layers, kept=kept)
         return put_parts(working_copy(self.model), parts), report
-
-    def drift(self, network: nn.Module) -> str:
-        found = (x.drift(network.get_submodule(name)) for name, x in self._planners.items())
-        return next(filter(None, found), "")
 
 
 def _check_alike(calls: Sequence[Batch]) -> None:

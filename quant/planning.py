@@ -1,7 +1,7 @@
 """Fold, calibrate, measure, allocate, reconstruct and train."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -19,13 +19,13 @@ from quant.bits.allocation import Problem
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
 from quant.bits.sensitivity import LayerTrials, Outcome, Sensitivities, measure_sensitivities
-from quant.network.folding import fold
+from quant.network.folding import fold, fold_affine
 from quant.network.grids import ACTIVATION_BITS, round_bias
 from quant.network.layers import Layer, find_layers
 from quant.network.module import QuantizedNetwork
-from quant.network.placement import RUN_TIME
+from quant.network.placement import Kept, keeping
 from quant.network.quantizer import QBits, Quantizer
-from quant.rounding.drift import describe_drift
+from quant.rounding.harm import Step, describe_kept, find_harm, kept_by
 from quant.rounding.reconstruction import reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
 from quant.rounding.sparing import spared, warn_of_float_weights
@@ -38,8 +38,7 @@ from trainloop.sampling import first_samples
 from trainloop.tasks.kinds import find_task
 from trainloop.tasks.task import Task
 
-_PER_ROW = Grids()
-_DRIFT_SAMPLES = 16
+_DEFAULT_GRIDS = Grids()
 
 
 @dataclass(frozen=True)
@@ -56,15 +55,21 @@ class LayerBits:
 class BitReport:
     """What each layer got. `achieved` is a fraction of the fp32 network's `unit`.
 
-    `history` has the meters of each epoch of training. `drift` says where the network parts from
-    the float one, if it is far from that.
+    `history` has the meters of each epoch of training. `kept` names the layers that 8 bits
+    would harm, and says what each keeps.
     """
 
     unit: str
     achieved: float
     layers: tuple[LayerBits, ...]
     history: Sequence[Mapping[str, float]] = ()
-    drift: str = ""
+    kept: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def note(self) -> str:
+        """A sentence on the layers that kept more than 8 bits, if any did."""
+        listed = "; ".join(f"{layer} ({what})" for layer, what in self.kept.items())
+        return listed and f"Kept more than 8 bits, which would harm them: {listed}."
 
     @property
     def bits(self) -> dict[str, int]:
@@ -83,6 +88,7 @@ class BitPlanner:
 
     Layers whose weight bits no override fixes choose among `precisions`, the base one first. With
     no precisions, every layer takes the quantizer's bits. With `energy`, that is the budget's unit.
+    Layers that 8 bits harm keep more, as far as that budget or the `compression` leaves room.
     """
 
     sensitivity_samples = 256
@@ -100,12 +106,15 @@ class BitPlanner:
         energy: EnergyLimit | None = None,
         seed: int = 0,
         task: str | Task | None = None,
-        grids: Grids = _PER_ROW,
+        grids: Grids = _DEFAULT_GRIDS,
+        compression: float | None = None,
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
         self.task = find_task(model, sample, task)
         captured = capture_freely(plain := working_copy(model), Signature.of(sample))
-        self.program = fold(with_padding(checked_on(sample, plain, captured), self.task))
+        self.program = fold_affine(
+            fold(with_padding(checked_on(sample, plain, captured), self.task))
+        )
         if self.program.fixed_batch:
             raise NotCapturable(
                 f"{type(model).__name__} cannot be quantized whole: its forward turns the batch "
@@ -118,7 +127,7 @@ class BitPlanner:
         self._may_vary = not (
             energy or objective.layer_activations or _has_narrow_inputs(quantizer)
         )
-        if grids.activations == RUN_TIME and not self._may_vary:
+        if grids.activations == "run-time" and not self._may_vary:
             raise InputError(
                 "Run-time scales are for 8-bit activations, and not for a budget of energy."
             )
@@ -126,18 +135,14 @@ class BitPlanner:
         self.layers, self.grids = find_layers(self.program, model, quantizer, block), grids
         if not self.layers:
             raise InputError(
-                f"{type(model).__name__} has no convolution, linear layer or embedding to quantize."
+                f"{type(model).__name__} has no convolution, matrix or embedding to quantize."
             )
         self.layers = spared(self.layers, self.program, self.sample)
         warn_of_float_weights(self.layers, self.program)
         if not reconstruction:
             self.layers = _only_rounded(self.layers)
-        self.choices = {
-            layer.name: {bits: self._at(layer, bits) for bits in precisions}
-            for layer in self.layers
-            if precisions and "bits_weights" not in layer.overridden
-        }
         self._precisions, self.energy = tuple(precisions), energy
+        self._budget = energy.fraction if energy else compression
         self._latest: tuple[Mapping[str, int], nn.Module, BitReport] | None = None
 
     @cached_property
@@ -148,26 +153,44 @@ class BitPlanner:
         )
         if not self._may_vary:
             return throughout
-        widest = self._bits({name: max(own) for name, own in self.choices.items()})
         with seeded(self.seed):
-            return choose_scheme(throughout, self.grids, widest, self.task)
+            return choose_scheme(throughout, self.grids, self._widest, self.task)
+
+    @cached_property
+    def kept(self) -> Kept:
+        per_row = self._may_vary and not self.grids.are_static
+        with seeded(self.seed):
+            steps = find_harm(
+                self.scheme, self._widest, self.task, self.quantizer.stated, per_row=per_row
+            )
+        if not steps or self._has_room_for(kept_by(steps)):
+            return kept_by(steps)
+        taken: list[Step] = []
+        for step in steps:
+            taken += [step] if self._has_room_for(kept_by([*taken, step])) else []
+        return kept_by(taken)
+
+    @cached_property
+    def choices(self) -> dict[str, dict[int, QBits]]:
+        """Each free layer's bits at each precision."""
+        return self._choices(self.kept)
 
     @cached_property
     def sizes(self) -> Problem:
         """The problem without its costs, which shows what can be met before they are measured."""
-        return self._problem(self._unmeasured())
+        return self._problem({})
 
     @cached_property
     def sensitivities(self) -> Sensitivities:
         if len(self._precisions) < 2 or not self.choices:
-            return self._unmeasured()
+            return self._unmeasured(self.choices)
         few = first_samples(self.sample, self.sensitivity_samples)
         with seeded(self.seed):
             return measure_sensitivities(self.scheme, self.choices, few, self.task)
 
     @cached_property
     def problem(self) -> Problem:
-        return self._problem(self.sensitivities)
+        return self._problem(self.kept, self.sensitivities)
 
     def build(
         self, policy: Mapping[str, int], training: Training | None = None
@@ -175,10 +198,12 @@ class BitPlanner:
         """The network with each free layer at its precision in `policy`."""
         if self._latest and self._latest[0] == policy and not training:
             return self._latest[1:]
-        bits = self._bits(policy)
+        bits = self._bits(policy, self.kept)
         if not any(widths.any for widths in bits.values()):
             return clone(self.model), self._report(bits, policy, {})
-        network, history = self._assemble(bits, self.scheme.layers, self.sample, training)
+        network, history = self._assemble(
+            bits, self.kept, self.scheme.layers, self.sample, training
+        )
         report = replace(self._report(bits, policy, network.program.tensors), history=history)
         if self.energy:
             spent = sum(map(self.energy.hardware.energy_pj, self._count(network).layers))
@@ -189,25 +214,44 @@ class BitPlanner:
             self._latest = None if training else (policy, network, report)
         return network, report
 
-    def drift(self, network: nn.Module) -> str:
-        """A sentence on where a network that was built parts from the float one, if it does."""
-        if not isinstance(network, QuantizedNetwork):
-            return ""
-        [batch] = first_samples(self.sample[:1], _DRIFT_SAMPLES)
-        return describe_drift(network.program, self.program, batch, self.task)
+    @property
+    def _widest(self) -> dict[str, QBits]:
+        return self._bits({name: max(own) for name, own in self._choices({}).items()}, {})
 
-    def _bits(self, policy: Mapping[str, int]) -> dict[str, QBits]:
-        bits = {layer.name: layer.quantizer.bits for layer in self.layers}
-        return bits | {name: self.choices[name][precision] for name, precision in policy.items()}
+    def _layers(self, kept: Kept) -> Sequence[Layer]:
+        """What is kept has the scheme's names. Without any, the scheme need not be chosen yet."""
+        return self.scheme.layers if kept else self.layers
+
+    def _choices(self, kept: Kept) -> dict[str, dict[int, QBits]]:
+        return {
+            x.name: {bits: keeping(x, self._at(x, bits), kept) for bits in self._precisions}
+            for x in self._layers(kept)
+            if self._precisions and "bits_weights" not in x.overridden and x.weight not in kept
+        }
+
+    def _bits(self, policy: Mapping[str, int], kept: Kept) -> dict[str, QBits]:
+        bits = {x.name: keeping(x, x.quantizer.bits, kept) for x in self._layers(kept)}
+        choices = self._choices(kept)
+        return bits | {name: choices[name][precision] for name, precision in policy.items()}
+
+    def _has_room_for(self, kept: Kept) -> bool:
+        """It may take what the widest precision leaves, or half of what the narrowest does."""
+        if self._budget is None:
+            return True
+        least = self.sizes.smallest
+        most = self.sizes.compression({name: max(own) for name, own in self.sizes.options.items()})
+        room = max(self._budget - most, (self._budget - least) / 2, 0)
+        return self._problem(kept).smallest <= max(least, min(least + room, self._budget))
 
     def _assemble(
         self,
         bits: Mapping[str, QBits],
+        kept: Kept,
         layers: Sequence[Layer],
         sample: Sequence[Batch],
         training: Training | None = None,
     ) -> tuple[QuantizedNetwork, Sequence[Mapping[str, float]]]:
-        plan, staged = self.scheme.staged(bits)
+        plan, staged = self.scheme.staged(bits, kept)
         with seeded(self.seed):
             staged = reconstruct(self.scheme.program, staged, layers, plan.weight_bits, sample)
         history: Sequence[Mapping[str, float]] = ()
@@ -223,31 +267,32 @@ class BitPlanner:
     def _count(self, network: QuantizedNetwork) -> Counts:
         return count_operations(network.program, metering_batch(self.sample), network.widths)
 
-    @cached_property
-    def _base_counts(self) -> Counts:
-        bits = self._bits({name: next(iter(own)) for name, own in self.choices.items()})
-        return self._count(self._assemble(bits, _only_rounded(self.layers), self.sample[:1])[0])
-
     def _at(self, layer: Layer, precision: int) -> QBits:
         bits = replace(layer.quantizer.bits, weights=precision)
         follows = self.objective.layer_activations and "bits_activations" not in layer.overridden
         return replace(bits, activations=precision) if follows else bits
 
-    def _unmeasured(self) -> Sensitivities:
+    def _unmeasured(self, choices: Collection[str]) -> Sensitivities:
         nothing, (base, *others) = Outcome(0.0, 0.0), self._precisions or (FLOAT_BITS,)
-        free = (layer for layer in self.layers if layer.name in self.choices)
+        free = (layer for layer in self.layers if layer.name in choices)
         trials = (
             LayerTrials(x.name, x.elements, x.macs, dict.fromkeys(others, nothing)) for x in free
         )
         return Sensitivities(base, nothing, tuple(trials))
 
-    def _problem(self, found: Sensitivities) -> Problem:
-        fixed = [layer for layer in self.layers if layer.name not in self.choices]
-        sizes = [(layer.elements, layer.macs, layer.quantizer.bits) for layer in fixed]
-        problem = self.objective.problem(found, self.choices, sizes)
-        if self.energy:
-            return self.energy.resize(problem, self._base_counts, self.layers, self.choices)
-        return problem
+    def _weighed(self, kept: Kept, found: Sensitivities | None = None) -> Problem:
+        """The problem in the objective's own unit."""
+        choices, bits = self._choices(kept), self._bits({}, kept)
+        fixed = [(x.elements, x.macs, bits[x.name]) for x in self.layers if x.name not in choices]
+        return self.objective.problem(found or self._unmeasured(choices), choices, fixed)
+
+    def _problem(self, kept: Kept, found: Sensitivities | None = None) -> Problem:
+        problem, choices = self._weighed(kept, found), self._choices(kept)
+        if not self.energy:
+            return problem
+        bits = self._bits({name: next(iter(own)) for name, own in choices.items()}, kept)
+        network, _ = self._assemble(bits, kept, _only_rounded(self.layers), self.sample[:1])
+        return self.energy.resize(problem, self.program, self._count(network), self.layers, choices)
 
     def _rounded_biases(self, staged: Program, bits: Mapping[str, QBits]) -> dict[str, Tensor]:
         biases, tensors = {}, staged.tensors
@@ -271,7 +316,8 @@ class BitPlanner:
             ones = None if codes is None else float(set_bits(codes).float().mean())
             layers.append(LayerBits(layer.name, layer.elements, bits[layer.name], ones))
         unit = "weight bits" if self.objective.budget == "weights" else "bit operations"
-        return BitReport(unit, self.sizes.compression(policy), tuple(layers))
+        achieved = self._weighed(self.kept).compression(policy)
+        return BitReport(unit, achieved, tuple(layers), kept=describe_kept(self.scheme, self.kept))
 
 
 def _has_narrow_inputs(quantizer: Quantizer) -> bool:

@@ -13,6 +13,7 @@ from gnnprune.results.saved import Origin, describe_sizes
 from gnnprune.settings.quantization import AllocationSettings, QuantizationSettings
 from graphs.ir.tracing.capture import NotCapturable
 from graphs.ir.tracing.parts import task_of_parts
+from pruning.stubs import stubs_in
 from quant.bits.allocation import allocate
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
@@ -24,6 +25,7 @@ from quant.rounding.schemes import Grids
 from quant.rounding.training import Training
 from trainloop.batches import Batch
 from trainloop.errors import InputError
+from trainloop.modules import named_tensors
 from trainloop.ranks import adopt_leaders_tensors, agreed
 from trainloop.tasks.task import Task
 
@@ -66,6 +68,10 @@ class QuantizeStage(Generic[Planner]):
         """With `or_parts` and a known task, a network that cannot be captured whole is quantized in
         parts. Energy and training need the whole."""
         model, quantizer = float_module(source), quantizer or quantizer_of(settings)
+        if isinstance(source, Pruned) and stubs_in(model):
+            # A pattern may be for a layer that the cut removed, but not for one that never was.
+            names = [*named_tensors(whole := source.original), *dict(whole.named_modules())]
+            quantizer.check_all_used(names, is_cut=bool(stubs_in(whole)))
         plan = partial(
             BitPlanner,
             precisions=settings.precisions,
@@ -73,6 +79,7 @@ class QuantizeStage(Generic[Planner]):
             reconstruction=not settings.no_reconstruction,
             seed=seed,
             grids=Grids(settings.activation_scales, settings.symmetric, settings.block_size),
+            compression=min(filter(None, settings.targets), default=None),
         )
         quantizing: Any
         try:
@@ -102,12 +109,13 @@ class QuantizeStage(Generic[Planner]):
             if not quantizing.energy or (achieved := quantizing.build(policy)[1].achieved) <= asked:
                 return policy
             aim = min(aim, quantizing.problem.compression(policy)) * 0.995 * asked / achieved
-            aim = max(aim, quantizing.sizes.smallest)
+            aim = max(aim, quantizing.problem.smallest)
         raise InputError(f"An energy fraction of {asked:g} cannot be met: {achieved:.4g} is left.")
 
     def agreed_policy(self) -> dict[str, int]:
         """`best_policy`, which rank 0 measures and solves for all."""
         policy = agreed(self.best_policy)
+        self.quantizing.kept = agreed(lambda: self.quantizing.kept)
         self.quantizing.sensitivities = agreed(lambda: self.quantizing.sensitivities)
         return policy
 
@@ -119,7 +127,6 @@ class QuantizeStage(Generic[Planner]):
             training = replace(training, epochs=epochs, bit_sparsity=penalty, seed=quantizing.seed)
         network, report = quantizing.build(policy, training)
         adopt_leaders_tensors(network)
-        report = replace(report, drift=quantizing.drift(network))
         if quantizing.energy and report.achieved > quantizing.energy.fraction:
             message = f"Training raised the energy to {report.achieved:.4g}, which is over budget."
             warnings.warn(message, stacklevel=2)

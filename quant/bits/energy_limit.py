@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from energy.counts import Counts
 from energy.hardware import HardwareModel
+from graphs.ir.program import Program
 from quant.bits.allocation import Problem
-from quant.network.layers import Layer
+from quant.network.layers import Layer, shares
 from quant.network.quantizer import QBits
 
 
@@ -23,19 +24,30 @@ class EnergyLimit:
     def resize(
         self,
         problem: Problem,
+        program: Program,
         counts: Counts,
         layers: Sequence[Layer],
         choices: Mapping[str, Mapping[int, QBits]],
     ) -> Problem:
-        """The problem with sizes in pJ. `counts` are of the network at any one precision."""
-        others = {layer.op: layer for layer in counts.layers}
-        options = {}
+        """The problem with sizes in pJ. `counts` are of the network at the base precision."""
+        counted = {layer.op: layer for layer in counts.layers}
+        options, fixed = {}, sum(map(self.hardware.energy_pj, counts.layers))
         for layer in (layer for layer in layers if layer.name in choices):
-            calls = [others.pop(op.name) for op in layer.calls if op.name in others]
-            options[layer.name] = dict(problem.options[layer.name])
-            for precision, bits in choices[layer.name].items():
-                at_bits = (call.at_bits(precision, bits.activations) for call in calls)
-                size = math.ceil(sum(map(self.hardware.energy_pj, at_bits)))
-                options[layer.name][precision] = replace(options[layer.name][precision], size=size)
-        fixed = math.ceil(sum(map(self.hardware.energy_pj, others.values())))
-        return Problem(options, math.floor(self.original_pj), fixed, "An energy fraction")
+            calls = [
+                (counted[op.name], x)
+                for op, x in shares(program, layer.weight)
+                if op.name in counted
+            ]
+            sizes = {
+                precision: sum(
+                    share * self.hardware.energy_pj(call.at_bits(precision, bits.activations))
+                    for call, share in calls
+                )
+                for precision, bits in choices[layer.name].items()
+            }
+            own = problem.options[layer.name]
+            options[layer.name] = {x: replace(own[x], size=math.ceil(sizes[x])) for x in own}
+            fixed -= next(iter(sizes.values()))
+        return Problem(
+            options, math.floor(self.original_pj), math.ceil(fixed), "An energy fraction"
+        )

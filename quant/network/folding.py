@@ -1,9 +1,12 @@
 """The float program as a runtime would see it: weights computed once, batch norms folded."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
+from graphs.ir.kinds import CONVOLUTIONS
 from graphs.ir.layers import batch_norm_scale, weight_layout
 from graphs.ir.program import Op, Program, Ref, substitute
 from graphs.ir.runner import Execution
@@ -12,6 +15,39 @@ from graphs.ir.runner import Execution
 @torch.no_grad()
 def fold(program: Program) -> Program:
     return _with_biases(_fold_batch_norms(_freeze_weights(_drop_repeated_relus(program))))
+
+
+@torch.no_grad()
+def fold_affine(folded: Program) -> Program:
+    """A convolution takes over the products and sums with a constant for each channel that follow
+    it, and the last one's place and name. A detector's frozen batch norm is written so."""
+    ops, tensors = {op.name: op for op in folded.ops}, dict(folded.tensors)
+    for op in folded.ops:
+        if op.kind not in CONVOLUTIONS or not all(folded.owns(op, x) for x in op.args[1:3]):
+            continue
+        (weight, bias), last = (x.name for x in op.args[1:3]), op
+        while (user := folded.only_user(last.name)) and (name := _per_channel(user, op, folded)):
+            constant, last = _constants(folded, [name])[name].flatten(), user
+            tensors[bias] = user.target(tensors[bias], constant)
+            if user.kind == "mul":
+                tensors[weight] = (tensors[weight].movedim(0, -1) * constant).movedim(-1, 0)
+        ops[last.name] = replace(op, name=last.name)
+    return replace(folded, tensors=tensors).with_ops(ops.values())
+
+
+def _per_channel(op: Op, convolution: Op, program: Program) -> str | None:
+    """The constant of a plain product or sum, if it has one value for each output channel."""
+    constants = [name for name in op.reads if name not in program.activations]
+    if op.kind not in ("mul", "add") or op.kwargs.get("alpha", 1) != 1 or len(constants) != 1:
+        return None
+    constant, weight = program.examples[constants[0]], program.example(convolution.args[1])
+    output, shape = program.examples[convolution.name], (len(weight), *[1] * (weight.ndim - 2))
+    fits = isinstance(constant, Tensor) and constant.shape in (shape, (1, *shape))
+    return (
+        constants[0]
+        if fits and output.ndim == weight.ndim and constant.dtype == weight.dtype
+        else None
+    )
 
 
 def _drop_repeated_relus(program: Program) -> Program:
@@ -39,11 +75,16 @@ def _freeze_weights(program: Program) -> Program:
         for name in op.reads[1:]
         if name not in program.tensors and name not in program.activations
     }
-    recipe = replace(program, outputs=tuple(map(Ref, derived))).with_ops(program.ops)
-    device = next(iter(program.tensors.values()), torch.empty(0)).device
-    values = Execution({}, device).advance(recipe).values
-    frozen = program.with_tensors({name: values[name] for name in derived})
+    frozen = program.with_tensors(_constants(program, derived))
     return frozen.with_ops(op for op in program.ops if op.name not in derived)
+
+
+def _constants(program: Program, names: Collection[str]) -> dict[str, Tensor]:
+    """Values that depend on no input."""
+    recipe = replace(program, outputs=tuple(map(Ref, names))).with_ops(program.ops)
+    device = next(iter(program.tensors.values()), torch.empty(0)).device
+    end = Execution({}, device).advance(recipe)
+    return {name: end.resolve(program, Ref(name)) for name in names}
 
 
 def _fold_batch_norms(program: Program) -> Program:

@@ -142,16 +142,24 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor, bits: int = ACTIVATIO
     return clipped + ((clipped.detach() / scale).round_().mul_(scale) - clipped.detach())
 
 
-def quantize_at_run_time(x: Tensor) -> Tensor:
+def quantize_whole_batch(x: Tensor) -> Tensor:
     """On the 8-bit grid that covers this very tensor, as DynamicQuantizeLinear does."""
     if not is_fake(x) and not x.numel():
         return x
     return quantize(x, *activation_grid(x.detach().amin(), x.detach().amax(), ACTIVATION_BITS))
 
 
+def row_steps(x: Tensor) -> Tensor:
+    """For rows (..., d), the steps (..., 1) of the symmetric 8-bit grids that just cover them."""
+    return (x.abs().amax(-1, True) / code_range(ACTIVATION_BITS)[1]).clamp_min(1e-30)
+
+
+def quantize_rows(x: Tensor) -> Tensor:
+    """Each row (..., d) on its own grid. The gradient passes straight through."""
+    steps = row_steps(x.detach())
+    return (x.detach() / steps).round() * steps + (x - x.detach())
+
+
 def quantize_blocks(x: Tensor, block: int) -> Tensor:
-    """Each block of each row (..., d) on its own symmetric 8-bit grid, as MatMulNBits does."""
-    blocks = in_blocks(x.detach(), block)
-    scale = (blocks.abs().amax(-1, True) / code_range(ACTIVATION_BITS)[1]).clamp_min(1e-30)
-    rounded = ((blocks / scale).round() * scale).flatten(-2)[..., : x.shape[-1]]
-    return rounded + (x - x.detach())
+    """Each block of each row (..., d) on its own grid, as MatMulNBits does."""
+    return quantize_rows(in_blocks(x, block)).flatten(-2)[..., : x.shape[-1]]

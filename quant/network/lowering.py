@@ -1,23 +1,26 @@
 """The quantized program in the operators that ONNX Runtime has integer kernels for.
 
-Static scales need none of this: the runtime fuses their QuantizeLinear and DequantizeLinear.
+Static scales throughout need little of this: the runtime fuses their QuantizeLinear and
+DequantizeLinear. It also rounds what stands beside those, unless it is kept from doing so.
 """
 
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.onnx.ops import symbolic, symbolic_multi_out
 
 from graphs.ir.branches import is_residual
 from graphs.ir.kinds import MATRIX_PRODUCTS
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program, Ref
-from quant.network.grids import block_size, dequantize, in_blocks, quantize
-from quant.network.layers import NIBBLE_BITS
-from quant.network.placement import RUN_TIME, STATIC, Plan
+from quant.network.grids import block_size, dequantize, in_blocks, quantize, row_steps
+from quant.network.layers import LOOK_UPS, NIBBLE_BITS
+from quant.network.placement import PER_ROW, STATIC, WHOLE_BATCH, Plan
 
 # MatMulNBits then rounds its input to int8, block by block.
 _INTEGER_ACCURACY = 4
@@ -25,6 +28,8 @@ _INTEGER_ACCURACY = 4
 _MASKED = -1e30
 # Half of int32, which leaves the rest for the products.
 _LARGEST_BIAS = 2**30
+# The zero point of a row's codes. The runtime's fast kernels take unsigned ones.
+_MIDDLE_CODE = 128
 
 
 def lower(program: Program, plan: Plan) -> Program:
@@ -44,10 +49,15 @@ def lower(program: Program, plan: Plan) -> Program:
         return Ref(name), scale, width
 
     def look_up(op: Op, table: Op) -> Op:
-        if table.args[2]:  # Its scales belong to the columns.
+        # TensorRT gathers only from a dequantized table. Scales on axis 1 belong to the columns.
+        if plan.symmetric or table.args[2]:
             return op
-        columns = program.examples[table.name].shape[1]
-        return replace(op, target=_look_up, args=(op.args[1], *stored(table), columns), kwargs={})
+        args = (op.args[1], *stored(table), program.examples[table.name].shape[1])
+        if op.kind == "embedding":
+            return replace(op, target=_look_up, args=args, kwargs={})
+        rows = ops[f"{op.name}:rows"] = Op(f"{op.name}:rows", "embedding", _look_up, args)
+        args = (Ref(rows.name), op.args[1], op.argument("padding_idx"), *op.args[2:8])
+        return replace(op, target=_bags_of_rows, args=args)
 
     def product(op: Op, weight: Op) -> Op:
         (codes, scale, width), scales = stored(weight), plan.own_inputs.get(op.name)
@@ -57,10 +67,10 @@ def lower(program: Program, plan: Plan) -> Program:
         if width:
             args = (source, codes, scale, bias, width, _INTEGER_ACCURACY if scales else 0)
             return replace(op, target=_block_product, args=args)
-        if scales != RUN_TIME:
+        if not (scales and needs_the_runtime):
             return op
-        name = f"{source.name}:run-time:codes"
-        ops.setdefault(name, Op(name, "quantize", _run_time_codes, (source,)))
+        rounding, name = program.op(op.args[0].name), f"{source.name}:{scales}:codes"
+        ops.setdefault(name, Op(name, "quantize", _CODES[scales], rounding.args[:3]))
         return replace(op, target=_integer_product, args=(Ref(name), codes, scale, bias, op.kind))
 
     def attention(op: Op) -> Op:
@@ -71,10 +81,24 @@ def lower(program: Program, plan: Plan) -> Program:
         args = (query, key, value, mask, op.argument("is_causal"), op.argument("scale"))
         return replace(op, target=_fused_attention, args=args, kwargs={})
 
-    # A file with static scales alone keeps to standard operators, which other runtimes open.
-    needs_the_runtime = bool(set(plan.own_inputs.values()) - {STATIC})
+    def is_rounded(value: Ref) -> bool:
+        return getattr(program.producer(value.name), "kind", None) == "quantize"
+
+    def meets_integers(weight: str) -> bool:
+        products = (op for op in program.users[weight] if weight_layout(op, program))
+        return any(is_rounded(op.args[0]) for op in products)
+
+    # Any other file keeps to standard operators, which other runtimes open.
+    needs_the_runtime = plan.fused or bool(set(plan.own_inputs.values()) - {STATIC})
     for op in program.ops:
-        if op.kind == "embedding" and op.args[0].name in plan.weight_bits:
+        if op.name in plan.weight_bits and not (plan.symmetric or meets_integers(op.name)):
+            op = replace(op, target=_widened)
+        elif weight_layout(op, program) and op.args[1].name not in plan.weight_bits:
+            if is_rounded(op.args[0]) and not plan.symmetric:
+                name = f"{op.args[0].name}:apart"
+                ops.setdefault(name, Op(name, "alias", _apart, op.args[:1]))
+                op = op.with_argument(0, Ref(name))
+        elif op.kind in LOOK_UPS and op.args[0].name in plan.weight_bits:
             op = look_up(op, program.op(op.args[0].name))
         elif op.kind in MATRIX_PRODUCTS and op.args[1].name in plan.weight_bits:
             op = product(op, program.op(op.args[1].name))
@@ -134,22 +158,72 @@ def _look_up(ids: Tensor, codes: Tensor, scale: Tensor, width: int | None, colum
     return ((rows - 2 ** (width - 1)) * rows_of(scale).unsqueeze(-1)).flatten(-2)[..., :columns]
 
 
-def _run_time_codes(x: Tensor) -> Any:
+def _bags_of_rows(rows: Tensor, ids: Tensor, padding: int | None, *options: Any) -> Any:
+    """`embedding_bag` over the rows (n, C) that the ids (n,) looked up."""
+    places = torch.arange(ids.shape[0], device=ids.device)
+    if padding is not None:
+        # Every padding id reads one more row, which goes first.
+        rows, places = F.pad(rows, (0, 0, 1, 0)), (places + 1).masked_fill(ids == padding, 0)
+    first = None if padding is None else 0
+    return torch.ops.aten.embedding_bag.padding_idx(rows, places, *options, first)
+
+
+def _widened(codes: Tensor, scale: Tensor, axis: int) -> Tensor:
+    """A weight that multiplies floats. With no zero point, the export makes it a constant that the
+    runtime computes as it loads."""
+    if scale.ndim == 2:
+        return dequantize(codes, scale, axis)
+    attributes = {"axis": axis}
+    return symbolic(
+        "DequantizeLinear", (codes, scale), attributes, dtype=scale.dtype, shape=codes.shape
+    )
+
+
+def _apart(x: Tensor) -> Tensor:
+    """The same value. The runtime would round the float weights of a layer that stands right
+    between two quantizers."""
+    return symbolic("Sum", (x,), dtype=x.dtype, shape=x.shape)
+
+
+def _static_codes(x: Tensor, step: Tensor, zero_point: Tensor) -> Any:
+    codes = symbolic("QuantizeLinear", (x, step, zero_point), dtype=torch.uint8, shape=x.shape)
+    return codes, step, zero_point
+
+
+def _row_codes(x: Tensor) -> Any:
+    steps, middle = row_steps(x), torch.tensor(_MIDDLE_CODE, dtype=torch.uint8)
+    return _static_codes(x / steps, torch.tensor(1.0), middle)[0], steps, middle
+
+
+def _batch_codes(x: Tensor) -> Any:
     dtypes = (torch.uint8, x.dtype, torch.uint8)
     return symbolic_multi_out(
         "DynamicQuantizeLinear", (x,), dtypes=dtypes, shapes=(x.shape, (), ())
     )
 
 
+_CODES: dict[str | int, Callable[..., Any]] = {
+    STATIC: _static_codes,
+    PER_ROW: _row_codes,
+    WHOLE_BATCH: _batch_codes,
+}
+
+
 def _integer_product(
     rounded: Any, codes: Tensor, scale: Tensor, bias: Tensor | None, kind: str
 ) -> Tensor:
-    """The runtime fuses this very pattern into one kernel."""
+    """The kernel takes one step for its whole input, so those of rows are applied after it."""
     x, step, zero_point = rounded
-    operands = (x, codes if kind == "linear_t" else codes.T, zero_point)
-    sums = symbolic("MatMulInteger", operands, dtype=torch.int32, shape=(*x.shape[:-1], len(scale)))
-    product = sums.float() * (step * scale)
-    return product if bias is None else product + bias
+    if step.ndim:
+        product = _integer_product((x, torch.tensor(1.0), zero_point), codes, scale, None, kind)
+        return product * step if bias is None else product * step + bias
+    return symbolic(
+        "com.microsoft::MatMulIntegerToFloat",
+        (x, codes if kind == "linear_t" else codes.T, step, scale, zero_point, None, bias),
+        dtype=scale.dtype,
+        shape=(*x.shape[:-1], len(scale)),
+        version=1,
+    )
 
 
 def _block_product(

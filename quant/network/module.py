@@ -8,6 +8,7 @@ from energy.counts import Widths
 from graphs.ir.kinds import ACTIVATIONS, COPIES, NORMS, RESHAPES
 from graphs.ir.module import ProgramModule
 from graphs.ir.program import Program
+from quant.network.folding import fold_affine
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.lowering import lower
 from quant.network.meters import codes_of
@@ -65,6 +66,7 @@ class QuantizedNetwork(ProgramModule):
     def from_packed(
         cls, folded: Program, plan: Plan, packed: Mapping[str, Tensor], float_params: int
     ) -> "QuantizedNetwork":
+        folded = fold_affine(folded) if plan.affine else folded
         named = {*plan.weight_bits, *plan.input_bits, *plan.own_inputs, *plan.smoothed}
         named |= {name.removesuffix(":smoothed") for name in plan.activations}
         unknown = named - folded.examples.keys()

@@ -13,13 +13,19 @@ from quant.network.grids import (
     ACTIVATION_BITS,
     dequantize,
     quantize,
-    quantize_at_run_time,
     quantize_blocks,
+    quantize_rows,
+    quantize_whole_batch,
 )
 from quant.network.layers import Layer, layout_of
 from quant.network.quantizer import QBits
 
-RUN_TIME, STATIC = "run-time", "static"
+STATIC, PER_ROW, FLOAT = "static", "per-row", "float"
+# Only saved models hold it, since it lets a row's answer depend on the other rows.
+WHOLE_BATCH = "run-time"
+
+Kept = Mapping[str, str]
+"""The values and weights that keep more than a static 8 bits, by name: `PER_ROW` or `FLOAT`."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,12 @@ class Plan:
 
     An operator in `input_bits` rounds its input again to fewer bits, or reads it in float if None.
     One in `own_inputs` rounds its input for itself, while other readers get the float: with a
-    `STATIC` or a `RUN_TIME` scale, or in blocks of that size. The `smoothed` values are scaled
-    per channel before any matrix reads them. The names are those of a capture with `rewrites`.
+    `STATIC` scale, one `PER_ROW`, or in blocks of that size. The `smoothed` values are scaled
+    per channel before any matrix reads them. The names are those of a capture with `rewrites`,
+    after `fold_affine` if `affine`.
+
+    A `fused` file takes ONNX Runtime's own operators even for static scales. A `symmetric` one
+    has the form that TensorRT reads.
     """
 
     weight_bits: Mapping[str, int]
@@ -38,13 +48,23 @@ class Plan:
     own_inputs: Mapping[str, str | int] = field(default_factory=dict)
     smoothed: tuple[str, ...] = ()
     rewrites: bool = True
+    affine: bool = True
+    fused: bool = False
+    symmetric: bool = False
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Plan":
         given: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in content.items()
         }
-        return cls(**{"rewrites": False, **given})
+        return cls(**{"rewrites": False, "affine": False, **given})
+
+
+def keeping(layer: Layer, bits: QBits, kept: Kept) -> QBits:
+    """The layer's `bits`, less those of what is kept in float."""
+    if any(kept.get(op.args[0].name) == FLOAT for op in layer.calls):
+        bits = replace(bits, activations=None)
+    return replace(bits, weights=None) if layer.weight in kept else bits
 
 
 def make_plan(
@@ -53,21 +73,23 @@ def make_plan(
     bits: Mapping[str, QBits],
     *,
     additions: bool,
-    matrix_inputs: str | None = None,
+    matrix_inputs: str | None,
+    kept: Kept,
 ) -> Plan:
     """Round the inputs and outputs of layers that have activation bits, and of `additions`.
 
     A runtime fuses an operator into an integer kernel only if its output is quantized too. An
     output is taken after its ReLU, and the network's own outputs stay in float. With
     `matrix_inputs`, the kind of their scales, matrices round only their own inputs, and additions
-    nothing.
+    nothing. No value that is `kept` gets a static grid.
     """
     input_bits: dict[str, int | None] = {}
     own_inputs: dict[str, str | int] = {}
     for layer in layers:
         own = bits[layer.name]
-        scales = layer.block_at(own.weights) or (matrix_inputs if layer.is_matrix else None)
         for op in layer.calls:
+            per_tensor = PER_ROW if kept.get(op.args[0].name) == PER_ROW else matrix_inputs
+            scales = layer.block_at(own.weights) or (per_tensor if layer.is_matrix else None)
             if scales and own.activations == ACTIVATION_BITS and op.reads[0] in program.activations:
                 own_inputs[op.name] = scales
             else:
@@ -85,7 +107,7 @@ def make_plan(
     activations = tuple(
         name
         for name in dict.fromkeys(names)
-        if name in program.activations and name not in program.output_names
+        if name in program.activations and name not in program.output_names and name not in kept
     )
     return Plan(
         {layer.weight: width for layer in layers if (width := bits[layer.name].weights)},
@@ -128,11 +150,10 @@ def place_quantizers(program: Program, plan: Plan) -> Program:
 
     def own_rounding(source: Ref, scales: str | int) -> Op:
         op = rounding(f"{source.name}:{scales}", source)
-        if scales == RUN_TIME:
-            return replace(op, target=quantize_at_run_time, args=(source,))
-        return (
-            op if scales == STATIC else replace(op, target=quantize_blocks, args=(source, scales))
-        )
+        if isinstance(scales, int):
+            return replace(op, target=quantize_blocks, args=(source, scales))
+        at_run_time = {PER_ROW: quantize_rows, WHOLE_BATCH: quantize_whole_batch}
+        return op if scales == STATIC else replace(op, target=at_run_time[scales], args=(source,))
 
     def redirect(ref: Ref) -> Ref:
         return Ref(f"{ref.name}:quantized") if ref.name in rounded else ref

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from types import EllipsisType
 from typing import Any
 
 from torch import Tensor, nn
@@ -96,16 +97,20 @@ class Quantizer:
     An override maps `bits_activations`, `bits_weights` and `bits_bias` to a width or None, and
     any other key to an argument for the factory. The first pattern that matches a layer's whole
     name, less any `module.` prefix, applies. `factories` is searched along the layer's classes.
+
+    Widths that are not given are those of `QBits`, and a layer that they harm may keep more.
     """
 
     def __init__(
         self,
-        bits_activations: int | None = QBits.activations,
-        bits_weights: int | None = QBits.weights,
-        bits_bias: int | None = QBits.bias,
+        bits_activations: int | EllipsisType | None = ...,
+        bits_weights: int | EllipsisType | None = ...,
+        bits_bias: int | EllipsisType | None = ...,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        self.default = QBits(bits_activations, bits_weights, bits_bias)
+        given = zip(BIT_KEYS, (bits_activations, bits_weights, bits_bias), strict=True)
+        self.stated = {key: bits for key, bits in given if bits is not ...}
+        self.default = QBits(**{BIT_KEYS[key]: bits for key, bits in self.stated.items()})
         self.factories: dict[type[nn.Module], Factory] = {nn.Module: default_factory}
         self.overrides = dict(overrides or {})
         for pattern, override in self.overrides.items():
@@ -142,12 +147,15 @@ class Quantizer:
             raise InputError(f"The factory for {name} must return a LayerQuantizer.")
         return made
 
-    def report_unused(self, names: list[str]) -> None:
+    def check_all_used(self, names: list[str], *, is_cut: bool = False) -> None:
+        """A network that `is_cut` may have lost the layers that a pattern was written for."""
         for pattern in self.overrides:
             if not any(_matches(pattern, name) for name in names):
                 some = ", ".join(names[:4])
                 message = f"The override '{pattern}' matches no layer's whole name, such as {some}."
-                warnings.warn(message, stacklevel=2)
+                if not is_cut:
+                    raise InputError(message)
+                warnings.warn(f"{message} The cut may have removed it.", stacklevel=2)
 
     def _bits(self, override: Mapping[str, Any]) -> QBits:
         changed = {name: override[key] for key, name in BIT_KEYS.items() if key in override}

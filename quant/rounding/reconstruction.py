@@ -19,7 +19,7 @@ from graphs.ir.runner import Execution
 from pruning.recovery.normal_equations import NormalEquations
 from pruning.recovery.patches import input_rows, most_rows, random_places
 from quant.network.grids import dequantize, quantize_weight
-from quant.network.layers import Layer
+from quant.network.layers import LOOK_UPS, Layer
 from quant.rounding.least_squares import fit_block_codes, fit_codes
 from trainloop.batches import Batch
 from trainloop.progress import track
@@ -53,12 +53,12 @@ def can_regress(layer: Layer, program: Program) -> bool:
     """Whether the weight multiplies in one place, as one matrix per group of a size that fits."""
     filters = program.tensors[layer.weight].shape[layer.layout.filter_axis]
     plain = not (layer.layout.transposed and layer.layout.groups > 1)
-    users = [op for op in program.users[layer.weight] if op.kind != "embedding"]
+    users = [op for op in program.users[layer.weight] if op.kind not in LOOK_UPS]
     return plain and len(users) == len(layer.calls) == 1 and layer.elements // filters <= _WIDEST
 
 
 def is_looked_up(layer: Layer, program: Program) -> bool:
-    return any(op.kind == "embedding" for op in program.users[layer.weight])
+    return any(op.kind in LOOK_UPS for op in program.users[layer.weight])
 
 
 def observe_alone(

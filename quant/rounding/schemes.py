@@ -12,7 +12,7 @@ from graphs.ir.program import Program
 from graphs.ir.runner import run
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.layers import Layer
-from quant.network.placement import RUN_TIME, STATIC, Plan, make_plan, place_quantizers
+from quant.network.placement import PER_ROW, STATIC, Kept, Plan, make_plan, place_quantizers
 from quant.network.quantizer import QBits
 from quant.rounding.calibration import Range, calibrate
 from quant.rounding.outliers import tame_outliers
@@ -29,13 +29,19 @@ _CLEARLY_BETTER = 0.7
 
 @dataclass(frozen=True)
 class Grids:
-    """`activations` says when matrices get their inputs' scales, and `auto` measures that.
+    """`activations` says when matrices get their inputs' scales: from calibration, or for each row
+    at run time. `auto` takes the first, which is faster, wherever it does no harm.
     `symmetric` grids are int8 with zero point 0, and static. `block_size` weights of a narrow
     matrix share a scale, or with None a whole row."""
 
     activations: Literal["auto", "static", "run-time"] = "auto"
     symmetric: bool = False
     block_size: int | None = None
+
+    @property
+    def are_static(self) -> bool:
+        """Whether no scale may be found at run time."""
+        return self.symmetric or self.activations == "static"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,21 +57,23 @@ class Scheme:
     seed: int
     matrix_inputs: str | None = None
     smoothed: tuple[str, ...] = ()
+    fused: bool = False
 
     @cached_property
     def ranges(self) -> dict[str, Range]:
         """For every value that any policy may round with a static scale."""
-        widest = self._plan(dict.fromkeys((layer.name for layer in self.layers), QBits()), True)
+        widest = self._plan(dict.fromkeys((layer.name for layer in self.layers), QBits()), True, {})
         names = [*widest.activations, *self._static_inputs(widest).values()]
         with seeded(self.seed):
             return calibrate(self.program, dict.fromkeys(names), self.sample)
 
-    def staged(self, bits: Mapping[str, QBits]) -> tuple[Plan, Program]:
+    def staged(self, bits: Mapping[str, QBits], kept: Kept) -> tuple[Plan, Program]:
         """The plan, less any value that holds a mask, and the program with its activations rounded
         and its weights still in float."""
-        plan, ranges = self._plan(bits, self.additions), self.ranges
+        plan, ranges = self._plan(bits, self.additions, kept), self.ranges
         sources = {name: name for name in plan.activations if name in ranges}
         plan = replace(plan, activations=tuple(sources), smoothed=self.smoothed)
+        plan = replace(plan, fused=self.fused, symmetric=self.symmetric)
         own_inputs, input_bits = dict(plan.own_inputs), dict(plan.input_bits)
         for name, source in self._static_inputs(plan).items():
             if source in ranges:
@@ -87,27 +95,32 @@ class Scheme:
         staged = place_quantizers(self.program, replace(plan, weight_bits={}))
         return plan, staged.with_tensors(tensors)
 
-    def for_matrices(self, scales: str, sample: Sequence[Batch], *, smooth: bool) -> "Scheme":
+    def for_matrices(self, grids: Grids, sample: Sequence[Batch], *, smooth: bool) -> "Scheme":
         """Matrices round only their own inputs."""
+        scales = PER_ROW if grids.activations == "run-time" else STATIC
+        scheme = replace(self, matrix_inputs=scales, fused=not grids.are_static)
         if not smooth:
-            return replace(self, matrix_inputs=scales)
+            return scheme
         rounded = [x for x in self.layers if x.is_matrix and x.quantizer.bits.activations]
         program, smoothed, noisy = tame_outliers(self.program, rounded, sample)
         layers = [
             replace(
                 layer,
                 calls=tuple(program.op(op.name) for op in layer.calls),
-                has_outliers=scales == RUN_TIME and layer.name in noisy,
+                has_outliers=scheme.fused and layer.name in noisy,
             )
             for layer in self.layers
         ]
-        return replace(
-            self, program=program, layers=layers, matrix_inputs=scales, smoothed=smoothed
-        )
+        return replace(scheme, program=program, layers=layers, smoothed=smoothed)
 
-    def _plan(self, bits: Mapping[str, QBits], additions: bool) -> Plan:
+    def _plan(self, bits: Mapping[str, QBits], additions: bool, kept: Kept) -> Plan:
         return make_plan(
-            self.program, self.layers, bits, additions=additions, matrix_inputs=self.matrix_inputs
+            self.program,
+            self.layers,
+            bits,
+            additions=additions,
+            matrix_inputs=self.matrix_inputs,
+            kept=kept,
         )
 
     def _static_inputs(self, plan: Plan) -> dict[str, str]:
@@ -125,17 +138,18 @@ def choose_scheme(
     """
     layers = throughout.layers
     matrices = [x for x in layers if x.is_matrix and bits[x.name].activations]
-    is_asked = grids.activations == RUN_TIME
-    if not is_asked and 2 * sum(x.macs for x in matrices) <= sum(x.macs for x in layers):
+    is_asked = grids.activations == "run-time"
+    if not is_asked and 2 * sum(x.macs for x in matrices) <= sum(x.macs for x in layers if x.calls):
         return throughout
     fitted, judged = (part[:_MOST_BATCHES] for part in both_ends(throughout.sample, _SAMPLES))
-    scales = STATIC if grids.symmetric or grids.activations == STATIC else RUN_TIME
     # Blocks have scales of their own, which leave smoothing nothing to mend.
     smooth = not all(x.block_at(bits[x.name].weights) for x in matrices)
-    other = throughout.for_matrices(scales, fitted, smooth=smooth)
+    other = throughout.for_matrices(grids, fitted, smooth=smooth)
     if is_asked or not smooth:
         return other
-    programs = [replace(scheme, sample=fitted).staged(bits)[1] for scheme in (throughout, other)]
+    programs = [
+        replace(scheme, sample=fitted).staged(bits, {})[1] for scheme in (throughout, other)
+    ]
     losses = torch.zeros(2)
     for batch in judged:
         reference = run(throughout.program, batch)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -32,10 +31,9 @@ def spared(layers: Sequence[Layer], program: Program, sample: Sequence[Batch]) -
 
     def in_float(layer: Layer) -> Layer:
         calls = {op.name for op in layer.calls}
-        keys = set(BIT_KEYS if calls & routers else ["bits_activations"] * bool(calls & undefined))
-        widths = {BIT_KEYS[key]: None for key in keys - layer.overridden}
-        own = replace(layer.quantizer, bits=replace(layer.quantizer.bits, **widths))
-        return replace(layer, quantizer=own, overridden=layer.overridden | keys) if keys else layer
+        if calls & routers:
+            return layer.in_float(BIT_KEYS)
+        return layer.in_float(["bits_activations"]) if calls & undefined else layer
 
     return list(map(in_float, layers))
 
@@ -94,7 +92,7 @@ def _reading_nan(program: Program, sample: Sequence[Batch]) -> set[str]:
 
 
 def warn_of_float_weights(layers: Sequence[Layer], program: Program) -> None:
-    """Of those that no convolution, linear layer or embedding reads, as a recurrent layer's."""
+    """Of those that are no layer's, as a stack of matrices that `einsum` reads."""
     known = {layer.weight for layer in layers}
     stored = program.tensors.items()
     others = {n: x.numel() for n, x in stored if x.ndim > 1 and x.is_floating_point()}
@@ -105,6 +103,6 @@ def warn_of_float_weights(layers: Sequence[Layer], program: Program) -> None:
         warnings.warn(
             f"{sum(others.values()) / total:.0%} of the weights stay in float, and count towards "
             f"no budget. The largest is {largest}, which {program.users[largest][0]} reads. Only "
-            "those of convolutions, linear layers and embeddings are quantized.",
+            "those of convolutions, linear and recurrent layers, and tables are quantized.",
             stacklevel=2,
         )

@@ -62,8 +62,8 @@ def test_with_no_bits_the_network_is_unchanged():
     assert same_weights(same, model)
 
 
-def test_a_pattern_that_matches_nothing_is_reported():
-    with pytest.warns(UserWarning, match="'conv' matches no layer"):
+def test_a_pattern_that_matches_nothing_is_refused():
+    with pytest.raises(InputError, match="'conv' matches no layer"):
         gnnprune.quantize(convnet(), images(), overrides={"conv": {"bits_weights": 8}})
 
 

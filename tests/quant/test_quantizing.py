@@ -1,8 +1,5 @@
 import math
-from collections import Counter
 
-import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -15,7 +12,8 @@ from quant.network.grids import dequantize, quantize_weight
 from quant.network.packing import pack, unpack
 from quant.rounding.least_squares import fit_codes
 from quant.rounding.training import set_bits
-from tests.helpers import as_if_trained, convnet, images, program_of, relative_error
+from tests.helpers import as_if_trained, convnet, images, program_of, relative_error, run_onnx
+from tests.quant.runtime import kernels
 from trainloop.batches import Batch
 from trainloop.sampling import draw_sample
 
@@ -44,7 +42,7 @@ def test_folding_removes_batch_norms_and_keeps_the_outputs():
 
 
 def test_residual_additions_read_quantized_values():
-    model, sample = as_if_trained(CifarResNet(1)), draw_sample(images(), 64)
+    model, sample = as_if_trained(CifarResNet(1, 4)), draw_sample(images(), 64)
     network = gnnprune.quantize(model, sample, precisions=(8,)).model
     additions = [op for op in network.program.ops if op.kind == "add"]
     assert [[name.endswith(":quantized") for name in op.reads] for op in additions] == [[1, 1]] * 3
@@ -75,7 +73,7 @@ def test_fitted_codes_beat_the_nearest_ones_on_correlated_inputs(groups):
 
 
 def test_reconstruction_lowers_the_error_on_new_inputs():
-    model, data = as_if_trained(CifarResNet(1)), images(17)
+    model, data = as_if_trained(CifarResNet(1, 4)), images(17)
     x = data.pop()[0]
     on, off = (
         gnnprune.quantize(model, data, precisions=(3,), no_reconstruction=n) for n in (False, True)
@@ -95,11 +93,9 @@ def test_quantized_training_moves_towards_the_float_network():
         list(torch.randn(40, 32, 8)),
     )
     options = {"precisions": (3,), "no_reconstruction": True, "layer_activations": True}
-    options["validation"] = [x := torch.randn(512, 8)]
+    options["validation"] = [torch.randn(512, 8)]
     before, after = (gnnprune.quantize(model, data, qat_epochs=n, **options) for n in (0, 8))
-    assert relative_error(after.model(x), model(x)) < 0.95 * relative_error(
-        before.model(x), model(x)
-    )
+    assert after.quality.distance < 0.95 * before.quality.distance
 
 
 def test_bit_pruning_lowers_the_set_bits():
@@ -127,13 +123,9 @@ def test_a_budget_of_bit_operations_counts_both_widths():
 
 
 def test_onnx_runtime_fuses_the_export_into_integer_kernels(tmp_path):
-    tiny = gnnprune.quantize(as_if_trained(CifarResNet(1)), images(), precisions=(4,))
+    tiny = gnnprune.quantize(as_if_trained(CifarResNet(1, 4)), images(), precisions=(4,))
     tiny.export_onnx(tmp_path / "model.onnx")
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-    onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
-    kinds = Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
+    kinds = kernels(tmp_path / "model.onnx")
     assert (kinds["QLinearConv"], kinds["QLinearAdd"], kinds["Conv"]) == (7, 3, 0)
 
 
@@ -143,3 +135,42 @@ def test_int8_weights_cannot_saturate_unless_they_have_the_full_range(settings):
     tiny = gnnprune.quantize(convnet(), images(), precisions=(8,), overrides=overrides, **settings)
     safe, full = (tiny.model.program.tensors[f"{n}.weight:codes"].long().abs().max() for n in "03")
     assert 60 < safe <= 64 < 120 < full
+
+
+class FrozenNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.variance = nn.Buffer(torch.logspace(-2, 2, width))
+        self.shift = nn.Buffer(torch.randn(width))
+
+    def forward(self, x):
+        return x * self.variance.rsqrt().view(1, -1, 1, 1) + self.shift.view(-1, 1, 1)
+
+
+def test_a_frozen_batch_norm_joins_its_convolution(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), FrozenNorm(8), nn.ReLU(), nn.Conv2d(8, 4, 3))
+    model[0].weight.data *= model[1].variance.sqrt().view(-1, 1, 1, 1)
+    tiny, x = gnnprune.quantize(model, images(), precisions=(8,)), images()[0][0]
+    assert not {"mul", "add"} & {op.kind for op in tiny.model.program.ops}
+    assert not tiny.quantization.kept
+    assert relative_error(tiny.model(x), model(x)) < 0.03
+    tiny.save(tmp_path)
+    assert torch.equal(gnnprune.load(tmp_path, model)(x), tiny.model(x))
+
+
+def test_the_runtime_rounds_nothing_that_was_left_in_float(tmp_path):
+    path, x = tmp_path / "model.onnx", torch.randn(64, 5, 64)
+    in_float = {"3": {"bits_weights": None}}
+    gnnprune.quantize(convnet(), images(), precisions=(8,), overrides=in_float).export_onnx(path)
+    assert (kernels(path)["QLinearConv"], kernels(path)["Conv"]) == (1, 1)
+
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64))
+    tiny = gnnprune.quantize(model, [x], quantizer=gnnprune.Quantizer(None, 8))
+    tiny.export_onnx(path)
+    assert relative_error(run_onnx(path, input=x), tiny.model(x)) < 1e-5
+    assert path.stat().st_size < 0.4 * sum(4 * p.numel() for p in model.parameters())
+
+
+def test_calibration_uses_no_operator_that_mps_lacks(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "take", None)
+    assert gnnprune.quantize(convnet(), images(), precisions=(8,)).model.plan.activations

@@ -1,9 +1,9 @@
 """Embedding tables, run-time scales, outliers, blocks and symmetric grids, down to the file."""
 
 from collections import Counter
+from functools import partial
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -12,16 +12,8 @@ import gnnprune
 from quant.network.grids import dequantize, quantize_weight
 from quant.rounding.least_squares import fit_block_codes
 from tests.helpers import convnet, images, relative_error, run_onnx
+from tests.quant.runtime import kernels
 from tests.tiny_transformers import VOCABULARY, batches, tiny
-
-
-def kernels(path):
-    """The operators that ONNX Runtime runs, after its own fusions."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(path.with_name("fused.onnx"))
-    onnxruntime.InferenceSession(path, options)
-    return Counter(node.op_type for node in onnx.load(path.with_name("fused.onnx")).graph.node)
 
 
 def stored_bytes(path, least=VOCABULARY * 16):
@@ -48,7 +40,7 @@ def test_eight_bits_run_in_integer_kernels_with_fused_attention_at_any_length(tm
     result = gnnprune.quantize(model, batches(model, count=1, size=32), precisions=(8,))
     result.export_onnx(path)
     ran = kernels(path)
-    assert ran["DynamicQuantizeMatMul"] + ran["MatMulIntegerToFloat"] == 8
+    assert ran["MatMulIntegerToFloat"] == 8
     assert (ran["MultiHeadAttention"], ran["LayerNormalization"], ran["MatMul"]) == (1, 3, 0)
     assert stored_bytes(path).keys() == {"int8"}
     longer = {
@@ -89,7 +81,9 @@ def test_codes_in_blocks_beat_the_nearest_ones_and_a_scale_for_each_row():
 def test_outlier_channels_move_into_the_weights(symmetric, tmp_path):
     model, data, x = with_outliers(), list(torch.randn(8, 32, 16)), torch.randn(64, 16)
     result = gnnprune.quantize(model, data, precisions=(8,), symmetric=symmetric)
-    plain = gnnprune.quantize(model, data, precisions=(8,), layer_activations=True)
+    plain = gnnprune.quantize(
+        model, data, quantizer=gnnprune.Quantizer(8, 8), layer_activations=True
+    )
     assert "1:gelu:0" in result.model.plan.smoothed
     assert relative_error(result.model(x), model(x)) < 0.25 * relative_error(
         plain.model(x), model(x)
@@ -137,3 +131,31 @@ def test_run_time_scales_are_refused_where_they_cannot_hold():
     for options in ({"symmetric": True}, {"layer_activations": True}):
         with pytest.raises(gnnprune.InputError, match=r"un-time"):
             gnnprune.quantize(convnet(), images(), activation_scales="run-time", **options)
+
+
+@pytest.mark.parametrize("scales", ["auto", "run-time"])
+def test_a_text_gets_the_same_answer_alone_and_in_a_batch(scales, tmp_path):
+    model, path = tiny("bert", layers=1), tmp_path / "model.onnx"
+    result = gnnprune.quantize(model, batches(model), precisions=(8,), activation_scales=scales)
+    result.export_onnx(path)
+    batch = batches(model, count=5)[-1]
+    for answer in (lambda **x: result.model(**x).logits, partial(run_onnx, path)):
+        rows = ({name: x[row : row + 1] for name, x in batch.items()} for row in range(8))
+        # A sum in another order may tip a rounding in a row or two.
+        errors = map(relative_error, (answer(**row)[0] for row in rows), answer(**batch))
+        assert sorted(errors)[5] < 1e-5
+    assert relative_error(run_onnx(path, **batch), result.model(**batch).logits) < 0.03
+
+
+def test_a_symmetric_file_gathers_from_dequantized_tables(tmp_path):
+    model, path = tiny("bert", layers=1), tmp_path / "model.onnx"
+    result = gnnprune.quantize(model, batches(model), precisions=(8,), symmetric=True)
+    result.export_onnx(path)
+    graph = onnx.load(path).graph
+    codes = {x.name for x in graph.initializer if x.data_type == onnx.TensorProto.INT8}
+    readers = {node.op_type for node in graph.node if node.input[:1] and node.input[0] in codes}
+    assert readers == {"DequantizeLinear"}
+    assert {node.domain for node in graph.node} == {""}
+    assert stored_bytes(path).keys() == {"int8"}
+    batch = batches(model)[0]
+    assert relative_error(run_onnx(path, **batch), result.model(**batch).logits) < 0.05
