@@ -77,8 +77,8 @@ def later_steps(small: gnnprune.Pruned, x: Tensor, new: Tensor) -> list[str]:
     batch = next(parts_inputs(small.model, parts, [batch])) if parts else batch
     with torch.no_grad():
         outputs = [float_outputs(batch.feed(as_captured(r.model, parts))) for r in (tiny, small)]
-    warned = ", warned" * bool(tiny.quantization.drift)
-    return [*cells, error(*outputs) + warned, file_error(tiny, new)]
+    kept = ", some layers kept more" * bool(tiny.quantization.kept)
+    return [*cells, error(*outputs) + kept, file_error(tiny, new)]
 
 
 def attempt(tool: str, name: str) -> str:

@@ -438,8 +438,6 @@ def quantize(
             batches = without_samples(data, drawn.task, judged.reserved, seed)
             training = Training(batches, drawn.sample)
         result = with_quality(stage.build(stage.agreed_policy(), training), yardstick, parts)
-        if result.quantization.drift:
-            warnings.warn(result.quantization.drift, stacklevel=2)
         warn_of_large_loss(
             result.quality, "Give it more bits or qat_epochs=" + ", cut less" * bool(pruned)
         )

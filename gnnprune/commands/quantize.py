@@ -118,8 +118,8 @@ def _sweep(
             )
             ones = f"{report.set_bits or 0:.3f} set bits per weight"
             say(f"{name}: {describe_quality(quality)}, {ones}")
-            if report.drift:
-                say(report.drift)
+            if report.note:
+                say(report.note)
         stored, achieved = read_json(figures), stage.quantizing.problem.compression(policy)
         expected = expected_outcome(found, policy) if len(found.precisions) > 1 else None
         measured = Outcome(**stored["measured"])

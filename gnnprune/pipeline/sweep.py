@@ -116,8 +116,8 @@ class Sweep:
 
         tiny, refusal = self._quantize(pruned, name) if settings.precisions else (None, None)
         if tiny:
-            if tiny.quantization.drift:
-                self.tell(f"{name}: {tiny.quantization.drift}")
+            if tiny.quantization.note:
+                self.tell(f"{name}: {tiny.quantization.note}")
             write_sensitivities(folder, tiny.sensitivities)
             tiny = measure("quantized", tiny)
             _write(tiny, folder / "quantized")

@@ -239,7 +239,7 @@ class Quantized(Result):
         if self.opened_with:
             earlier = f"That is beside the saved network. Beside its original:\n{self.opened_with}"
             title = f"{earlier}\n\n{title}"
-        return f"{title}\n\n{align(rows)}\n\n{report.drift}".strip()
+        return f"{title}\n\n{align(rows)}\n\n{report.note}".strip()
 
 
 @dataclass(frozen=True, repr=False)

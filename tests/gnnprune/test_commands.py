@@ -1,6 +1,5 @@
 import csv
 import json
-import warnings
 
 import numpy as np
 import onnx
@@ -179,13 +178,13 @@ def test_a_pruned_model_is_swept_and_its_csv_files_give_the_same_policies(home, 
 
 
 def test_evaluate_takes_overrides_and_trains_with_quantization(home, tmp_path, capsys):
-    (tmp_path / "bits.yaml").write_text("conv1: {bits_weights: 5}\nconv9: {bits_weights: 2}")
+    (tmp_path / "bits.yaml").write_text("conv9: {bits_weights: 2}")
     options = (
         f"--overrides {tmp_path}/bits.yaml --bit-sparsity 1 --ip-method acc --retrain-epochs 0"
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("default", UserWarning)
-        assert command(f"{EVALUATE} --prune 0.5 {options} --out overridden") == 0
-    assert "warning: The override 'conv9' matches no layer" in capsys.readouterr().err
+    assert command(f"{EVALUATE} --prune 0.5 {options} --out overridden") != 0
+    assert "The override 'conv9' matches no layer" in capsys.readouterr().err
+    (tmp_path / "bits.yaml").write_text("conv1: {bits_weights: 5}")
+    assert command(f"{EVALUATE} --prune 0.5 {options} --out overridden") == 0
     assert gnnprune.load("overridden/prune-0.5/quantized").plan.weight_bits["conv1.weight"] == 5
     assert (home / "overridden/prune-0.5/sensitivity-4bit.csv").exists()

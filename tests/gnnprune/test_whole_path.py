@@ -158,15 +158,6 @@ def test_a_size_that_chooses_a_path_is_refused_by_the_quantized_network():
         tiny.model(torch.randn(16, 3, 3))
 
 
-def test_a_quantized_network_that_is_far_off_names_the_layer():
-    model = nn.Sequential(dense(8, 32, 32), nn.ReLU(), dense(32, 32, 4))
-    harsh = {r"0\.2": {"bits_weights": 2, "bits_activations": 2}}
-    options = {"precisions": (8,), "no_reconstruction": True}
-    with pytest.warns(UserWarning, match=r"far from the float one.* starts at 0\.2,"):
-        gnnprune.quantize(model, [10 * torch.randn(64, 8)], overrides=harsh, **options)
-    assert not gnnprune.quantize(model, [torch.randn(64, 8)], **options).quantization.drift
-
-
 def test_a_product_with_no_price_is_listed():
     model = Custom(lambda net, x: torch.cdist(net.layers(x), net.centres), layers=dense(4, 16, 8))
     model.centres = nn.Parameter(torch.randn(5, 8))
