@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -252,6 +253,11 @@ class BitPlanner:
         training: Training | None = None,
     ) -> tuple[QuantizedNetwork, Sequence[Mapping[str, float]]]:
         plan, staged = self.scheme.staged(bits, kept)
+        # Only integer products saturate. Another runtime may make those of a symmetric file.
+        layers = [
+            x if bits[x.name].activations or plan.symmetric else _with(x, full_range=True)
+            for x in layers
+        ]
         with seeded(self.seed):
             staged = reconstruct(self.scheme.program, staged, layers, plan.weight_bits, sample)
         history: Sequence[Mapping[str, float]] = ()
@@ -328,4 +334,8 @@ def _has_narrow_inputs(quantizer: Quantizer) -> bool:
 
 
 def _only_rounded(layers: Sequence[Layer]) -> list[Layer]:
-    return [replace(x, quantizer=replace(x.quantizer, reconstruct=False)) for x in layers]
+    return [_with(layer, reconstruct=False) for layer in layers]
+
+
+def _with(layer: Layer, **switches: Any) -> Layer:
+    return replace(layer, quantizer=replace(layer.quantizer, **switches))

@@ -95,7 +95,11 @@ def find_harm(
         weights |= _reconstructed(blamed, program, fitted)
         if _is_harmless(gains := trial.gains(first)):
             return first
-    steps = sorted(gains, key=gains.__getitem__, reverse=True)
+    # Every step costs about as much time, and float weights also make the file larger.
+    total = sum(layer.elements for layer in scheme.layers)
+    growth = {layer.weight: 3 * layer.elements / total for layer in layers}
+    worth = {step: x / (1 / len(gains) + growth.get(step[0], 0)) for step, x in gains.items()}
+    steps = sorted(gains, key=lambda x: (gains[x] > _MOST_FOR_ONE, worth[x]), reverse=True)
     count = sum(gain > _MOST_FOR_ONE for gain in gains.values())
 
     def harm_after(count: int) -> float:
@@ -165,8 +169,13 @@ class _Trial:
         if not self.unit > 0:
             return 0
         kept = kept_by(steps)
-        rounded = (own for weight, own in self.weights.items() if weight not in kept)
-        program = self.staged(kept).with_tensors({name: x[name] for x in rounded for name in x})
+        program, tensors = self.staged(kept), {}
+        for layer in (x for x in self.scheme.layers if x.weight in self.weights.keys() - kept):
+            # The bit that a weight gains beside a float input halves its error.
+            is_finer = self._gains_a_bit(layer) and kept.get(layer.calls[0].args[0].name) == FLOAT
+            for name, x in self.weights[layer.weight].items():
+                tensors[name] = x.lerp(program.tensors[name], 0.5) if is_finer else x
+        program = program.with_tensors(tensors)
         outputs = (run(program, batch) for batch in track(self.batches, "trying 8 bits"))
         distance = self.task.mean_distance(outputs, self.references, self.batches)
         return distance / self.unit if math.isfinite(distance) else 1
@@ -182,8 +191,18 @@ class _Trial:
         # A scale for each row leaves some noise, which only floats take away.
         for name in [name for name, form in gains if form == PER_ROW]:
             gains[name, PER_ROW] = max(gains[name, PER_ROW] - gains[name, FLOAT], 0)
+        for layer in filter(self._gains_a_bit, self.scheme.layers):
+            weight, source = (layer.weight, FLOAT), (layer.calls[0].args[0].name, FLOAT)
+            if weight in gains and source in gains:
+                gains[source] += 0.75 * gains[weight]
+                gains[weight] *= 0.25
         total = sum(gains.values())
         return {step: harm * gain / total for step, gain in gains.items()}
+
+    def _gains_a_bit(self, layer: Layer) -> bool:
+        """Whether its codes would fill all 8 bits if its input were kept in float."""
+        may_saturate = bool(layer.calls) and not layer.quantizer.full_range
+        return may_saturate and not self.scheme.symmetric
 
     @torch.enable_grad()
     def _estimates(self, staged: Program, batch: Batch) -> list[tuple[Step, float]]:
