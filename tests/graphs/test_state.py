@@ -80,11 +80,11 @@ def test_export_names_the_state_and_writes_nothing(name, tmp_path):
 def test_a_result_streams_as_its_original_and_is_saved_mid_stream(name, stage, tmp_path):
     model = stateful(name)
     before = copy.deepcopy(model)
-    result = stage(model, [torch.randn(32, 4) for _ in range(4)])
+    result = stage(model, [torch.rand(32, 4) for _ in range(4)])
     for own in (model, result.model):
         torch.testing.assert_close(own.kept, before.kept)
     assert same_weights(model, before)
-    for x in torch.randn(3, 8, 4):
+    for x in torch.rand(3, 8, 4):
         assert relative_error(result.model(x), model(x)) < (0.4 if stage is pruned else 0.05)
     result.save(tmp_path)
     torch.testing.assert_close(gnnprune.load(tmp_path, before)(x), result.model(x))

@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -125,8 +126,8 @@ def calls_of_parts(
     """By module, the arguments of each of its calls, for as much of the sample as memory allows."""
     calls: dict[str, list[Batch]] = {part.module: [] for part in parts}
     size = 0
-    for batch in split(sample, EXAMPLE_BATCH_SIZE):
-        for name, args, kwargs in _record(model, list(calls), batch):
+    for _, recorded in _records(model, list(calls), split(sample, EXAMPLE_BATCH_SIZE)):
+        for name, args, kwargs in recorded:
             calls[name].append(Batch(args, kwargs).to(torch.device("cpu")))
             size += sum(tensor.nbytes for tensor in calls[name][-1].inputs)
         if size > _SAMPLE_BYTES:
@@ -139,8 +140,7 @@ def parts_inputs(
 ) -> Iterator[Batch]:
     """What the parts receive for each batch. One that takes a path past some part is left out."""
     order = [part.module for part in parts]
-    for batch in batches:
-        calls = _record(model, list(dict.fromkeys(order)), batch)
+    for batch, calls in _records(model, list(dict.fromkeys(order)), batches):
         if not Counter(order) - Counter(name for name, _, _ in calls):
             waiting = {name: [call for call in calls if call[0] == name] for name in order}
             yield _fold([waiting[name].pop(0) for name in order], len(batch))
@@ -173,10 +173,16 @@ def _can_capture(model: nn.Module, calls: list[_Call], samples: int) -> bool:
     return not find_state(parts, signature.example)
 
 
-@torch.no_grad()
 def _record(model: nn.Module, names: list[str], batch: Batch) -> list[_Call]:
     """The calls of these submodules that have samples in them, in order."""
-    stand_in = clone(model, share_tensors=True)
+    return next(_records(model, names, [batch]))[1]
+
+
+def _records(
+    model: nn.Module, names: list[str], batches: Iterable[Batch]
+) -> Iterator[tuple[Batch, list[_Call]]]:
+    """`_record` for each batch. Those of one size run as a stream, so the parts also see what the
+    network's state adds to their inputs."""
     calls: list[_Call] = []
 
     def keep(name: str, *arguments: Any) -> None:
@@ -184,12 +190,17 @@ def _record(model: nn.Module, names: list[str], batch: Batch) -> list[_Call]:
             args, kwargs = tree_map_only(Tensor, torch.clone, arguments)
             calls.append((name, args, kwargs))
 
-    for name in names:
-        stand_in.get_submodule(name).register_forward_pre_hook(
-            lambda _, args, kwargs, name=name: keep(name, args, kwargs), with_kwargs=True
-        )
-    feed_copy(stand_in, batch)
-    return calls
+    for _, stream in groupby(batches, len):
+        stand_in = clone(model, share_tensors=True)
+        for name in names:
+            stand_in.get_submodule(name).register_forward_pre_hook(
+                lambda _, args, kwargs, name=name: keep(name, args, kwargs), with_kwargs=True
+            )
+        for batch in stream:
+            with torch.no_grad():
+                feed_copy(stand_in, batch)
+            yield batch, calls.copy()
+            calls.clear()
 
 
 def _has_rows(tensor: Tensor, call: _Call) -> bool:
