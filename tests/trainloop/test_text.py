@@ -19,7 +19,7 @@ ROWS = {
     "cp1251": "Это очень хороший фильм,1\nСкучный и длинный сюжет,0\n",  # noqa: RUF001
     "cp1250": "To był świetny film,1\nNudna i długa fabuła się ciągnie,0\n",
     "cp1252": "it\u2019s a \u201cgood\u201d crème brûlée,1\n",
-    "cp1253": "Πολύ καλή ταινία με ωραία μουσική,1\n",
+    "cp1253": "Άλλη μια \u201cκαλή\u201d ταινία με ωραία μουσική,1\n",  # noqa: RUF001
     "cp1254": "Çok güzel bir film değil mi,1\nBaşarılı oyuncular ve sağlam bir öykü,1\n",  # noqa: RUF001
     "gbk": "这是一部非常好的电影,1\n情节无聊而且太长,0\n",
     "cp932": "とても良い映画でした,1\n退屈で長い話だった,0\n",
@@ -32,6 +32,13 @@ ROWS = {
 def test_a_regions_own_encoding_is_read_wherever_it_starts(encoding, english, tmp_path):
     text = "text,label\n" + "a good \x1b film,1\n" * english + ROWS[encoding]
     (tmp_path / "file").write_text(text, encoding)
+    assert read_text(tmp_path / "file") == text
+
+
+@pytest.mark.parametrize("words", ["naïve plot", "déjà vu", "così è", "2\u00d73 µm", "£5"])
+def test_english_with_a_few_accents_is_western(words, tmp_path):
+    text = f"text,label\nthis is the best film of the year,1\n{words},0\nthey say nothing,0\n"
+    (tmp_path / "file").write_text(text, "cp1252")
     assert read_text(tmp_path / "file") == text
 
 

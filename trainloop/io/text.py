@@ -10,9 +10,12 @@ from trainloop.errors import InputError
 # What Windows saves, by region. Each further candidate makes short files harder to tell apart.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "iso8859-7", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004", "koi8-r"),
 )
+# chardet goes by the language. Many ASCII lines would drown the few that tell, and with none, a
+# lone accent would pass for any alphabet. So this one stands for them all.
+_ENGLISH = b"This is a line of plain English, which is there for the sake of the shortest files."
 _CONTROLS = bytes(range(32))
 _CHECKED_BYTES = 2**20
 _NOT_ASCII = re.compile(rb"[\x80-\xff]+")
@@ -29,16 +32,14 @@ def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
     content = path.read_bytes()
     if content.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or an archive. Save it as plain text.")
-    # ASCII lines say nothing of the encoding, and chardet weighs only the start of its input.
-    lines = [line.translate(None, _CONTROLS) for line in content.splitlines() if not line.isascii()]
-    evidence = content if b"\0" in content else b"\n".join(lines)
-    found = chardet.detect(evidence, max_bytes=len(evidence) + 1, include_encodings=_ENCODINGS)
+    lines = [x.translate(None, _CONTROLS) for x in content.splitlines() if not x.isascii()]
+    sample = content if b"\0" in content else b"\n".join([*dict.fromkeys(lines), _ENGLISH])
+    found = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)
     if not (encoding := found["encoding"]):
         raise InputError(f"{path} is not text in an encoding that can be told. Save it as UTF-8.")
     try:
-        if not encoding.lower().startswith("utf") and _is_partly_utf8(lines):
-            # Any other reading would garble the sound rows. This fails at the first bad byte.
-            content.decode("utf-8")
+        if not encoding.lower().startswith("utf"):
+            _refuse_broken_utf8(content, lines)
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         raise InputError(f"{path}, {_explain(error)}") from error
@@ -49,15 +50,17 @@ def read_text(path: Path, largest_bytes: int = 16 * 2**20) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
 
 
-def _is_partly_utf8(lines: list[bytes]) -> bool:
-    """In other encodings, few lines and few runs of bytes are valid UTF-8 by accident."""
+def _refuse_broken_utf8(content: bytes, lines: list[bytes]) -> None:
+    """Any one encoding would garble some rows of a file that is partly UTF-8. In other encodings,
+    few `lines` and few runs of bytes are valid UTF-8 by accident."""
 
     def valid_share(parts: list[bytes]) -> float:
         valid = sum(part.decode(errors="ignore").encode() == part for part in parts)
         return valid / max(1, len(parts))
 
     runs = _NOT_ASCII.findall(b"\n".join(lines)[:_CHECKED_BYTES])
-    return valid_share(lines) >= 0.2 or valid_share(runs) > 0.5
+    if valid_share(lines) >= 0.2 or valid_share(runs) > 0.5:
+        content.decode("utf-8")  # It raises, with the place of the first bad byte.
 
 
 def _explain(error: UnicodeDecodeError) -> str:
