@@ -15,6 +15,8 @@ _TEXT = {"vocab_size": len(WORDS), "max_position_embeddings": LONGEST}
 _MODELS = {
     "classifier": ("BertForSequenceClassification", {"id2label": {0: "NEG", 1: "POS"}}),
     "tagger": ("BertForTokenClassification", {"id2label": {0: "O", 1: "B-LOC", 2: "I-LOC"}}),
+    "reranker": ("BertForSequenceClassification", {"num_labels": 1}),
+    "reader": ("BertForQuestionAnswering", {}),
     "encoder": ("BertModel", {}),
     "masked": ("BertForMaskedLM", {}),
     "causal": ("LlamaForCausalLM", {"bos_token_id": 2, "eos_token_id": 3}),

@@ -175,7 +175,7 @@ def _report(folder: Path, record: Record, settings: EvaluateSettings) -> None:
     if is_leader():
         write_sweep(folder, record)
         # Without a run of its own, a repeat must not take up the scorer of a newer one.
-        repeated = settings if settings.run else replace(settings, scorer=record.scorer)
+        repeated = settings if settings.run else replace(settings, scorer=_scorer_name(settings))
         write_report(folder, record, command_line("evaluate", repeated), local_paths(repeated))
 
 

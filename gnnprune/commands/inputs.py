@@ -31,7 +31,7 @@ from gnnprune.zoo.sizing import spec_from_weights
 from gnnprune.zoo.text_models import text_use
 from gnnprune.zoo.weights import Checkpoint
 from pruning.search.analysis import Analysis
-from trainloop.batches import Batch
+from trainloop.batches import Batch, float_outputs
 from trainloop.devices import pick_device, seeded
 from trainloop.errors import InputError, explain
 from trainloop.modules import feed_copy, working_copy
@@ -86,7 +86,7 @@ class NetworkAndData(Generic[Samples]):
                     f"The {len(train.rows)} training {self.unit} are too few to set some aside and "
                     "choose on. Add a split called validation."
                 )
-            train = train.without(chosen := train.sample(count, seed))
+            train = train.without(chosen := train.apart(count, seed))
         validation = Validation(chosen, "validation" if self.third else "set-aside")
         place = ", ".join(filter(None, [self.place, f"and {len(chosen.rows):,} to choose on"]))
         return replace(self, train=train, validation=validation, place=place)
@@ -140,14 +140,14 @@ class NetworkAndData(Generic[Samples]):
         return replace(self, train=train, test=test)
 
     def warn_if_near_chance(self) -> None:
-        if self.weights is None or self.train.labels is None:
+        if self.weights is None or self.train.labels is None or not self.origin.classes:
             return
         few = self.train.sample(_CHECKED_SAMPLES, self.settings.seed)
-        accuracy, chance = (
-            self.task.measure(self.model, few).value,
-            100 / len(self.origin.classes or "1"),
-        )
+        accuracy, chance = self.task.measure(self.model, few).value, 100 / len(self.origin.classes)
         if accuracy < chance + _CLEARLY_ABOVE_CHANCE * (100 - chance):
+            if not self.settings.task:
+                # With real labels, this stops at an encoder that only looked like a classifier.
+                find_task(self.model, list(few))
             warn(
                 f"the original scores {accuracy:.0f}% on {len(few.rows)} training {few.unit}, "
                 f"which is near chance. {_WHY_CHANCE[few.unit]}"
@@ -166,7 +166,7 @@ def open_inputs(settings: Common, *, random_weights: bool = False) -> NetworkAnd
         inputs = _with_images(architecture, checkpoint, weights, settings, random_weights)
     inputs.model.to(device)
     if settings.test_samples and settings.test_samples < len(inputs.test.rows):
-        test = inputs.test.sample(settings.test_samples, settings.split_seed or 0)
+        test = inputs.test.apart(settings.test_samples, settings.split_seed or 0)
         inputs = replace(inputs, test=test)
     inputs.warn_if_near_chance()
     return inputs.labelled_by(inputs.model)
@@ -204,9 +204,12 @@ def _with_text(
     run_or_explain(model, longest.batch(longest.sequences.lengths.argmax()[None]))
     length = use.tokenizing.length
     spec = NetworkSpec(hub.name, len(use.classes), (int(length),) if length < math.inf else ())
-    origin = Origin(spec, use.classes or None)
+    origin, task = Origin(spec, use.classes or None), use.task
+    if use.one_score and not settings.task:
+        # Only the data shows whether one score ranks, classifies or measures.
+        task = find_task(model, list(test.apart(_CHECKED_SAMPLES, settings.seed)))
     return NetworkAndData(
-        model, weights, train, test, origin, settings, use.task, use.unit, place, third
+        model, weights, train, test, origin, settings, task, use.unit, place, third
     )
 
 
@@ -239,8 +242,7 @@ def _with_images(
     preprocessing = choose_preprocessing(architecture, dataset, settings, input_channels(model))
     spec = _spec(architecture, spec.classes, dataset, preprocessing)
     images = image_batch(_first_image(dataset, preprocessing), architecture.keyword)
-    named = settings.task or (hub.task if hub else None)
-    task, names = _task_and_classes(model.float().eval(), images, dataset, spec, named)
+    task, names = _task_and_classes(model.float().eval(), images, dataset, spec, settings.task)
     if hub and names and not settings.classes:
         names, own = hub.classes, dataset.classes if len(dataset.classes) > 1 else ()
         dataset = dataset.renumbered(ModelClasses(names).of_ordered(own, str(settings.data)), names)
@@ -299,10 +301,11 @@ def _task_and_classes(
         shape = "x".join(map(str, spec.input_shape))
         raise InputError(f"{spec.name} does not fit {shape} images: {explain(error)}") from error
     # Images without labels take the original's, so class scores are enough to show a classifier.
+    shapes = [x.shape[1:] for x in float_outputs(output)]
+    is_binary = shapes in ([()], [(1,)]) and len(dataset.classes) == 2
     labels = torch.zeros(len(images), dtype=torch.long)
-    sample = [
-        replace(images, target=None if class_logits(output, labels) is None or named else labels)
-    ]
+    has_scores = is_binary or class_logits(output, labels) is not None
+    sample = [replace(images, target=labels if has_scores and not named else None)]
     task, names = (
         find_task(model, sample, named),
         dataset.classes if len(dataset.classes) > 1 else (),

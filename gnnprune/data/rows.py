@@ -12,7 +12,7 @@ from trainloop.batches import Batch
 from trainloop.errors import InputError
 from trainloop.ranks import own_rows
 
-_HELD_OUT = 0.2
+HELD_OUT = 0.2
 
 
 class RowBatches(ABC):
@@ -51,6 +51,10 @@ class RowBatches(ABC):
 
     in_random_order = sample
 
+    def apart(self, size: int, seed: int) -> Self:
+        """As `sample`, to measure on: samples that are measured together stay together."""
+        return self.sample(size, seed)
+
     def _with(self, **changes: Any) -> Self:
         return replace(cast(Any, self), **changes)
 
@@ -66,7 +70,7 @@ def split_rows(
     order = shuffled(count, seed)
     if classes is not None:
         order = order[classes[order].argsort(stable=True)]
-    tested = torch.arange(1, count + 1) % round(1 / _HELD_OUT) == 0
+    tested = torch.arange(1, count + 1) % round(1 / HELD_OUT) == 0
     if not tested.any():
         raise InputError(f"{where} has only {count} {unit}, too few to hold some out.")
     return order[~tested].sort().values, order[tested].sort().values

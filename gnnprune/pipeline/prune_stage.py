@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
-from gnnprune.pipeline.scoring import after_trial, contenders, trial_depth
+from gnnprune.pipeline.scoring import Tried, after_trial, contenders, trial_depth
 from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results.networks import Pruned
 from gnnprune.results.saved import Origin
@@ -59,9 +59,7 @@ class PruneStage:
     origin: Origin = field(default_factory=Origin)
     portable: bool = False
     _scores: dict[str, dict[str, Tensor]] = field(default_factory=dict, init=False)
-    _tried: dict[tuple[str, float | None], tuple[Tensor, str]] = field(
-        default_factory=dict, init=False
-    )
+    _tried: dict[tuple[str, float | None], Tried] = field(default_factory=dict, init=False)
 
     def check(self, budget: Budget) -> None:
         """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
@@ -80,7 +78,7 @@ class PruneStage:
             )
         if key not in self._tried:
             self._tried[key] = agreed(lambda: after_trial(analysis, self._scores[price], budget))
-        return Planner(analysis, self._tried[key][0], self.rules)
+        return Planner(analysis, self._tried[key].scores, self.rules)
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
         is_costly = budget.is_measured or self.portable
@@ -133,7 +131,7 @@ class PruneStage:
         )
         # A rank that is handed its choice has run no trial, and must not wait for one.
         if tried := self._tried.get((budget.kind, trial_depth(budget))):
-            cut = replace(cut, why_prior=tried[1])
+            cut = replace(cut, prior=tried.prior, why_prior=tried.reason)
         config_changes = None
         if portable:
             model, cut, config_changes = portable.as_stock(model, cut)

@@ -42,6 +42,15 @@ class OnTrial:
         return self.scorer(analysis, price)
 
 
+@dataclass(frozen=True)
+class Tried:
+    """The `scores` to cut by. If the scorer gave way, they are a `prior`'s, for a `reason`."""
+
+    scores: Tensor
+    prior: str = ""
+    reason: str = ""
+
+
 def contenders(scorer: Scorer, analysis: Analysis, price: Tensor) -> dict[str, Tensor]:
     """By name: the scorer's own scores, and then those of its priors that differ."""
     if not isinstance(scorer, OnTrial):
@@ -61,13 +70,11 @@ def trial_depth(budget: Budget) -> float | None:
     return _USUAL_KEPT if budget.is_measured else min(max(round(budget.kept_fraction, 1), 0.1), 0.9)
 
 
-def after_trial(
-    analysis: Analysis, scores: Mapping[str, Tensor], budget: Budget
-) -> tuple[Tensor, str]:
-    """The best of the `contenders`' scores, and the reason if they are not the first."""
+def after_trial(analysis: Analysis, scores: Mapping[str, Tensor], budget: Budget) -> Tried:
+    """The best of the `contenders`' scores."""
     first, *priors = scores
     if not priors or (kept := trial_depth(budget)) is None:
-        return scores[first], ""
+        return Tried(scores[first])
     samples, best = sum(map(len, analysis.sample)), priors[0]
     obstacles = {
         "it follows your loss=": analysis.loss,
@@ -80,7 +87,9 @@ def after_trial(
         left = {name: trial.distance_by(x, kind, kept) for name, x in scores.items()}
         best = min(left, key=left.__getitem__)
         reason = f"it left a distance of {left[best]:.3g} on a trial cut, against {left[first]:.3g}"
-    return scores[best], "" if best == first else f"The scores are `{best}`'s, since {reason}."
+    if best == first:
+        return Tried(scores[first])
+    return Tried(scores[best], best, f"The scores are `{best}`'s, since {reason}.")
 
 
 def forecast_of(scorer: Scorer, analysis: Analysis, kind: str) -> Forecast | None:

@@ -72,7 +72,7 @@ class Sweep:
                 if budget in refusals
                 else self._run_budget(budget)
             )
-            record = replace(record, runs=(*record.runs, result))
+            record = replace(record, runs=(*record.runs, result)).with_scorer(sources["scorer"])
             record.write(folder)
         if is_leader():
             self.tell("Timing the ONNX files.")
@@ -129,7 +129,8 @@ class Sweep:
         run = BudgetRun(
             budget, name, stages, refusal, achieved, choice.basis or None, len(choice.branches)
         )
-        return replace(run, kept_start=bool(pruned.retraining and pruned.retraining.kept_start))
+        kept_start = bool(pruned.retraining and pruned.retraining.kept_start)
+        return replace(run, kept_start=kept_start, prior=pruned.cut.prior)
 
     def _quantize(self, pruned: Pruned, name: str) -> tuple[Quantized | None, str | None]:
         """The result, or the reason why no bits meet the budget. The sweep then goes on."""

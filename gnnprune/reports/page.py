@@ -20,7 +20,7 @@ from gnnprune.reports.search import Search
 from gnnprune.reports.table import remarks, sources
 from trainloop.io import stamps
 from trainloop.io.writing import write_text
-from trainloop.tasks.comparison import Comparison
+from trainloop.tasks.comparison import Comparison, titled
 
 REPORT_FILE = "report.html"
 
@@ -75,7 +75,7 @@ def _template(name: str) -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(number=_number, share=_share, rank_colour=rank_colour)
+    templates.filters.update(number=_number, share=_share, rank_colour=rank_colour, titled=titled)
     templates.filters["chart"] = lambda search: inline_svg(quality_against_cost(search))
     return templates.get_template(name)
 

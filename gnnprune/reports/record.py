@@ -1,6 +1,7 @@
 """`results.json`."""
 
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ class BudgetRun:
     For time or energy, `achieved` is the fraction of the original's, and `basis` says how that
     is known. `branches` counts the residual ones that went. If retraining `kept_start`, it found
     nothing better than the pruned network. Under a budget of `drop`, the one stage is what the
-    `search` chose.
+    `search` chose. A `prior` is the closed form that chose the channels in the scorer's place.
     """
 
     budget: Budget
@@ -61,6 +62,7 @@ class BudgetRun:
     branches: int = 0
     kept_start: bool = False
     search: Search | None = None
+    prior: str = ""
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,16 @@ class Record:
     def costs(self) -> dict[str, tuple[str, float]]:
         """Those of `COSTS` that were measured."""
         return {title: cost for title, cost in COSTS.items() if getattr(self.original, cost[0])}
+
+    def with_scorer(self, asked: str) -> "Record":
+        """Named for what chose the channels: the scorer that was `asked` for, or a prior."""
+        folders = defaultdict(list)
+        for run in (run for run in self.runs if run.folder):
+            folders[run.prior or asked].append(str(run.folder))
+        if len(folders) < 2:
+            return replace(self, scorer=next(iter(folders), asked))
+        parts = (f"{name} for {', '.join(own)}" for name, own in folders.items())
+        return replace(self, scorer="; ".join(parts))
 
     def write(self, folder: Path) -> None:
         runs = [asdict(run) | {"search": run.search and run.search.to_json()} for run in self.runs]

@@ -10,7 +10,7 @@ from trainloop.tasks.measurement import Measurement
 
 
 def unit_of(measure: str) -> str:
-    return "" if measure == "perplexity" else "%"
+    return "" if measure.endswith(("perplexity", "RMSE")) else "%"
 
 
 def describe_quality(quality: Measurement) -> str:

@@ -332,6 +332,7 @@ def _provenance(cut: PruningReport | None, task: Task | None) -> dict[str, Any]:
         details["pruning"] = {
             "budget": asdict(cut.budget),
             "channels": cut.channels,
+            **({"prior": cut.prior} if cut.prior else {}),
             "kept": {layer.layer: layer.kept for layer in cut.layers},
             "kept_of": "the network that was given to prune, which may have been cut before",
             "pinned": [asdict(pin) for pin in cut.pins],

@@ -17,7 +17,6 @@ from trainloop.errors import InputError
 _INPUTS = ("input_ids", "pixel_values")
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _POOLER = "add_pooling_layer"
-_TASKS = {"regression": "outputs", "multi_label_classification": "multi-label"}
 
 
 @dataclass(frozen=True)
@@ -70,11 +69,6 @@ class HubModel:
     @property
     def classes(self) -> tuple[str, ...]:
         return tuple(str(name) for _, name in sorted(self.config.id2label.items()))
-
-    @property
-    def task(self) -> str | None:
-        """Scores that exclude no others look like a classifier's, and only the config tells."""
-        return _TASKS.get(getattr(self.config, "problem_type", None) or "")
 
     def build(self) -> nn.Module:
         """With random weights."""

@@ -30,7 +30,7 @@ def text_use(hub: HubModel, model: nn.Module, settings: Common) -> TextUse:
     cut = {"truncation": True, "max_length": min(tokenizing.length, DEFAULT_WINDOW)}
     ids = torch.tensor(tokenizing.tokenizer(_PROBE, **cut)["input_ids"])
     probe = _batch_of(tokenizing, ids.expand(2, -1))
-    task = find_task(model, [probe], settings.task or hub.task)
+    task = find_task(model, [probe], settings.task)
     output = run_or_explain(model, probe)
     if isinstance(task, LanguageModel) and not settings.max_length:
         tokenizing = replace(tokenizing, length=min(tokenizing.length, DEFAULT_WINDOW))
@@ -42,7 +42,8 @@ def text_use(hub: HubModel, model: nn.Module, settings: Common) -> TextUse:
         has = f"has {count} classes" if classes else "gives no classes"
         raise InputError(f"--classes must name each class of the model, and {hub.name} {has}.")
     per_token = sum(x.shape[2] for x in float_outputs(output) if x.ndim == 3)
-    return TextUse(task, tokenizing, classes, max(1, per_token))
+    one_score = float_outputs(output)[0].shape[1:] in ((), (1,))
+    return TextUse(task, tokenizing, classes, max(1, per_token), one_score)
 
 
 def random_text(hub: HubModel, model: nn.Module, samples: int, shape: tuple[int, ...]) -> Batch:

@@ -42,8 +42,8 @@ class PruningReport:
 
     `why_parts` is the reason, if only parts of the network could be captured. `stubs` are the
     layers of the residual branches that went, and `taps` are for retraining. `moved` gives the new
-    name of each layer of a stack that was numbered again, or "" for one that went. `why_prior` is
-    the reason, if the scorer gave way to a closed form.
+    name of each layer of a stack that was numbered again, or "" for one that went. If the scorer
+    gave way to a closed form, that is the `prior`, and `why_prior` is the reason.
     """
 
     budget: Budget
@@ -57,6 +57,7 @@ class PruningReport:
     stubs: tuple[str, ...] = ()
     taps: tuple[Tap, ...] = field(default=(), compare=False, repr=False)
     moved: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    prior: str = ""
     why_prior: str = ""
 
 

@@ -12,7 +12,7 @@ from gnn.scorer import GNNScorer
 from gnnprune.bundled import SCORER
 from gnnprune.commands import evaluate, train
 from gnnprune.zoo.resnet import CifarResNet
-from tests.gnnprune.commands import EVALUATE, TRAIN, command
+from tests.gnnprune.commands import EVALUATE, TRAIN, command, results_in
 
 
 def curves_in(folder):
@@ -28,7 +28,8 @@ def test_results_hold_every_stage_and_name_their_sources(home):
     results = json.loads((home / "swept/results.json").read_text())
     original, (_, refused, half) = results["original"], results["runs"]
     assert (results["format"], results["network"]) == (2, "LeNet5")
-    assert results["scorer"] == str(home / "runs/trained/scorer.safetensors")
+    for run in (run for run in results["runs"] if run["folder"]):
+        assert (run["prior"] or str(home / "runs/trained/scorer.safetensors")) in results["scorer"]
     assert refused["stages"] == {}
     assert "cannot be met" in refused["error"]
     assert (half["budget"], half["folder"]) == ({"kind": "prune", "value": 0.5}, "prune-0.5")
@@ -188,3 +189,11 @@ def test_evaluate_takes_overrides_and_trains_with_quantization(home, tmp_path, c
     assert command(f"{EVALUATE} --prune 0.5 {options} --out overridden") == 0
     assert gnnprune.load("overridden/prune-0.5/quantized").plan.weight_bits["conv1.weight"] == 5
     assert (home / "overridden/prune-0.5/sensitivity-4bit.csv").exists()
+
+
+def test_the_summary_names_the_scorer_that_chose_the_channels(home, tmp_path, capsys):
+    """With so few samples there is no trial, and the run's scorer gives way."""
+    options = "--calibration 8 --prune 0.5 --retrain-epochs 0 --precisions none"
+    assert command(f"evaluate --run runs/trained {options} --out {tmp_path}/out") == 0
+    assert results_in(tmp_path / "out")["scorer"] == "residual"
+    assert "Scorer:  residual\n" in capsys.readouterr().out

@@ -155,7 +155,9 @@ def test_the_command_resumes_and_never_chooses_on_the_test_split(home, tmp_path,
     assert [x.error for x in late.search.tried if x.error] == []
     assert any(x.bits < 8 for x in late.search.tried)
     assert [x.quality for x in late.search.tried[:2]] == [x.quality for x in early.search.tried]
-    assert late.search.tried[0].quality.before > 50 > record.original.accuracy
+    chosen_on = late.search.tried[0].quality
+    assert (chosen_on.name, record.measure) == ("accuracy", "top-1 agreement")
+    assert chosen_on.before > 50
     file = tmp_path / "out/drop-15.0/quantized/model.onnx"
     assert file.stat().st_size == late.search.best.cost < early.search.best.cost
     assert "The search" in (tmp_path / "out/report.html").read_text()

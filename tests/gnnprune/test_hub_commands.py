@@ -50,6 +50,51 @@ def timed(monkeypatch):
     return batches
 
 
+def test_a_reranker_is_tested_on_whole_queries_with_their_relevance(timed):
+    net, model = hub_folders.save("reranker", "Model"), hub_folders.model("reranker")
+    queries = [x for x in sorted(set(sentences(60))) if len(x) < 30][:20]
+    rows = ["query\tpassage\trelevance"]
+    for number, query in enumerate(queries):
+        passages = [" ".join(x.split()[:4]) for x in sentences(10, seed=number)]
+        pairs = hub_folders.tokenizer()([query] * 10, passages, padding=True, return_tensors="pt")
+        scores = model(**pairs).logits[:, 0]
+        rows += [
+            f"{query}\t{x}\t{int(y == scores.max())}" for x, y in zip(passages, scores, strict=True)
+        ]
+    Path("pairs.tsv").write_text("\n".join(rows))
+    inputs = open_inputs(Common(net=net, data="pairs.tsv")).with_validation()
+    for split in (inputs.test, inputs.validation.batches):
+        assert set(split.queries[split.rows].unique(return_counts=True)[1].tolist()) == {10}
+    options = "--max-macs 0.7 --precisions none --retrain-epochs 0 --out cut"
+    assert command(f"evaluate --net {net} --data pairs.tsv {QUICK} {options}") == 0
+    record = results_in("cut")
+    assert (record["measure"], record["original"]["accuracy"]) == ("nDCG@10", pytest.approx(100))
+    assert "nDCG@10 against each cost" in Path("cut/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "columns", "task"),
+    [
+        ("reranker", {}, "text\tlabel", "classification"),
+        ("reranker", {"problem_type": "regression"}, "text\tlabel", "outputs"),
+        ("reader", {}, "question\tcontext", "question-answering"),
+        (
+            "classifier",
+            {"problem_type": "multi_label_classification"},
+            "text\tlabel",
+            "multi-label",
+        ),
+    ],
+)
+def test_the_commands_find_the_task_from_the_model_and_the_data(kind, changes, columns, task):
+    second = sentences(40, seed=1) if kind == "reader" else ["0", "1"] * 20
+    rows = map("\t".join, zip(sentences(40), second, strict=True))
+    Path("rows.tsv").write_text("\n".join([columns, *rows]))
+    net = hub_folders.save(kind, "Model", **changes)
+    drawn = open_inputs(Common(net=net, data="rows.tsv")).calibration()
+    assert drawn.task.name == task and (kind != "reader" or drawn.task.pairs)
+
+
 def test_a_classifier_goes_from_its_folder_to_a_report(capsys, timed):
     net = hub_folders.save("classifier", "Model")
     source = f"--net {net} --data reviews --text-column sentence --max-length 20"

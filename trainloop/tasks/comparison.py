@@ -115,10 +115,9 @@ class Comparison:
             f"{x:+.2f}" if self.in_percent else f"{x:+.3g}"
             for x in (self.after - self.before, *self.interval)
         )
-        name = self.name[0].upper() + self.name[1:] if self.name[:2].islower() else self.name
         others = ", ".join(f"{key} {value:.2f}%" for key, value in self.others.items())
         lines = [
-            f"{name}: {self.show(self.before)} before, "
+            f"{titled(self.name)}: {self.show(self.before)} before, "
             f"{self.show(self.after)} after ({change}; 95% interval {low} to {high})",
             others and f"Beside it: {others}.",
             f"Measured on {self.samples:,} {_SAMPLES[self.measured_on]}.",
@@ -134,6 +133,11 @@ class Comparison:
         figures = {n: float(content[n]) for n in ("before", "after", "error", "distance", "loss")}
         low, high = map(float, content["interval"])
         return cls(**{**content, **figures, "interval": (low, high)})
+
+
+def titled(measure: str) -> str:
+    """To start a line with. A name such as nDCG stays as it is."""
+    return measure[0].upper() + measure[1:] if measure[:2].islower() else measure
 
 
 def _as_json(value: Any) -> Any:

@@ -176,4 +176,4 @@ class AmbiguousTask(InputError):
     @classmethod
     def among(cls, cause: str, **choices: str) -> "AmbiguousTask":
         listed = "; ".join(f"task='{name}' {when}" for name, when in choices.items())
-        return cls(f"{cause} State what the model is for: {listed}.")
+        return cls(f"{cause} State what the model is for, in a command by --task: {listed}.")

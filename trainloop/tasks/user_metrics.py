@@ -1,6 +1,7 @@
 """The user's own measure: a function of a batch, or an object that gathers over all of them."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -94,6 +95,8 @@ def is_higher_better(
         # Damage is sure to lose only those answers that the network has right.
         batches = [task.self_labelled(feed_copy(network, batch), batch) for batch in batches]
         before = measure_metric(network, metric, batches)
+        if not math.isfinite(before):
+            raise InputError(f"The original's metric is {before}, so no drop is known.")
         after = [measure_metric(_damaged(model), metric, batches) for _ in range(_DAMAGED_NETWORKS)]
     changes = (torch.tensor(after, dtype=torch.float64) - before).nan_to_num(0, 1e30, -1e30)
     if not changes.sum().abs() > _CLEAR_SHARE * changes.abs().sum():

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -44,7 +44,8 @@ class Sequences:
 @dataclass(frozen=True)
 class TextBatches(RowBatches):
     """A batch holds texts of like length, and at most `largest_batch` of them, whatever
-    `batch_size` asks. There are `labels` for each text or, if `tagged`, for each token."""
+    `batch_size` asks. There are `labels` for each text or, if `tagged`, for each token. Pairs
+    that are ranked have the number of their query in `queries`."""
 
     unit: ClassVar[str] = "texts"
 
@@ -52,6 +53,7 @@ class TextBatches(RowBatches):
     labels: Tensor | None
     rows: Tensor
     tagged: bool = False
+    queries: Tensor | None = None
     largest_batch: float = math.inf
     batch_size: int = 32
     training: bool = False
@@ -65,6 +67,14 @@ class TextBatches(RowBatches):
         order = torch.randperm(len(batches)) if self.training else shuffled(len(batches), 0)
         for rows in (batches[index] for index in order):
             yield self.batch(rows[own_rows(len(rows), at_least=2)] if self.training else rows)
+
+    def apart(self, size: int, seed: int) -> Self:
+        if self.queries is None:
+            return self.sample(size, seed)
+        _, queries, sizes = self.queries[self.rows].unique(return_inverse=True, return_counts=True)
+        order = shuffled(len(sizes), seed)
+        chosen = order[sizes[order].cumsum(0) - sizes[order] < size]
+        return self._with(rows=self.rows[torch.isin(queries, chosen)])
 
     def batch(self, rows: Tensor) -> Batch:
         texts, labels = self.sequences, self.labels

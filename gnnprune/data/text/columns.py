@@ -13,10 +13,11 @@ _PAIRS = (
     *((f"{word}1", f"{word}2") for word in ("sentence", "text", "question")),
     ("premise", "hypothesis"),
     ("question", "sentence"),
-    ("query", "passage"),
+    *(("query", word) for word in ("passage", "document")),
+    ("question", "context"),
     ("text", "textpair"),
 )
-_LABELS = ("label", "labels", "nertags", "tags", "class", "target", "sentiment")
+_LABELS = ("label", "labels", "nertags", "tags", "class", "target", "sentiment", "relevance")
 _ROW_NUMBERS = re.compile(r"id|idx|index|unnamed0")
 
 

@@ -73,6 +73,21 @@ def read_examples(
     return _with_words(found, table, columns, rows) if tagged else found
 
 
+def read_scored(table: Table, columns: Sequence[str], label: str) -> tuple[Examples, list[float]]:
+    """With a number for each row: its relevance, its value, or 0 or 1 for its class."""
+    texts, cells = tuple(_texts(table, column, False) for column in columns), table.column(label)
+    rows, scores = _rows_with_text(table, columns, texts), []
+    for row in rows:
+        try:
+            scores.append(float(cells[row]))
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{table.place(row)}: '{label}' holds {cells[row]!r:.40}, and the model gives one "
+                "score. Give a number there, or --no-labels."
+            ) from None
+    return Examples(tuple([column[row] for row in rows] for column in texts)), scores
+
+
 def _texts(table: Table, column: str, tagged: bool) -> list[str]:
     """A list of words is joined."""
     texts, holds_words = [], tagged or names_words(column)

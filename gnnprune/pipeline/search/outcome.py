@@ -34,6 +34,5 @@ def with_outcome(
         for own, timing in zip((record.original, stage), judge.timings(file), strict=True)
     )
     kind = "retrained" if best.retrained and best.bits == FLOAT else target.name
-    return replace(
-        record, original=original, runs=(BudgetRun(budget, name, {kind: chosen}, search=search),)
-    )
+    run = BudgetRun(budget, name, {kind: chosen}, search=search, prior=cut.get("prior", ""))
+    return replace(record, original=original, runs=(run,)).with_scorer(record.scorer)
