@@ -154,7 +154,7 @@ def test_a_size_that_chooses_a_path_is_refused_by_the_quantized_network():
         lambda net, x: net.layers(x) * (1 if x.shape[1] > 4 else -1), layers=dense(3, 8, 2)
     )
     tiny = gnnprune.quantize(model, [torch.randn(16, 6, 3)], precisions=(8,))
-    with pytest.raises(gnnprune.InputError, match="size of 6 on axis 1 of input 1"):
+    with pytest.raises(gnnprune.InputError, match=r"captured where input_0.shape\[1\] > 4"):
         tiny.model(torch.randn(16, 3, 3))
 
 
