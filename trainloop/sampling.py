@@ -36,7 +36,7 @@ def draw_sample(
     check_iterable(data)
     with seeded(seed):
         for place, batch in _drawn(data, size, seed, unpack):
-            batch = own_copy(batch.take(slice(missing)))
+            batch = batch.take(slice(missing))
             if problem := _what_is_no_number(batch):
                 raise InputError(f"The data holds {problem} in an input, in {place}.")
             if len(batch):
@@ -152,14 +152,13 @@ def _drawn(
     order. Data is often sorted by class, so it is never just read from its start."""
     if isinstance(data, _Shuffling):
         for number, batch in enumerate(Batches(data.in_random_order(size, seed), unpack)):
-            yield f"batch {number}", batch
+            yield f"batch {number}", own_copy(batch)
     elif (groups := shuffled_groups(data)) is not None:
         for group, batch in zip(groups, Batches(with_groups(data, groups), unpack), strict=False):
-            yield f"a batch of the data set's items {group}", batch
+            yield f"a batch of the data set's items {group}", own_copy(batch)
     else:
         kept = reservoir(to_its_end(data, unpack), size, seed)
-        while kept:
-            number, batch = kept.pop(int(torch.randint(len(kept), ())))
+        for place in torch.randperm(len(kept)).tolist():
             yield f"batch {number}", batch
 
 
