@@ -159,6 +159,7 @@ def _drawn(
     else:
         kept = reservoir(to_its_end(data, unpack), size, seed)
         for place in torch.randperm(len(kept)).tolist():
+            number, batch = kept[place]
             yield f"batch {number}", batch
 
 
