@@ -56,8 +56,8 @@ def lower(program: Program, plan: Plan) -> Program:
         if op.kind == "embedding":
             return replace(op, target=_look_up, args=args, kwargs={})
         rows = ops[f"{op.name}:rows"] = Op(f"{op.name}:rows", "embedding", _look_up, args)
-        args = (Ref(rows.name), op.args[1], op.argument("padding_idx"), *op.args[2:8])
-        return replace(op, target=_bags_of_rows, args=args)
+        bags = (Ref(rows.name), op.args[1], op.argument("padding_idx"), *op.args[2:8])
+        return replace(op, target=_bags_of_rows, args=bags)
 
     def product(op: Op, weight: Op) -> Op:
         (codes, scale, width), scales = stored(weight), plan.own_inputs.get(op.name)
@@ -173,7 +173,7 @@ def _widened(codes: Tensor, scale: Tensor, axis: int) -> Tensor:
     runtime computes as it loads."""
     if scale.ndim == 2:
         return dequantize(codes, scale, axis)
-    attributes = {"axis": axis}
+    attributes: dict[str, Any] = {"axis": axis}
     return symbolic(
         "DequantizeLinear", (codes, scale), attributes, dtype=scale.dtype, shape=codes.shape
     )
@@ -212,11 +212,12 @@ _CODES: dict[str | int, Callable[..., Any]] = {
 def _integer_product(
     rounded: Any, codes: Tensor, scale: Tensor, bias: Tensor | None, kind: str
 ) -> Tensor:
-    """The kernel takes one step for its whole input, so those of rows are applied after it."""
+    """The kernel takes one step for its whole input and a vector as its bias. Others follow it."""
     x, step, zero_point = rounded
+    if bias is not None and (step.ndim or bias.shape != scale.shape):
+        return _integer_product(rounded, codes, scale, None, kind) + bias
     if step.ndim:
-        product = _integer_product((x, torch.tensor(1.0), zero_point), codes, scale, None, kind)
-        return product * step if bias is None else product * step + bias
+        return _integer_product((x, torch.tensor(1.0), zero_point), codes, scale, None, kind) * step
     return symbolic(
         "com.microsoft::MatMulIntegerToFloat",
         (x, codes if kind == "linear_t" else codes.T, step, scale, zero_point, None, bias),
