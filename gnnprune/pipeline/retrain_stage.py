@@ -12,9 +12,11 @@ from torch import nn
 from gnnprune.data.images import ImageBatches
 from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.calibration import Calibration
+from gnnprune.pipeline.set_aside import set_items_aside
 from gnnprune.results.networks import Pruned
 from graphs.ir.tracing.parts import task_of_parts
 from pruning.recovery.held_out import (
+    HELD_OUT_SHARE,
     Without,
     all_fingerprints,
     among,
@@ -25,6 +27,7 @@ from pruning.recovery.training.judge import Judge
 from pruning.recovery.training.retraining import retrain
 from trainloop.batches import Batch
 from trainloop.devices import seeded
+from trainloop.loaders import varies_at_random
 from trainloop.loop import EpochBatches
 from trainloop.modules import working_copy
 from trainloop.optimizing.schedule import Schedule
@@ -125,15 +128,21 @@ def _hold_out(
     reserved = pruned.validation.reserved if pruned.validation else frozenset()
     affordable = _POOL_BYTES * len(example) // sum(x.nbytes for x in example.inputs)
     size = min(max(affordable, _SMALLEST_POOL), _LARGEST_POOL)
+    aside: list[Batch] = []
+    if varies_at_random(data, task.unpack):
+        # Its samples never have the same fingerprint twice.
+        data, aside, _ = set_items_aside(
+            data, _LARGEST_POOL, size // HELD_OUT_SHARE, seed, task.unpack
+        )
     if isinstance(data, RowBatches):
         pool = list(data.as_stored().sample(size, seed))
     else:
-        pool = draw_sample(data, size, seed=seed, unpack=task.unpack)
+        pool = aside or draw_sample(data, size, seed=seed, unpack=task.unpack)
     drawn = all_fingerprints(pool, task)
     prints = [one for one in drawn if one not in reserved]
     seen = sum(one in pruned.fitted for one in prints)
     refitted_on_all = len(drawn) < size and len(prints) < 2 * seen
-    held_out = choose_held_out(prints, pruned.fitted)
+    held_out = frozenset(prints) if aside else choose_held_out(prints, pruned.fitted)
     batches = without_samples(data, task, held_out | reserved, seed)
     judging = held_out or frozenset(prints)
     judged = draw_sample([batch.take(among(batch, task, judging)) for batch in pool], size)

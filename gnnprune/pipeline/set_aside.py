@@ -20,7 +20,7 @@ _FEWEST_SET_ASIDE, _SPARED_SHARE = 16, 8
 
 
 def set_items_aside(
-    data: Iterable[Any], size: int, spare: int, seed: int, unpack: Unpack
+    data: Iterable[Any], size: int, spare: int, seed: int, unpack: Unpack | None
 ) -> tuple[Iterable[Any], list[Batch], Items | None]:
     """The rest of a loader, some of its samples, and their indices. Other data stays whole."""
     if not (spare and has_items(data)):

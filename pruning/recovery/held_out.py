@@ -11,13 +11,13 @@ from trainloop.batches import Batch, tensors_in
 from trainloop.loop import EpochBatches
 from trainloop.tasks.task import Task
 
-_EVERY = 8
+HELD_OUT_SHARE = 8
 _FEWEST_JUDGED = 2
 
 
 def is_held_out(places: Tensor) -> Tensor:
     """Whether refit leaves the samples at these places in the calibration sample to judge it."""
-    return places % _EVERY == 1
+    return places % HELD_OUT_SHARE == 1
 
 
 def fingerprints(batch: Batch, task: Task) -> list[bytes]:
@@ -57,7 +57,7 @@ def fitted_in(sample: Sequence[Batch], task: Task) -> frozenset[bytes]:
 def choose_held_out(prints: Sequence[bytes], fitted: Collection[bytes]) -> frozenset[bytes]:
     """An eighth of the distinct samples, first among those not `fitted`. None from too few."""
     ordered = sorted(set(prints), key=lambda one: (one in fitted, one))
-    count = len(ordered) // _EVERY
+    count = len(ordered) // HELD_OUT_SHARE
     return frozenset(ordered[:count] if count >= _FEWEST_JUDGED else ())
 
 

@@ -200,10 +200,7 @@ def test_labels_of_no_class_stop_only_the_validation_data(label):
 
 
 class Jittered(TensorDataset):
-    """Notes which items are read."""
-
     def __getitem__(self, index):
-        self.read.add(index)
         x, y = super().__getitem__(index)
         return x + 0.01 * torch.randn_like(x), y
 
@@ -212,20 +209,26 @@ class Jittered(TensorDataset):
 def test_a_loader_that_augments_leaves_out_the_items_that_were_set_aside(buckets):
     x, y = (torch.cat(column) for column in zip(*images(batches=16), strict=True))
     plain = DataLoader(Subset(TensorDataset(x, y), range(255, 50, -1)), 32)
-    small, (varied := Jittered(x, y)).read = gnnprune.prune(convnet(), plain, max_macs=0.8), set()
+    small, varied, fitted = gnnprune.prune(convnet(), plain, max_macs=0.8), Jittered(x, y), []
     aside = torch.cat([batch.args[0] for batch in small.validation.batches])
     indices = set(torch.cdist(aside.flatten(1), x.flatten(1)).argmin(1).tolist())
     how = (
         {"batch_sampler": torch.arange(256).view(-1, 8).tolist()} if buckets else {"batch_size": 32}
     )
-    assert gnnprune.retrain(small, DataLoader(varied, **how)).quality.measured_on == "set-aside"
-    assert len(indices) >= 16 and varied.read == set(range(256)) - indices
+    small.model.register_forward_pre_hook(
+        lambda _, inputs: (fitted if torch.is_grad_enabled() else []).append(inputs[0])
+    )
+    result = gnnprune.retrain(small, DataLoader(varied, **how))
+    assert result.quality.measured_on == "set-aside" and result.retraining.held_out
+    fitted = set(torch.cdist(torch.cat(fitted).flatten(1), x.flatten(1)).argmin(1).tolist())
+    assert len(indices) >= 16 and not fitted & indices
+    assert len(fitted) == 256 - len(indices) - result.retraining.samples
 
 
 def test_a_loader_that_augments_other_items_gets_its_own_set_aside():
     data = images(batches=16)
     small = gnnprune.prune(convnet(), data, max_macs=0.8)
-    (varied := Jittered(*(torch.cat(x) for x in zip(*data, strict=True)))).read = set()
+    varied = Jittered(*(torch.cat(x) for x in zip(*data, strict=True)))
     assert gnnprune.retrain(small, DataLoader(varied, 32)).quality.measured_on == "held-out"
 
 
