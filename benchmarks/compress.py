@@ -27,9 +27,9 @@ from graphs.export.onnx_files import export_onnx
 from graphs.export.running import run_session
 from graphs.ir.signature import Signature
 from trainloop.batches import Batch
-from trainloop.sampling import first_samples, split
-from trainloop.tasks.comparison import Comparison
-from trainloop.tasks.yardstick import Validation, Yardstick
+from trainloop.data.sampling import first_samples, split
+from trainloop.quality.comparison import Comparison
+from trainloop.quality.yardstick import Validation, Yardstick
 
 _TIMED_SAMPLES = 32
 _NNCF_SAMPLES = 300

@@ -23,7 +23,7 @@ from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import run
 from trainloop.batches import Batch, tensors_in
-from trainloop.sampling import with_largest_samples
+from trainloop.data.sampling import with_largest_samples
 
 FLOAT_BITS = 32
 METERING_SAMPLES = 16

@@ -11,10 +11,10 @@ from gnn.scorer import GNNScorer
 from gnn.validation import choose_strength
 from pruning.search.analysis import Analysis
 from trainloop.batches import Batch
+from trainloop.data.sampling import RandomBatches
 from trainloop.loop import EpochObserver, Step, fit
 from trainloop.modules import device_of
 from trainloop.optimizing.schedule import Schedule
-from trainloop.sampling import RandomBatches
 
 
 @dataclass(frozen=True)

@@ -72,14 +72,14 @@ from quant.network.overrides import read_overrides
 from quant.network.quantizer import Quantizer
 from quant.rounding.training import Training
 from trainloop.batches import Unpack
+from trainloop.data.readers import unpack_for
+from trainloop.data.sampling import draw_sample
+from trainloop.data.streams import in_memory
 from trainloop.errors import InputError
 from trainloop.modules import match_state, working_copy
-from trainloop.readers import unpack_for
-from trainloop.sampling import draw_sample
-from trainloop.streams import in_memory
+from trainloop.quality.user_metrics import Metric, measure_metric
 from trainloop.tasks.metrics import Loss
 from trainloop.tasks.task import Task
-from trainloop.tasks.user_metrics import Metric, measure_metric
 
 Fractions = float | Sequence[float] | None
 """One budget, or several."""

@@ -21,9 +21,9 @@ from quant.network.quantizer import Quantizer, UnknownArgument
 from quant.planning import BitPlanner, BitReport
 from quant.rounding.training import Training
 from trainloop.batches import Batch
+from trainloop.data.sampling import draw_sample
 from trainloop.errors import InputError
 from trainloop.modules import working_copy
-from trainloop.sampling import draw_sample
 from trainloop.tasks.task import Task
 
 # A part may see many rows for each sample, as a detector's regions.

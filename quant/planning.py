@@ -32,11 +32,11 @@ from quant.rounding.schemes import Grids, Scheme, choose_scheme
 from quant.rounding.sparing import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
 from trainloop.batches import Batch
+from trainloop.data.sampling import first_samples
 from trainloop.devices import seeded
 from trainloop.errors import InputError
 from trainloop.modules import clone, count_parameters, working_copy
-from trainloop.sampling import first_samples
-from trainloop.tasks.kinds import find_task
+from trainloop.tasks.finding import find_task
 from trainloop.tasks.task import Task
 
 _DEFAULT_GRIDS = Grids()

@@ -8,12 +8,12 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
 from pruning.search.analysis import analyse
 from trainloop.batches import Batch, Batches
+from trainloop.data.readers import unpack_for
+from trainloop.data.sampling import draw_sample
 from trainloop.devices import seeded
 from trainloop.modules import working_copy
-from trainloop.readers import unpack_for
-from trainloop.sampling import draw_sample
-from trainloop.tasks.kinds import find_task
-from trainloop.tasks.yardstick import Validation, Yardstick
+from trainloop.quality.yardstick import Validation, Yardstick
+from trainloop.tasks.finding import find_task
 
 
 def convnet(width=8, classes=4):

@@ -14,7 +14,7 @@ from energy.hardware_files import find_hardware
 from gnnprune.parser import COMMANDS, parse
 from tests import hub_folders
 from tests.helpers import convnet, images, relative_error, run_onnx, trained_convnet
-from trainloop.tasks.kinds import TASKS
+from trainloop.tasks.finding import TASKS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

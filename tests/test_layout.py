@@ -28,7 +28,8 @@ LAYOUT = {
     "graphs": ["pyg", "importance", "channels export", "ir"],
     "graphs.ir": ["tracing", "*"],
     "graphs.channels": ["following", "rules", "*"],
-    "trainloop": ["tasks loop", "checkpoints optimizing", "io", "*"],
+    "trainloop": ["quality", "tasks loop", "checkpoints data optimizing", "io", "*"],
+    "trainloop.tasks": ["finding metrics", "kinds", "*"],
 }
 PACKAGES = " ".join(LAYOUT[""]).split()
 SOURCES = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]

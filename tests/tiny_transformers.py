@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from pruning.search.analysis import analyse
-from trainloop.sampling import draw_sample
+from trainloop.data.sampling import draw_sample
 
 VOCABULARY = 50
 _SIZES = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64}

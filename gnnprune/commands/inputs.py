@@ -35,12 +35,12 @@ from trainloop.batches import Batch, float_outputs
 from trainloop.devices import pick_device, seeded
 from trainloop.errors import InputError, explain
 from trainloop.modules import feed_copy, working_copy
-from trainloop.tasks.classification import Classification
-from trainloop.tasks.kinds import find_task
+from trainloop.quality.yardstick import Validation
+from trainloop.tasks.finding import find_task
+from trainloop.tasks.kinds.classification import Classification
 from trainloop.tasks.metrics import class_logits
 from trainloop.tasks.task import Task
 from trainloop.tasks.trial import run_or_explain
-from trainloop.tasks.yardstick import Validation
 
 Samples = TypeVar("Samples", bound=RowBatches)
 

@@ -30,8 +30,8 @@ from quant.bits.sensitivity_files import read_sensitivities, sensitivity_file, w
 from trainloop.io.files import read_json, write_json
 from trainloop.modules import feed_copy
 from trainloop.progress import track
+from trainloop.quality.yardstick import Validation
 from trainloop.tasks.measurement import Measurement
-from trainloop.tasks.yardstick import Validation
 
 _SHOWN_AS_ACCURACY = ("accuracy", "top-1 agreement")
 

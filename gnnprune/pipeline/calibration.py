@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import nn
 
-from gnnprune.pipeline.set_aside import marked, set_aside, set_items_aside
 from pruning.recovery.held_out import among
+from pruning.recovery.set_aside import marked, set_aside, set_items_aside
 from trainloop.batches import Batch, Batches, Unpack
+from trainloop.data.loaders import Items
+from trainloop.data.readers import unpack_for
+from trainloop.data.sampling import draw_sample, first_samples
+from trainloop.data.streams import own_copy
 from trainloop.devices import seeded
 from trainloop.errors import InputError
-from trainloop.loaders import Items
-from trainloop.readers import unpack_for
-from trainloop.sampling import draw_sample, first_samples
-from trainloop.streams import own_copy
-from trainloop.tasks.kinds import check_task, find_task
+from trainloop.tasks.finding import check_task, find_task
 from trainloop.tasks.task import AmbiguousTask, Task
 from trainloop.tasks.trimming import trim_padding
 

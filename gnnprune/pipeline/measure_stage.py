@@ -17,10 +17,10 @@ from gnnprune.results.profiling import Profile, count_costs, gpu_time, with_laye
 from graphs.ir.signature import Signature
 from pruning.search.analysis import Analysis
 from trainloop.batches import Batch
+from trainloop.data.sampling import with_typical_samples
 from trainloop.modules import device_of
-from trainloop.sampling import with_typical_samples
-from trainloop.tasks.comparison import Comparison
-from trainloop.tasks.yardstick import Validation, Yardstick
+from trainloop.quality.comparison import Comparison
+from trainloop.quality.yardstick import Validation, Yardstick
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,16 @@ from graphs.ir.tracing.parts import as_captured, parts_inputs
 from pruning.recovery.held_out import all_fingerprints
 from quant.network.parts import quantized_parts
 from trainloop.batches import Batch, Batches, Unpack
+from trainloop.data.loaders import varies_at_random
+from trainloop.data.readers import unpack_for
+from trainloop.data.streams import in_memory
 from trainloop.errors import InputError
-from trainloop.loaders import varies_at_random
 from trainloop.modules import prefer_channels_last, working_copy
-from trainloop.readers import unpack_for
-from trainloop.streams import in_memory
-from trainloop.tasks.comparison import Comparison, Source
-from trainloop.tasks.outputs import Outputs
+from trainloop.quality.comparison import Comparison, Source
+from trainloop.quality.user_metrics import Accumulator, Metric, is_higher_better
+from trainloop.quality.yardstick import Validation, Yardstick
+from trainloop.tasks.kinds.outputs import Outputs
 from trainloop.tasks.task import Task
-from trainloop.tasks.user_metrics import Accumulator, Metric, is_higher_better
-from trainloop.tasks.yardstick import Validation, Yardstick
 
 SET_ASIDE, SET_ASIDE_TO_CHOOSE = 256, 2048
 _LARGE_DROP, _PROBED = 5.0, 64

@@ -127,9 +127,17 @@ class QuantizeStage(Generic[Planner]):
             training = replace(training, epochs=epochs, bit_sparsity=penalty, seed=quantizing.seed)
         network, report = quantizing.build(policy, training)
         adopt_leaders_tensors(network)
-        if quantizing.energy and report.achieved > quantizing.energy.fraction:
-            message = f"Training raised the energy to {report.achieved:.4g}, which is over budget."
-            warnings.warn(message, stacklevel=2)
+        if (
+            training
+            and (limit := quantizing.energy)
+            and agreed(lambda: report.achieved > limit.fraction)
+        ):
+            warnings.warn(
+                f"Training raised the energy to {report.achieved:.4g}, which is over the budget, "
+                "so the result is the network before training.",
+                stacklevel=2,
+            )
+            return self.build(policy)
         return Quantized(
             network,
             quantizing.signature,

@@ -12,7 +12,6 @@ from torch import nn
 from gnnprune.data.images import ImageBatches
 from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.calibration import Calibration
-from gnnprune.pipeline.set_aside import set_items_aside
 from gnnprune.results.networks import Pruned
 from graphs.ir.tracing.parts import task_of_parts
 from pruning.recovery.held_out import (
@@ -23,17 +22,18 @@ from pruning.recovery.held_out import (
     choose_held_out,
     fingerprints,
 )
+from pruning.recovery.set_aside import set_items_aside
 from pruning.recovery.training.judge import Judge
 from pruning.recovery.training.retraining import retrain
 from trainloop.batches import Batch
+from trainloop.data.loaders import varies_at_random
+from trainloop.data.sampling import draw_sample, split
 from trainloop.devices import seeded
-from trainloop.loaders import varies_at_random
 from trainloop.loop import EpochBatches
 from trainloop.modules import working_copy
 from trainloop.optimizing.schedule import Schedule
 from trainloop.ranks import led
-from trainloop.sampling import draw_sample, split
-from trainloop.tasks.class_scores import ClassScores
+from trainloop.tasks.kinds.class_scores import ClassScores
 from trainloop.tasks.metrics import Loss
 from trainloop.tasks.task import Task
 

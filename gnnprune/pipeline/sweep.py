@@ -28,8 +28,8 @@ from pruning.search.budget import Budget, UnreachableBudget
 from quant.bits.sensitivity_files import write_sensitivities
 from quant.rounding.training import Training
 from trainloop.errors import InputError
+from trainloop.quality.comparison import Comparison
 from trainloop.ranks import agreed, is_leader
-from trainloop.tasks.comparison import Comparison
 
 
 class Workspace(Protocol):

@@ -12,10 +12,10 @@ from pruning.search.budget import Budget
 from pruning.search.choice import Choice
 from pruning.search.cutting import prune_by
 from trainloop.batches import Batch
+from trainloop.data.sampling import both_ends, first_samples
 from trainloop.devices import seeded
 from trainloop.modules import feed_copy
 from trainloop.progress import track
-from trainloop.sampling import both_ends, first_samples
 
 # Tokens or patches to judge on. A language model has hundreds in a sample, a sentence a dozen.
 _POSITIONS = 4096

@@ -20,7 +20,7 @@ from gnnprune.reports.search import Search
 from gnnprune.reports.table import remarks, sources
 from trainloop.io import stamps
 from trainloop.io.writing import write_text
-from trainloop.tasks.comparison import Comparison, titled
+from trainloop.quality.comparison import Comparison, titled
 
 REPORT_FILE = "report.html"
 

@@ -37,11 +37,11 @@ from trainloop.io.files import read_json, reading
 from trainloop.io.ownership import check_writable
 from trainloop.io.writing import staged, write_text
 from trainloop.modules import count_parameters
-from trainloop.tasks.comparison import Comparison
-from trainloop.tasks.kinds import TASKS
-from trainloop.tasks.outputs import Outputs
+from trainloop.quality.comparison import Comparison
+from trainloop.quality.yardstick import Validation
+from trainloop.tasks.finding import TASKS
+from trainloop.tasks.kinds.outputs import Outputs
 from trainloop.tasks.task import Task
-from trainloop.tasks.yardstick import Validation
 
 RESULT_FILES = (WEIGHTS_FILE, RECIPE_FILE, ONNX_FILE, f"{ONNX_FILE}.data")
 """What a folder may hold once a result is saved and exported there."""

@@ -15,9 +15,9 @@ from gnnprune.settings.common import DEFAULT_WINDOW, Common
 from gnnprune.zoo.hub import HubModel
 from trainloop.batches import Batch, float_outputs
 from trainloop.errors import InputError
-from trainloop.tasks.classification import Classification, Tokens
-from trainloop.tasks.kinds import find_task
-from trainloop.tasks.language import LanguageModel
+from trainloop.tasks.finding import find_task
+from trainloop.tasks.kinds.classification import Classification, Tokens
+from trainloop.tasks.kinds.language import LanguageModel
 from trainloop.tasks.trial import run_or_explain
 
 _PROBE = "The quick brown fox jumps over the lazy dog."

@@ -24,7 +24,7 @@ from trainloop.batches import Batch, tensors_in
 from trainloop.devices import full_float32, seeded
 from trainloop.errors import explain
 from trainloop.modules import clone, feed_copy
-from trainloop.tasks.outputs import Outputs
+from trainloop.tasks.kinds.outputs import Outputs
 from trainloop.tasks.task import Task
 from trainloop.tasks.trial import Trial
 

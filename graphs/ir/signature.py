@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from trainloop.batches import Batch, Layout, are_offsets, arranged_like
+from trainloop.data.sampling import with_largest_samples
 from trainloop.errors import InputError
 from trainloop.graph_inputs import OpenGraph
-from trainloop.sampling import with_largest_samples
 
 # Export takes a size of 1 for a constant.
 EXAMPLE_BATCH_SIZE = 2

@@ -16,8 +16,8 @@ from graphs.ir.program import Program
 from graphs.ir.runner import Execution, run
 from pruning.recovery.refitting import aims_at_sum, refit
 from trainloop.batches import Batch, float_outputs
+from trainloop.data.sampling import both_ends, first_samples
 from trainloop.progress import track
-from trainloop.sampling import both_ends, first_samples
 from trainloop.tasks.task import Task
 
 # Each trial fits on some samples and is judged on as many others. Together, they take the sample

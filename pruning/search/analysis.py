@@ -24,13 +24,13 @@ from pruning.removal.protection import LayerRatios, Protection
 from pruning.removal.verification import Verifier
 from pruning.search.budget import Budget, Cost
 from trainloop.batches import Batch
+from trainloop.data.sampling import first_samples
 from trainloop.devices import has_fast_bfloat16, seeded
 from trainloop.errors import InputError
 from trainloop.modules import device_of, working_copy
-from trainloop.sampling import first_samples
-from trainloop.tasks.kinds import find_task
+from trainloop.tasks.finding import find_task
+from trainloop.tasks.kinds.outputs import Outputs
 from trainloop.tasks.metrics import Loss
-from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
 
 _FEWEST_SCORED = 320

@@ -21,9 +21,9 @@ from pruning.search.analysis import Analysis
 from pruning.search.budget import Budget
 from pruning.search.choice import Choice, cut_to_limit
 from trainloop.batches import Batch
+from trainloop.data.sampling import both_ends
 from trainloop.devices import seeded
 from trainloop.errors import InputError
-from trainloop.sampling import both_ends
 
 
 @dataclass(frozen=True)

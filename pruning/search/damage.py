@@ -32,9 +32,9 @@ from pruning.recovery.patches import masked_columns
 from pruning.recovery.weights import LayerWeight
 from pruning.search.analysis import Analysis
 from trainloop.batches import Batch, float_outputs
+from trainloop.data.sampling import both_ends, first_samples
 from trainloop.devices import in_float64, seeded
 from trainloop.progress import track
-from trainloop.sampling import both_ends, first_samples
 
 # A typical family is cut by these shares, and any other until the scores promise the same damage.
 _SHARES = (0.2, 0.5)

@@ -21,9 +21,9 @@ from pruning.search.cutting import prune_by
 from pruning.search.instruments import Instruments
 from pruning.search.measured import energy_terms
 from pruning.search.planning import Planner
+from trainloop.data.sampling import both_ends
 from trainloop.modules import feed_copy
 from trainloop.progress import track
-from trainloop.sampling import both_ends
 
 _MEAN_BITS = (3, 4, 6)
 _SAMPLES = 256

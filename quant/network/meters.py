@@ -12,7 +12,7 @@ from energy.meters import read_meters
 from graphs.ir.program import Program
 from graphs.ir.runner import run
 from trainloop.batches import Batch
-from trainloop.tasks.class_scores import ClassScores
+from trainloop.tasks.kinds.class_scores import ClassScores
 from trainloop.tasks.metrics import label_loss
 from trainloop.tasks.task import Task
 

@@ -30,9 +30,9 @@ from quant.rounding.calibration import growing_values
 from quant.rounding.reconstruction import can_regress, fitted_tensors, observe_alone
 from quant.rounding.schemes import Scheme
 from trainloop.batches import Batch, tensors_in, with_tensors
+from trainloop.data.sampling import both_ends
 from trainloop.errors import explain
 from trainloop.progress import track
-from trainloop.sampling import both_ends
 from trainloop.tasks.task import Task
 
 # A small network is tried on more samples, since harm may show only on rare ones.

@@ -17,8 +17,8 @@ from quant.network.quantizer import QBits
 from quant.rounding.calibration import Range, calibrate
 from quant.rounding.outliers import tame_outliers
 from trainloop.batches import Batch
+from trainloop.data.sampling import both_ends
 from trainloop.devices import seeded
-from trainloop.sampling import both_ends
 from trainloop.tasks.task import Task
 
 _SAMPLES = 96

@@ -14,7 +14,7 @@ from graphs.ir.runner import run
 from quant.network.layers import Layer
 from quant.network.quantizer import BIT_KEYS
 from trainloop.batches import Batch
-from trainloop.sampling import both_ends
+from trainloop.data.sampling import both_ends
 
 _SAMPLES = 64
 # A choice that more layers feed is made on a residual stream, and has no router of its own.

@@ -16,8 +16,8 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Tensor
 import gnnprune
 from gnnprune import InputError
 from tests.helpers import relative_error, run_onnx, same_weights
+from trainloop.data.sampling import draw_sample
 from trainloop.devices import seeded
-from trainloop.sampling import draw_sample
 
 
 def mlp(*middle):

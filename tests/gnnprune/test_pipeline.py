@@ -17,7 +17,7 @@ from pruning.search.budget import Budget, Term, UnreachableBudget
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
 from tests.helpers import convnet, images, same_weights
-from trainloop.tasks.kinds import TASKS
+from trainloop.tasks.finding import TASKS
 
 SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
 

@@ -15,11 +15,11 @@ import gnnprune
 from pruning.recovery.held_out import all_fingerprints
 from tests.helpers import convnet, images, trained_convnet
 from trainloop.batches import Batch, Batches
-from trainloop.sampling import draw_sample
-from trainloop.tasks.classification import Classification
-from trainloop.tasks.comparison import Comparison
-from trainloop.tasks.kinds import find_task
-from trainloop.tasks.yardstick import Validation, Yardstick
+from trainloop.data.sampling import draw_sample
+from trainloop.quality.comparison import Comparison
+from trainloop.quality.yardstick import Validation, Yardstick
+from trainloop.tasks.finding import find_task
+from trainloop.tasks.kinds.classification import Classification
 
 
 def hits(model, data):
@@ -318,7 +318,7 @@ def test_quantizing_a_saved_cut_still_shows_what_the_cut_lost(tmp_path):
 
 
 def test_a_time_limit_ends_an_endless_stream(monkeypatch):
-    monkeypatch.setattr("trainloop.streams.MOST_UNCOUNTED", 2000)
+    monkeypatch.setattr("trainloop.data.streams.MOST_UNCOUNTED", 2000)
 
     class Endless(IterableDataset):
         def __iter__(self):
@@ -334,7 +334,7 @@ def test_a_batch_with_large_outputs_is_measured_in_pieces(monkeypatch):
     model, data = trained_convnet()
     dev = [tuple(torch.cat(x)[:33] for x in zip(*data[8:], strict=True))]
     whole = gnnprune.prune(model, data[:4], max_macs=0.3, validation=dev).quality
-    monkeypatch.setattr("trainloop.tasks.yardstick._OUTPUT_BYTES", 1)
+    monkeypatch.setattr("trainloop.quality.yardstick._OUTPUT_BYTES", 1)
     sizes, see = [], Yardstick._see
     monkeypatch.setattr(Yardstick, "_see", lambda *args: sizes.append(len(args[3])) or see(*args))
     pieces = gnnprune.prune(model, data[:4], max_macs=0.3, validation=dev).quality

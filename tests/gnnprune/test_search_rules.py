@@ -11,7 +11,7 @@ from gnnprune.pipeline.search.promise import bound_of, too_few_samples, with_bou
 from gnnprune.pipeline.search.steps import next_step
 from gnnprune.reports.search import Candidate, Search
 from gnnprune.settings.evaluation import AIM_NAMES
-from trainloop.tasks.comparison import Comparison
+from trainloop.quality.comparison import Comparison
 
 
 def quality(drop, error, distance, name="accuracy", before=90.0):

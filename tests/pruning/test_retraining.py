@@ -23,8 +23,8 @@ from trainloop.errors import InputError
 from trainloop.loop import fit
 from trainloop.modules import clone
 from trainloop.optimizing.schedule import Schedule
-from trainloop.tasks.kinds import find_task
-from trainloop.tasks.outputs import Outputs
+from trainloop.tasks.finding import find_task
+from trainloop.tasks.kinds.outputs import Outputs
 
 
 def mlp():

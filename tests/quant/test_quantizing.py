@@ -15,7 +15,7 @@ from quant.rounding.training import set_bits
 from tests.helpers import as_if_trained, convnet, images, program_of, relative_error, run_onnx
 from tests.quant.runtime import kernels
 from trainloop.batches import Batch
-from trainloop.sampling import draw_sample
+from trainloop.data.sampling import draw_sample
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

@@ -3,8 +3,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from trainloop.batches import Batches
+from trainloop.data.sampling import both_ends, draw_sample
 from trainloop.errors import InputError
-from trainloop.sampling import both_ends, draw_sample
 
 X, Y = torch.ones(4, 3), torch.arange(4)
 

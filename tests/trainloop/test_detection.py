@@ -10,7 +10,7 @@ from torchvision.ops import box_convert, box_iou, nms
 import gnnprune
 from tests.helpers import Then, compared
 from trainloop.batches import Batch
-from trainloop.tasks.kinds import find_task
+from trainloop.tasks.finding import find_task
 
 CLASSES, QUERIES = 3, 12
 

@@ -11,12 +11,12 @@ from torch.nn import functional as F
 import gnnprune
 from tests.helpers import Then, compared, trained
 from trainloop.batches import Batch, Batches, bytes_held
+from trainloop.data.readers import unpack_for
 from trainloop.errors import InputError
 from trainloop.modules import working_copy
-from trainloop.readers import unpack_for
 from trainloop.tasks import published
-from trainloop.tasks.kinds import find_task
-from trainloop.tasks.language import edit_distance
+from trainloop.tasks.finding import find_task
+from trainloop.tasks.kinds.language import edit_distance
 
 transformers = pytest.importorskip("transformers")
 SEPARATOR = 2

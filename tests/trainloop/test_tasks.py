@@ -7,9 +7,9 @@ from torch.nn import functional as F
 
 import gnnprune
 from trainloop.batches import Batch
+from trainloop.data.sampling import draw_sample
 from trainloop.errors import InputError
-from trainloop.sampling import draw_sample
-from trainloop.tasks.kinds import find_task
+from trainloop.tasks.finding import find_task
 
 VOCABULARY, LENGTH = 11, 6
 GENERATOR = torch.Generator().manual_seed(0)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from trainloop.batches import Batch, float_outputs, tensors_in, with_tensors
 from trainloop.devices import without_autocast
 from trainloop.errors import InputError
-from trainloop.tasks.class_scores import cross_entropy, integer_target
-from trainloop.tasks.classification import Classification
-from trainloop.tasks.outputs import Outputs
+from trainloop.tasks.kinds.class_scores import cross_entropy, integer_target
+from trainloop.tasks.kinds.classification import Classification
+from trainloop.tasks.kinds.outputs import Outputs
 from trainloop.tasks.task import Task
 
 Loss = Callable[[Any, Any], Tensor]

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from trainloop.batches import Batch, float_outputs, tensors_in
+from trainloop.data.sampling import with_largest_samples
 from trainloop.errors import InputError, explain
 from trainloop.modules import device_of, feed_copy, parameters_of_forward
-from trainloop.sampling import with_largest_samples
 
 _SURVEYED_SAMPLES, _SURVEYED_BYTES = 64, 2**28
 _STATES = ("hidden_state", "attentions", "past_key_values", "cache")

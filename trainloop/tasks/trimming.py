@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from trainloop.batches import Batch, concatenate, float_outputs, tensors_in
+from trainloop.data.sampling import split
 from trainloop.devices import seeded
 from trainloop.modules import feed_copy, working_copy
-from trainloop.sampling import split
 from trainloop.tasks.task import Task
 
 _LENGTH_STEP = 4

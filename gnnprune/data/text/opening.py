@@ -21,9 +21,9 @@ from gnnprune.data.text.tables import Table, find_tables
 from gnnprune.data.text.tokenizing import Tokenizing
 from gnnprune.settings.common import Common
 from trainloop.errors import InputError
-from trainloop.tasks.classification import Tokens
-from trainloop.tasks.language import LanguageModel
-from trainloop.tasks.ranking import Ranking
+from trainloop.tasks.kinds.classification import Tokens
+from trainloop.tasks.kinds.language import LanguageModel
+from trainloop.tasks.kinds.ranking import Ranking
 from trainloop.tasks.task import Task
 
 # 256 MB of outputs. A loss makes several copies of them.

@@ -18,8 +18,8 @@ from gnnprune.results.profiling import count_costs
 from graphs.export.running import run_session
 from trainloop.batches import Batch, tensors_in, with_tensors
 from trainloop.progress import check_time
-from trainloop.tasks.comparison import Comparison
-from trainloop.tasks.yardstick import Yardstick
+from trainloop.quality.comparison import Comparison
+from trainloop.quality.yardstick import Yardstick
 
 
 @dataclass

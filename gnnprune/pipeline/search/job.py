@@ -27,7 +27,7 @@ from pruning.search.analysis import Analysis
 from pruning.search.planning import WidthRules
 from pruning.search.scorers import Scorer
 from trainloop.modules import working_copy
-from trainloop.tasks.yardstick import Validation
+from trainloop.quality.yardstick import Validation
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gnnprune.reports.search import Candidate, Search
-from trainloop.tasks.comparison import Comparison
+from trainloop.quality.comparison import Comparison
 
 # How far one candidate's true drop may lie from the line, as a share of it.
 _SCATTER = 0.3

@@ -26,9 +26,9 @@ from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.budget import Budget
 from pruning.search.choice import Choice
 from trainloop.batches import Batch
+from trainloop.data.sampling import draw_sample
+from trainloop.quality.comparison import Comparison
 from trainloop.ranks import adopt_leaders_tensors, is_leader
-from trainloop.sampling import draw_sample
-from trainloop.tasks.comparison import Comparison
 
 # 8 bits gain nothing from more.
 _PLAIN_SAMPLES = 128

@@ -22,11 +22,11 @@ from graphs.ir.tracing.capture import NotCapturable, capture, capture_with_guard
 from graphs.ir.tracing.limits.guards import Guards
 from graphs.ir.tracing.limits.state import find_state
 from trainloop.batches import Batch, tensors_in
+from trainloop.data.sampling import split
 from trainloop.errors import InputError
 from trainloop.modules import clone, feed_copy
-from trainloop.sampling import split
+from trainloop.tasks.kinds.outputs import Outputs
 from trainloop.tasks.metrics import Loss
-from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task
 
 _SAMPLE_BYTES = 2**30

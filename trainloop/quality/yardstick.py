@@ -12,17 +12,17 @@ import torch
 from torch import nn
 
 from trainloop.batches import Batch, bytes_held, tensors_in
+from trainloop.data.loaders import Items
+from trainloop.data.sampling import first_samples
 from trainloop.devices import seeded
 from trainloop.errors import InputError, explain
-from trainloop.loaders import Items
 from trainloop.modules import device_of, feed_copy, in_mode
 from trainloop.progress import track
+from trainloop.quality.comparison import Comparison, Source
+from trainloop.quality.user_metrics import METRIC_DRAWS, Accumulator, Metric, Scoring
 from trainloop.ranks import gathered
-from trainloop.sampling import first_samples
-from trainloop.tasks.comparison import Comparison, Source
 from trainloop.tasks.measurement import Jackknife, Measurement
 from trainloop.tasks.task import Task
-from trainloop.tasks.user_metrics import METRIC_DRAWS, Accumulator, Metric, Scoring
 
 _REMEMBERED_BYTES = 2**29
 # A comparison holds about ten copies of an output, which may score every word for every token.

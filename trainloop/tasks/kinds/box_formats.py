@@ -10,7 +10,7 @@ from torchvision.ops import batched_nms, box_convert
 
 from trainloop.batches import float_outputs
 from trainloop.tasks.average_precision import Boxes
-from trainloop.tasks.class_scores import two_classes
+from trainloop.tasks.kinds.class_scores import two_classes
 from trainloop.tasks.trial import Trial, is_in_unit_range
 
 CONFIDENT = 0.5

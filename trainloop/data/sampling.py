@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import RandomSampler
 
 from trainloop.batches import Batch, Batches, Unpack, check_iterable, concatenate, tensors_in
+from trainloop.data.loaders import shuffled_groups, with_groups
+from trainloop.data.streams import own_copy, reservoir, to_its_end
 from trainloop.devices import seeded
 from trainloop.errors import InputError
-from trainloop.loaders import shuffled_groups, with_groups
 from trainloop.ranks import own_rows
-from trainloop.streams import own_copy, reservoir, to_its_end
 
 BATCH_SIZE = 32
 

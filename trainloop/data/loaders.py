@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from trainloop.batches import Batches, Unpack
+from trainloop.data.streams import MOST_UNCOUNTED
 from trainloop.devices import seeded
-from trainloop.streams import MOST_UNCOUNTED
 
 _LOOKS_AT_ONE_SAMPLE = 12
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from trainloop.batches import SPAN_KEYS, Batch, float_outputs, tensors_in
 from trainloop.errors import InputError
-from trainloop.tasks.class_scores import IGNORED, ClassScores
+from trainloop.tasks.kinds.class_scores import IGNORED, ClassScores
 from trainloop.tasks.measurement import Jackknife, Measurement, is_near_chance
 from trainloop.tasks.pairs import Pairs
 from trainloop.tasks.task import one_way

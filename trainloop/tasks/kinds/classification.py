@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainloop.batches import Batch, float_outputs
-from trainloop.tasks.class_scores import (
+from trainloop.tasks.kinds.class_scores import (
     IGNORED,
     ClassScores,
     are_zeros_and_ones,

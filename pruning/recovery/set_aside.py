@@ -9,11 +9,11 @@ from torch import Tensor
 
 from pruning.recovery.held_out import all_fingerprints, among
 from trainloop.batches import Batch, Unpack
+from trainloop.data.loaders import Items, has_items, shuffled_groups, with_groups
+from trainloop.data.sampling import draw_sample
+from trainloop.data.streams import own_copy, to_its_end
 from trainloop.devices import seeded
 from trainloop.errors import InputError
-from trainloop.loaders import Items, has_items, shuffled_groups, with_groups
-from trainloop.sampling import draw_sample
-from trainloop.streams import own_copy, to_its_end
 from trainloop.tasks.task import Task
 
 _FEWEST_SET_ASIDE, _SPARED_SHARE = 16, 8

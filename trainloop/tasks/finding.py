@@ -10,14 +10,14 @@ from trainloop.batches import Batch, Unpack
 from trainloop.devices import seeded
 from trainloop.errors import InputError
 from trainloop.modules import working_copy
-from trainloop.tasks.classification import Classification, Tokens
-from trainloop.tasks.detection import Detection
-from trainloop.tasks.embedding import Embedding
-from trainloop.tasks.language import LanguageModel, SequenceToSequence
-from trainloop.tasks.multi_label import MultiLabel
-from trainloop.tasks.outputs import Outputs
-from trainloop.tasks.ranking import Ranking
-from trainloop.tasks.spans import QuestionAnswering
+from trainloop.tasks.kinds.classification import Classification, Tokens
+from trainloop.tasks.kinds.detection import Detection
+from trainloop.tasks.kinds.embedding import Embedding
+from trainloop.tasks.kinds.language import LanguageModel, SequenceToSequence
+from trainloop.tasks.kinds.multi_label import MultiLabel
+from trainloop.tasks.kinds.outputs import Outputs
+from trainloop.tasks.kinds.ranking import Ranking
+from trainloop.tasks.kinds.spans import QuestionAnswering
 from trainloop.tasks.task import Task
 from trainloop.tasks.trial import Trial
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from trainloop.batches import Batch, float_outputs, squeezed
-from trainloop.tasks.class_scores import IGNORED, ClassScores, are_zeros_and_ones, two_classes
-from trainloop.tasks.classification import is_one_hot
+from trainloop.tasks.kinds.class_scores import IGNORED, ClassScores, are_zeros_and_ones, two_classes
+from trainloop.tasks.kinds.classification import is_one_hot
 from trainloop.tasks.measurement import Jackknife, Measurement
 from trainloop.tasks.trial import Trial
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -23,15 +23,14 @@ from trainloop.batches import (
     float_outputs,
     tensors_in,
 )
+from trainloop.data.decoder_inputs import DecoderInputs
 from trainloop.devices import full_float32, seeded
-from trainloop.errors import InputError
 from trainloop.graph_inputs import OpenGraph, is_graph
 from trainloop.modules import (
     clone,
     device_of,
     feed_copy,
     parameters_of_forward,
-    unwrapped,
     working_copy,
 )
 
@@ -60,13 +59,13 @@ class _Reader:
         self._renames_label = "labels" in parameters and "label" not in parameters
         self._label_keys = [key for key in SPAN_KEYS if key not in required]
         self._label_keys += [key for key in QUERY_KEYS if key not in parameters]
-        self._shift = _Shift.of(model)
+        self._decoder = DecoderInputs.of(model)
         self._form: Any = None
         self._layout = Layout()
 
     def __call__(self, raw: Any) -> Batch:
         batch = self._with_labels_apart(as_batch(raw, self._unpack or self._respelled))
-        batch = self._shift.completed(batch) if self._shift else batch
+        batch = self._decoder.completed(batch) if self._decoder else batch
         if self._model is not None and len(batch):
             network, self._model = working_copy(self._model), None
             first = batch.cast(torch.float32)
@@ -101,52 +100,6 @@ class _Reader:
             # Hugging Face's collators do this, and torch's does not.
             return {"labels" if key == "label" else key: value for key, value in raw.items()}
         return _stack_images(raw) if self._stacks_images else raw
-
-
-@dataclass(frozen=True)
-class _Shift:
-    """An encoder-decoder makes its decoder's input from the labels, which it no longer gets: the
-    `start` token and then all labels but the last, with `filler` for those that are ignored."""
-
-    start: int | None
-    filler: int
-
-    @classmethod
-    def of(cls, model: Any) -> "_Shift | None":
-        config = getattr(model := unwrapped(model), "config", None)
-        generates = getattr(model, "can_generate", bool)()
-        if not (generates and getattr(config, "is_encoder_decoder", False)):
-            return None
-
-        def token(name: str) -> Any:
-            owners = (config, model.generation_config, getattr(config, "decoder", None))
-            return next((x for own in owners if (x := getattr(own, name, None)) is not None), None)
-
-        start, filler = token("decoder_start_token_id"), token("pad_token_id") or 0
-        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
-            # Some start with the target's last token, which names its language.
-            probe = torch.tensor([[filler + 1, filler + 2], [filler + 1, filler + 3]])
-            firsts = model.prepare_decoder_input_ids_from_labels(labels=probe)[:, 0].unique()
-            start = int(firsts) if len(firsts) == 1 else None
-        elif start is None:
-            return None
-        return cls(start, filler)
-
-    def completed(self, batch: Batch) -> Batch:
-        if len(batch.args) > 2 or {"decoder_input_ids", "decoder_inputs_embeds"} & {*batch.kwargs}:
-            return batch
-        if not (isinstance(labels := batch.target, Tensor) and labels.ndim == 2):
-            raise InputError(
-                "An encoder-decoder needs the target's tokens in each batch, as `labels` (N, T). "
-                "Without targets, give the tokens that the model generates."
-            )
-        labels = labels.masked_fill(labels < 0, self.filler)
-        if self.start is None:
-            first = labels.gather(1, (labels != self.filler).sum(1, keepdim=True).clamp_min(1) - 1)
-        else:
-            first = torch.full_like(labels[:, :1], self.start)
-        shifted = torch.cat([first, labels[:, :-1]], 1)
-        return replace(batch, kwargs=batch.kwargs | {"decoder_input_ids": shifted})
 
 
 def find_layout(model: nn.Module, batch: Batch) -> Layout:

@@ -11,10 +11,10 @@ from torch import Tensor
 from trainloop.batches import Batch, float_outputs
 from trainloop.errors import InputError
 from trainloop.tasks.average_precision import Boxes, Matches, average_precision
-from trainloop.tasks.box_formats import CONFIDENT, Candidates, listed_boxes
-from trainloop.tasks.class_scores import ClassScores, kl_direction, summed_kl
+from trainloop.tasks.kinds.box_formats import CONFIDENT, Candidates, listed_boxes
+from trainloop.tasks.kinds.class_scores import ClassScores, kl_direction, summed_kl
+from trainloop.tasks.kinds.outputs import Outputs
 from trainloop.tasks.measurement import Measurement, is_near_chance
-from trainloop.tasks.outputs import Outputs
 from trainloop.tasks.task import Task, one_way
 from trainloop.tasks.trial import Trial
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from trainloop.batches import Batch
 from trainloop.errors import InputError
-from trainloop.tasks.class_scores import IGNORED, ClassScores, integer_target
+from trainloop.tasks.kinds.class_scores import IGNORED, ClassScores, integer_target
 from trainloop.tasks.measurement import Jackknife, Measurement, ratio
 from trainloop.tasks.published import words_of
 from trainloop.tasks.task import Network

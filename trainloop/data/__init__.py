@@ -1,0 +1,1 @@
+"""Reading a user's data, and drawing samples from it."""

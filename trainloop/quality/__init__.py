@@ -1,0 +1,1 @@
+"""A network's quality beside its original's, with an interval."""
