@@ -74,7 +74,7 @@ from quant.rounding.training import Training
 from trainloop.batches import Unpack
 from trainloop.data.readers import unpack_for
 from trainloop.data.sampling import draw_sample
-from trainloop.data.streams import in_memory
+from trainloop.data.streams import in_memory, within
 from trainloop.errors import InputError
 from trainloop.modules import match_state, working_copy
 from trainloop.quality.user_metrics import Metric, measure_metric
@@ -330,7 +330,8 @@ def retrain(
     with entered(progress):
         size = INSPECTED_SAMPLES if metric is None else DEFAULT_CALIBRATION
         task, original, parts = task_of(result, task), result.original, result.parts
-        drawn, judged = request.draw(original, data, size, task=task, unpack=unpack, seed=seed)
+        with within(time_limit):
+            drawn, judged = request.draw(original, data, size, task=task, unpack=unpack, seed=seed)
         if parts:
             task_of_parts(drawn.task, loss, result.cut.why_parts)
         data = without_items(data, judged)

@@ -3,6 +3,7 @@
 The tests open every version's samples, so they must never be written again.
 """
 
+import json
 import shutil
 import tempfile
 from contextlib import chdir
@@ -19,7 +20,9 @@ from gnnprune.bundled import DEMO_DATA
 from gnnprune.cli import main
 from graphs.importance.features import BASIC_FEATURES
 from trainloop.devices import seeded
-from trainloop.io.files import FORMAT, write_tensors
+from trainloop.io.files import FORMAT, write_json, write_tensors
+from trainloop.io.stamps import JSON_KEY
+from trainloop.io.writing import write_text
 
 TARGET = Path(__file__).resolve().parents[1] / "tests" / "formats" / f"v{FORMAT}"
 COMMON = "--net lenet5 --data small.npz --image-size 16 --calibration 64 --device cpu"
@@ -59,8 +62,13 @@ def write_samples(work: Path) -> None:
         shutil.copytree(name, TARGET / name, ignore=skipped)
     write_tensors(TARGET / "outputs.safetensors", "sample", {"images": images, **outputs})
     write_stock_model()
-    for path in [*TARGET.rglob("*.json"), *TARGET.rglob("*.yaml")]:
-        path.write_text(path.read_text().replace(f"{work}/", ""))
+    for path in [*TARGET.rglob("[!.]*.json"), *TARGET.rglob("*.yaml")]:
+        # The paths of this machine go. Each file is written anew, so that its checksum fits.
+        text = path.read_text().replace(f"{work}/", "")
+        if path.suffix == ".json":
+            write_json(path, {k: x for k, x in json.loads(text).items() if k != JSON_KEY})
+        else:
+            write_text(path, text)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ LAYOUT = {
     "energy": ["timers", "*"],
     "graphs": ["pyg", "importance", "channels export", "ir"],
     "graphs.ir": ["tracing", "*"],
+    "graphs.ir.tracing": ["free_axes parts", "capture", "flat", "limits", "*"],
     "graphs.channels": ["following", "rules", "*"],
     "trainloop": ["quality", "tasks loop", "checkpoints data optimizing", "io", "*"],
     "trainloop.tasks": ["finding metrics", "kinds", "*"],

@@ -28,6 +28,7 @@ from pruning.recovery.training.retraining import retrain
 from trainloop.batches import Batch
 from trainloop.data.loaders import varies_at_random
 from trainloop.data.sampling import draw_sample, split
+from trainloop.data.streams import within
 from trainloop.devices import seeded
 from trainloop.loop import EpochBatches
 from trainloop.modules import working_copy
@@ -53,7 +54,8 @@ def retrain_cut(
 ) -> Pruned:
     """A time limit counts from when the caller `started`, by `time.monotonic`, or else from now."""
     started, task, cut = started or time.monotonic(), calibration.task, pruned.cut
-    batches, judge, refitted_on_all = _hold_out(data, pruned, task, calibration.seed)
+    with within(schedule.seconds):
+        batches, judge, refitted_on_all = _hold_out(data, pruned, task, calibration.seed)
     if pruned.parts:
         task = task_of_parts(task, loss, cut.why_parts)
     elif isinstance(task, ClassScores) and not _answers_labels(

@@ -31,8 +31,9 @@ def test_models_give_the_outputs_that_they_gave(samples, kind, tolerance):
     torch.testing.assert_close(model(stored["images"]), stored[kind], atol=tolerance, rtol=0)
 
 
-def test_a_stock_model_needs_no_instance():
-    folder = Path(__file__).with_name("v2") / "stock"
+@pytest.mark.parametrize("version", range(2, FORMAT + 1))
+def test_a_stock_model_needs_no_instance(version):
+    folder = Path(__file__).with_name(f"v{version}") / "stock"
     stored, _ = read_tensors(folder / "outputs.safetensors", "sample")
     torch.testing.assert_close(gnnprune.load(folder)(stored["input_ids"]).logits, stored["logits"])
 

@@ -13,6 +13,7 @@ from gnnprune.bundled import SCORER
 from gnnprune.commands import evaluate, train
 from gnnprune.zoo.resnet import CifarResNet
 from tests.gnnprune.commands import EVALUATE, TRAIN, command, results_in
+from trainloop.io.files import FORMAT
 
 
 def curves_in(folder):
@@ -27,7 +28,7 @@ def curves_in(folder):
 def test_results_hold_every_stage_and_name_their_sources(home):
     results = json.loads((home / "swept/results.json").read_text())
     original, (_, refused, half) = results["original"], results["runs"]
-    assert (results["format"], results["network"]) == (2, "LeNet5")
+    assert (results["format"], results["network"]) == (FORMAT, "LeNet5")
     for run in (run for run in results["runs"] if run["folder"]):
         assert (run["prior"] or str(home / "runs/trained/scorer.safetensors")) in results["scorer"]
     assert refused["stages"] == {}

@@ -22,6 +22,7 @@ from gnnprune.settings.common import Common
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command, results_in, same_files
 from tests.helpers import relative_error
 from trainloop import loop
+from trainloop.devices import has_fast_bfloat16
 from trainloop.errors import InputError
 from trainloop.io.files import read_tensors
 from trainloop.tasks.metrics import measure_quality
@@ -173,7 +174,9 @@ def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
     options = TRAIN.replace("small.npz", f"{tmp_path}/tiny.npz").replace("lenet5", net)
     assert command(f"{options} --out {tmp_path}/train-1") == 0
     assert torchrun("train.py", f"{options} --out {tmp_path}/train-2").count("epoch 3/3") == 1
-    assert difference("train", "original.safetensors") < 1e-3
+    # The original trains in bfloat16 where that is fast, and half a batch then rounds otherwise.
+    rounding = 5e-3 if has_fast_bfloat16(torch.device("cpu")) else 1e-3
+    assert difference("train", "original.safetensors") < rounding
 
     options = f"{EVALUATE} --net {net} --from-run {tmp_path}/train-2 --prune 0.5 --retrain-lr 0.5"
     assert command(f"{options} --precisions none --out {tmp_path}/cut-1") == 0

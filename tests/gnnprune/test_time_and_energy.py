@@ -16,6 +16,7 @@ from energy.timers.kit import Timing
 from energy.timers.timing import Bench
 from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
+from quant.planning import BitPlanner
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
 from tests.helpers import convnet, images
 
@@ -147,6 +148,19 @@ def test_quantizing_alone_meets_an_energy_budget_or_names_the_least():
     assert 0.12 < tiny.quantization.achieved <= 0.14
     with pytest.raises(gnnprune.InputError, match=r"energy fraction of 0\.01 .* smallest is 0\.0"):
         gnnprune.quantize(model, images(), max_energy=0.01)
+
+
+def test_training_that_breaks_an_energy_budget_is_not_kept(monkeypatch):
+    build, model = BitPlanner.build, convnet(16)
+
+    def costly(planner, policy, training=None):
+        network, report = build(planner, policy, training)
+        return network, replace(report, achieved=1.0) if training else report
+
+    monkeypatch.setattr(BitPlanner, "build", costly)
+    with pytest.warns(UserWarning, match="network before training"):
+        tiny = gnnprune.quantize(model, images(), max_energy=0.14, qat_epochs=1)
+    assert not tiny.quantization.history and energy_of(tiny.model) <= 0.14 * energy_of(model)
 
 
 def test_evaluate_meets_an_energy_budget_and_profile_confirms_it(home, tmp_path):

@@ -65,7 +65,7 @@ def test_the_judge_gets_samples_that_neither_refit_nor_training_fits():
     batches, judge, refitted_on_all = _hold_out(data, small, small.task, seed=5)
     judged, trained = (
         {one for batch in own for one in fingerprints(batch, small.task)}
-        for own in (judge._samples, batches)
+        for own in (judge.samples, batches)
     )
     assert (len(judged), len(trained), refitted_on_all) == (28, 196, True)
     assert not judged & trained and not judged & small.fitted
@@ -78,7 +78,7 @@ def test_no_view_of_a_held_out_image_is_trained_on():
     data = ImageBatches(pixels, rows, rows, GREY)
     small = gnnprune.prune(convnet(), data, ratio=0.5, task="outputs")
     batches, judge, _ = _hold_out(data.for_training(16), small, small.task, seed=0)
-    judged, trained = (torch.cat([x.target for x in own]) for own in (judge._samples, batches))
+    judged, trained = (torch.cat([x.target for x in own]) for own in (judge.samples, batches))
     assert len(judged) == 8
     assert sorted([*judged.tolist(), *trained.tolist()]) == rows.tolist()
 
@@ -245,7 +245,7 @@ def test_targets_that_are_not_tensors_stay_with_their_inputs(spell):
 def test_the_judge_gets_no_batch_of_one():
     data = list(torch.randn(33, 8, 6))
     small = gnnprune.prune(mlp(), data, ratio=0.5, validation=[torch.randn(8, 6)])
-    assert [len(x) for x in _hold_out(data, small, small.task, 0)[1]._samples] == [8, 8, 8, 8, 2]
+    assert [len(x) for x in _hold_out(data, small, small.task, 0)[1].samples] == [8, 8, 8, 8, 2]
 
 
 def test_a_recurrent_layers_dropout_is_off_while_it_learns():

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from trainloop.errors import InputError
 from trainloop.io import stamps
-from trainloop.io.files import read_json, write_json, write_tensors
+from trainloop.io.files import FORMAT, read_json, write_json, write_tensors
 from trainloop.io.ownership import is_ours
 from trainloop.io.tables import write_table
 from trainloop.io.writing import remove_files, remove_leftovers, staged, write_text
@@ -79,7 +79,7 @@ def test_a_link_is_never_replaced(write, target, tmp_path):
 def test_a_name_that_tempfile_reserved_is_used_and_the_stamp_is_no_content(tmp_path):
     (path := tmp_path / "file").touch()
     write_json(path, {"a": 1})
-    assert read_json(path) == {"format": 2, "a": 1}
+    assert read_json(path) == {"format": FORMAT, "a": 1}
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -1,8 +1,11 @@
 """Data that can only be read from its start, which may be sorted, and may have no end."""
 
 import math
+import time
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,6 +18,20 @@ from trainloop.progress import track
 MOST_UNCOUNTED, _MOST_UNCOUNTED_BYTES = 100_000, 2**33
 # In shuffled data of two classes, a run of one label is two samples long on average.
 _SORTED_RUN = 50
+_DRAWING_SHARE = 0.05
+_DRAWN_BY: ContextVar[float] = ContextVar("drawn_by", default=math.inf)
+
+
+@contextmanager
+def within(time_limit: float | None) -> Iterator[None]:
+    """In this block, a draw that has its samples reads on for only a small share of the limit."""
+    token = _DRAWN_BY.set(
+        time.monotonic() + _DRAWING_SHARE * time_limit if time_limit else math.inf
+    )
+    try:
+        yield
+    finally:
+        _DRAWN_BY.reset(token)
 
 
 def to_its_end(data: Iterable[Any], unpack: Unpack | None) -> Iterator[Batch]:
@@ -87,6 +104,8 @@ def reservoir(batches: Iterable[Batch], size: int, seed: int) -> list[tuple[int,
             )
             if (held := held + int(stays.sum())) > 1.5 * size:
                 limit, held = thin(), size
+        if held >= size and time.monotonic() > _DRAWN_BY.get():
+            break
     if held > size:
         thin()
     return [(number, batch) for number, batch, _ in kept]

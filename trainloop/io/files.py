@@ -15,7 +15,7 @@ from trainloop.io import stamps
 from trainloop.io.stamps import HEADER_KEY, JSON_KEY, tensor_checksum
 from trainloop.io.writing import atomic, write_text
 
-FORMAT = 2
+FORMAT = 3
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

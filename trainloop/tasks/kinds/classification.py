@@ -21,6 +21,8 @@ from trainloop.tasks.trial import Trial
 
 # Segmentation data sets mark the pixels that have no class so.
 _VOID = 255
+# With fewer outputs for each class, a model is too narrow to be an encoder.
+_WIDE = 4
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Classification(ClassScores):
             return True
         vectors = torch.cat([self.logits(output).cpu() for _, output in trial.survey])
         labels = self._surveyed_labels(trial)
+        if vectors.shape[1] < _WIDE * len(labels.unique()):
+            return False
         apart = torch.cdist(vectors, vectors)
         # A sample's copies are no neighbours.
         same = labels == labels[apart.masked_fill(apart < 1e-3 * apart.mean(), torch.inf).argmin(1)]
