@@ -26,16 +26,16 @@ from gnnprune.results.inspection import Inspection
 from gnnprune.settings.common import Common
 from gnnprune.settings.evaluation import EvaluateSettings
 from gnnprune.settings.training import ScorerSettings
+from mlbase.batches import Batch
+from mlbase.devices import seeded
+from mlbase.loop import Step, fit
+from mlbase.modules import clone, prefer_channels_last
+from mlbase.optimizing.schedule import Schedule
+from mlbase.tasks.metrics import label_loss, measure_quality
+from pruning.core.budget import Budget
+from pruning.methods.channels.analysis import Analysis
 from pruning.recovery.training.retraining import retrain
-from pruning.search.analysis import Analysis
-from pruning.search.budget import Budget
 from pruning.search.planning import prune_to
-from trainloop.batches import Batch
-from trainloop.devices import seeded
-from trainloop.loop import Step, fit
-from trainloop.modules import clone, prefer_channels_last
-from trainloop.optimizing.schedule import Schedule
-from trainloop.tasks.metrics import label_loss, measure_quality
 
 from any_network import count_macs
 from peer import CRITERIA, output_layers, prune_in_steps

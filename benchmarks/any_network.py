@@ -22,8 +22,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gnnprune
 from graphs.ir.tracing.parts import as_captured, parts_inputs
-from trainloop.batches import Batch, float_outputs
-from trainloop.modules import clone
+from mlbase.batches import Batch, float_outputs
+from mlbase.modules import clone
 
 from public_networks import NAMES, build, inputs
 

@@ -22,14 +22,14 @@ import gnnprune
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.data.images import ImageBatches
 from gnnprune.settings.common import Common
-from graphs.export.conversion import input_names
-from graphs.export.onnx_files import export_onnx
-from graphs.export.running import run_session
 from graphs.ir.signature import Signature
-from trainloop.batches import Batch
-from trainloop.data.sampling import first_samples, split
-from trainloop.quality.comparison import Comparison
-from trainloop.quality.yardstick import Validation, Yardstick
+from graphs.runtime.conversion import input_names
+from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.running import run_session
+from mlbase.batches import Batch
+from mlbase.data.sampling import first_samples, split
+from mlbase.quality.comparison import Comparison
+from mlbase.quality.meter import QualityMeter, Validation
 
 _TIMED_SAMPLES = 32
 _NNCF_SAMPLES = 300
@@ -40,13 +40,13 @@ def named(batch: Batch) -> dict[str, torch.Tensor]:
 
 
 def judge(inputs: NetworkAndData, batches: Sequence[Batch]) -> Callable[[Any], Comparison]:
-    yardstick = Yardstick(inputs.model.eval(), inputs.calibration(2).task, Validation(batches))
+    meter = QualityMeter(inputs.model.eval(), inputs.calibration(2).task, Validation(batches))
 
     def quality(file: Path | bytes) -> Comparison:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         session = onnxruntime.InferenceSession(file, options)
-        return yardstick.of_runner(lambda batch, _: run_session(session, batch), "testing")
+        return meter.of_runner(lambda batch, _: run_session(session, batch), "testing")
 
     return quality
 

@@ -9,7 +9,7 @@ from gnnprune.results.networks import Result
 from gnnprune.results.profiling import count_costs
 from gnnprune.settings.common import Common
 from gnnprune.settings.evaluation import ENERGY_PRECISIONS
-from trainloop.tasks.metrics import measure_quality
+from mlbase.tasks.metrics import measure_quality
 
 METHODS = ("together", "quantizing", "pruning", "pruning-8-bits")
 

@@ -16,8 +16,8 @@ from torchvision import models
 
 from gnn.scorer import GNNScorer
 from gnnprune.zoo.resnet import CifarResNet
-from pruning.search.analysis import analyse
-from trainloop.batches import Batch
+from mlbase.batches import Batch
+from pruning.methods.channels.analysis import analyse
 
 NETWORKS = ("resnet50", "vit_b_16", "ResNet-56", "ResNet-542")
 

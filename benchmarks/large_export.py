@@ -7,9 +7,9 @@ import torch
 import transformers
 from text_files import outputs
 
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.signature import Signature
-from trainloop.batches import Batch
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch
 
 
 def main() -> None:

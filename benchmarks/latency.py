@@ -18,9 +18,9 @@ from gnnprune.commands.inputs import open_inputs
 from gnnprune.reports.record import Record
 from gnnprune.runs.folders import Run
 from gnnprune.settings.evaluation import EvaluateSettings
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.signature import Signature
-from trainloop.batches import Batch
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch
 
 from cifar_pipeline import onnx_accuracy, run_command
 

@@ -7,7 +7,7 @@ import torch
 import torch_pruning as tp
 from torch import Tensor, nn
 
-from trainloop.batches import float_outputs
+from mlbase.batches import float_outputs
 
 CRITERIA: dict[str, Callable[[], Any]] = {
     "group L2": lambda: tp.importance.GroupMagnitudeImportance(p=2),

@@ -14,10 +14,10 @@ from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.results.networks import Quantized
 from gnnprune.settings.common import Common
 from gnnprune.settings.quantization import QuantizationSettings
+from mlbase.modules import clone, named_tensors, prefer_channels_last
+from mlbase.tasks.metrics import measure_quality
 from quant.bits.allocation import Option, Problem, allocate
 from quant.rounding.training import Training
-from trainloop.modules import clone, named_tensors, prefer_channels_last
-from trainloop.tasks.metrics import measure_quality
 
 from cifar_pipeline import onnx_accuracy
 

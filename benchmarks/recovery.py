@@ -16,7 +16,7 @@ from torch import nn
 import gnnprune
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.settings.common import DEFAULT_CALIBRATION, Common
-from trainloop.modules import prefer_channels_last, working_copy
+from mlbase.modules import prefer_channels_last, working_copy
 
 _TIMED_BATCHES = 8
 

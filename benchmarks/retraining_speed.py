@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 import gnnprune
 from gnnprune.zoo.catalog import NetworkSpec, build_network
-from trainloop.modules import clone
-from trainloop.tasks.metrics import distillation_loss
+from mlbase.modules import clone
+from mlbase.tasks.metrics import distillation_loss
 
 _BATCH = 64
 

@@ -17,9 +17,9 @@ from tabulate import tabulate
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.pipeline.scoring import OnTrial, after_trial, contenders, find_scorer
 from gnnprune.settings.common import DEFAULT_CALIBRATION, Common
-from pruning.search.budget import Budget
+from pruning.core.budget import Budget
+from pruning.methods.channels.cutting import TrialCuts
 from pruning.search.choice import cut_to_limit
-from pruning.search.cutting import TrialCuts
 from pruning.search.scorers import BASELINE_SCORERS
 
 

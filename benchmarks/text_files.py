@@ -16,9 +16,9 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.quantization.onnx_model import ONNXModel
 from torch import Tensor, nn
 
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.signature import Signature
-from trainloop.batches import Batch
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch
 
 Inputs = Mapping[str, Tensor]
 # Importing the quantizers turns on every library's log.

@@ -22,8 +22,8 @@ from graphs.ir.kinds import (
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import run
-from trainloop.batches import Batch, tensors_in
-from trainloop.data.sampling import with_largest_samples
+from mlbase.batches import Batch, tensors_in
+from mlbase.data.sampling import with_largest_samples
 
 FLOAT_BITS = 32
 METERING_SAMPLES = 16

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from energy.hardware import ASICModel, BitAwareModel, HardwareModel, ShiftAddModel
-from trainloop.errors import InputError
-from trainloop.io.yaml_files import YAML_SWITCHES, read_yaml, yaml_entries
+from mlbase.errors import InputError
+from mlbase.io.yaml_files import YAML_SWITCHES, read_yaml, yaml_entries
 
 _MODELS: dict[str, Any] = {
     "bit-aware": BitAwareModel(),

@@ -13,7 +13,7 @@ from graphs.ir.contractions import contraction_of
 from graphs.ir.kinds import CONVOLUTIONS, RECURRENCES, TRANSPOSED_CONVOLUTIONS
 from graphs.ir.program import Op, Program, Ref
 from graphs.ir.runner import run
-from trainloop.batches import Batch, tensors_in
+from mlbase.batches import Batch, tensors_in
 
 # As in a spectral norm. torch's own counter leaves them out too.
 _VECTOR_PRODUCTS = ("mv", "dot", "vdot")

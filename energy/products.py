@@ -5,7 +5,7 @@ from torch import Tensor
 
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program
-from trainloop.devices import in_float64
+from mlbase.devices import in_float64
 
 
 def set_bits(codes: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from trainloop.batches import Batch
-from trainloop.devices import seeded
-from trainloop.modules import clone, feed_copy
+from mlbase.batches import Batch
+from mlbase.devices import seeded
+from mlbase.modules import clone, feed_copy
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> int:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from graphs.importance.features import floored_log
-from pruning.search.analysis import Analysis
+from pruning.core.scores import floored_log
+from pruning.methods.channels.analysis import Analysis
 from pruning.search.choice import cut_to_limit
 
 

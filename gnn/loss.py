@@ -9,12 +9,12 @@ from torch import Tensor
 from graphs.channels.gating import gate_hook
 from graphs.ir.program import Program
 from graphs.ir.runner import run
-from pruning.search.analysis import Analysis
+from mlbase.batches import Batch
+from mlbase.errors import InputError
+from mlbase.loop import Step
+from mlbase.tasks.metrics import user_loss
+from pruning.methods.channels.analysis import Analysis
 from pruning.search.choice import cut_to_limit
-from trainloop.batches import Batch
-from trainloop.errors import InputError
-from trainloop.loop import Step
-from trainloop.tasks.metrics import user_loss
 
 CLASSIC_GAMMA1 = 10.0
 CLASSIC_GAMMA2 = 0.1

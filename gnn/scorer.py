@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from gnn.network import GNNPrunningNet
 from gnn.views import VIEWS, FeatureSet
 from graphs.pyg.library import Data
-from pruning.search.analysis import Analysis
-from trainloop.errors import InputError
-from trainloop.io.files import read_tensors, reading, write_tensors
-from trainloop.modules import device_of
+from mlbase.errors import InputError
+from mlbase.io.files import read_tensors, reading, write_tensors
+from mlbase.modules import device_of
+from pruning.methods.channels.analysis import Analysis
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from torch import Tensor
 from gnn.loss import LossRecipe, ScorerLoss
 from gnn.scorer import GNNScorer
 from gnn.validation import choose_strength
-from pruning.search.analysis import Analysis
-from trainloop.batches import Batch
-from trainloop.data.sampling import RandomBatches
-from trainloop.loop import EpochObserver, Step, fit
-from trainloop.modules import device_of
-from trainloop.optimizing.schedule import Schedule
+from mlbase.batches import Batch
+from mlbase.data.sampling import RandomBatches
+from mlbase.loop import EpochObserver, Step, fit
+from mlbase.modules import device_of
+from mlbase.optimizing.schedule import Schedule
+from pruning.methods.channels.analysis import Analysis
 
 
 @dataclass(frozen=True)

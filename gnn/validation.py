@@ -12,9 +12,9 @@ from torch import Tensor
 
 from gnn.scorer import GNNScorer
 from graphs.pyg.library import Data
-from pruning.search.analysis import Analysis
-from pruning.search.cutting import TrialCuts
-from trainloop.progress import track
+from mlbase.progress import track
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.cutting import TrialCuts
 
 STRENGTHS = (0.125, 0.35, 1.0)
 _KEPT_MACS = 0.45

@@ -12,22 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gnn.network import GNNPrunningNet
-from graphs.importance.features import (
+from gnn.features.channels import (
     BASIC_FEATURES,
     FEATURES,
     basic_features,
-    floored_log,
     full_features,
-    per_cost,
     standardise,
 )
-from graphs.importance.knots import KNOT_FEATURES, KNOTS, Knots, knot_features
-from graphs.importance.structure import LAYER_FEATURES
-from graphs.importance.weight_features import WEIGHT_FEATURES, weight_features
+from gnn.features.knots import KNOT_FEATURES, KNOTS, Knots, knot_features
+from gnn.features.weight_features import WEIGHT_FEATURES, weight_features
+from gnn.network import GNNPrunningNet
 from graphs.pyg.graph import build_graph, build_ported_graph
 from graphs.pyg.library import Data
-from pruning.search.analysis import Analysis
+from graphs.pyg.structure import LAYER_FEATURES
+from pruning.core.scores import floored_log, per_cost
+from pruning.methods.channels.analysis import Analysis
 
 FeatureSet = Literal["curves", "weights", "full", "basic"]
 _PORTS = tuple(f"{port} {name}" for port in ("inlet", "outlet") for name in LAYER_FEATURES)

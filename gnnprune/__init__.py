@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from gnnprune.results.profiling import Profile
     from gnnprune.results.saved import load
     from graphs.channels.rules import register_rule
+    from mlbase.errors import InputError
+    from mlbase.tasks.task import Task
     from quant.network.quantizer import LayerQuantizer, QBits, Quantizer
-    from trainloop.errors import InputError
-    from trainloop.tasks.task import Task
 
 __all__ = [
     "Compressed",
@@ -52,10 +52,10 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Compressed", "Opened", "Pruned", "Quantized"), "gnnprune.results.networks"),
     **dict.fromkeys(("LayerQuantizer", "QBits", "Quantizer"), "quant.network.quantizer"),
-    "InputError": "trainloop.errors",
+    "InputError": "mlbase.errors",
     "Inspection": "gnnprune.results.inspection",
     "Profile": "gnnprune.results.profiling",
-    "Task": "trainloop.tasks.task",
+    "Task": "mlbase.tasks.task",
     "load": "gnnprune.results.saved",
     "register_rule": "graphs.channels.rules",
 }

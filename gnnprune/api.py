@@ -24,8 +24,6 @@ from torch import nn
 from energy.counts import FLOAT_BITS, METERING_SAMPLES
 from energy.hardware import HardwareModel
 from energy.hardware_files import find_hardware
-from energy.timers.latency import LatencyTable, write_kit
-from energy.timers.timing import Bench, Runtime
 from gnn.scorer import GNNScorer
 from gnnprune.arguments import (
     bits_asked,
@@ -36,19 +34,19 @@ from gnnprune.arguments import (
     rereadable,
     task_of,
 )
-from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
 from gnnprune.pipeline.quality import (
     SET_ASIDE_TO_CHOOSE,
     QualityRequest,
-    checked_yardstick,
+    checked_meter,
     warn_of_large_loss,
     with_quality,
     without_items,
 )
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut, without_samples
+from gnnprune.pipeline.sample import INSPECTED_SAMPLES, Sample
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
 from gnnprune.pipeline.search.job import CutRules, SearchJob
 from gnnprune.portable.planner import check_portable
@@ -62,24 +60,26 @@ from gnnprune.settings.quantization import QuantizationSettings
 from gnnprune.settings.training import ScorerSettings
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.parts import task_of_parts
+from graphs.runtime.latency import LatencyTable, write_kit
+from graphs.runtime.timing import Bench, Runtime
+from mlbase.batches import Unpack
+from mlbase.data.readers import unpack_for
+from mlbase.data.sampling import draw_sample
+from mlbase.data.streams import in_memory, within
+from mlbase.errors import InputError
+from mlbase.modules import match_state, working_copy
+from mlbase.quality.user_metrics import Metric, measure_metric
+from mlbase.tasks.metrics import Loss
+from mlbase.tasks.task import Task
+from pruning.core.budget import Budget
+from pruning.methods.channels.protection import LayerRatios
 from pruning.recovery.training.retraining import retraining_schedule
-from pruning.removal.protection import LayerRatios
-from pruning.search.budget import Budget
 from pruning.search.planning import WidthRules
 from pruning.search.scorers import Scorer
 from quant.bits.energy_limit import EnergyLimit
 from quant.network.overrides import read_overrides
 from quant.network.quantizer import Quantizer
 from quant.rounding.training import Training
-from trainloop.batches import Unpack
-from trainloop.data.readers import unpack_for
-from trainloop.data.sampling import draw_sample
-from trainloop.data.streams import in_memory, within
-from trainloop.errors import InputError
-from trainloop.modules import match_state, working_copy
-from trainloop.quality.user_metrics import Metric, measure_metric
-from trainloop.tasks.metrics import Loss
-from trainloop.tasks.task import Task
 
 Fractions = float | Sequence[float] | None
 """One budget, or several."""
@@ -237,21 +237,21 @@ def prune(
         analysis = analyse_model(model, drawn, keep, max_layer_ratio, loss).check_prunable()
         analysis = replace(analysis, refits=refit)
         stage = PruneStage(analysis, score, rules, deployment, portable=portable)
-        before = None if metric is None else measure_metric(analysis.model, metric, drawn.sample)
+        before = None if metric is None else measure_metric(analysis.model, metric, drawn.batches)
         for budget in budgets:
             stage.check(budget)
         parts, example = analysis.program.parts, analysis.signature.example
-        yardstick = checked_yardstick(model, example, drawn.task, judged, parts)
+        meter = checked_meter(model, example, drawn.task, judged, parts)
 
         results = {}
         # The tightest goes first: if only a clock shows it out of reach, no other work is lost.
         for budget in sorted(set(budgets), key=lambda budget: budget.kept_fraction):
             result = with_quality(
-                replace(stage.run(budget), validation=judged, task=drawn.task), yardstick, parts
+                replace(stage.run(budget), validation=judged, task=drawn.task), meter, parts
             )
             warn_of_large_loss(result.quality, "Retrain it, cut less")
             if metric is not None and before is not None:
-                after = measure_metric(result.model, metric, drawn.sample)
+                after = measure_metric(result.model, metric, drawn.batches)
                 result = replace(result, metric=(before, after))
             match_state(result.model, model)
             results[budget] = result
@@ -278,7 +278,7 @@ def train_scorer(
     with entered(progress):
         check_keywords(train_scorer, settings, (x.name for x in fields(ScorerSettings)))
         checked, model = ScorerSettings(**settings), float_module(model)
-        drawn = Calibration.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
+        drawn = Sample.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
         return fit_scorer([analyse_model(model, drawn, keep, loss=loss).check_prunable()], checked)
 
 
@@ -288,7 +288,7 @@ def inspect(
     """The coupled groups, what is pinned and why, and the graph. The weights may be random."""
     model = float_module(model)
     with entered():
-        drawn = Calibration.draw(model, data, INSPECTED_SAMPLES, task="outputs", unpack=unpack)
+        drawn = Sample.draw(model, data, INSPECTED_SAMPLES, task="outputs", unpack=unpack)
         return Inspection.of(analyse_model(model, drawn, keep))
 
 
@@ -336,7 +336,7 @@ def retrain(
             task_of_parts(drawn.task, loss, result.cut.why_parts)
         data = without_items(data, judged)
         checked = time.monotonic()
-        yardstick = checked_yardstick(original, result.signature.example, drawn.task, judged, parts)
+        meter = checked_meter(original, result.signature.example, drawn.task, judged, parts)
         # Measuring the result will take about as long again.
         started -= (measuring := time.monotonic() - checked)
         if time_limit and time_limit < 4 * measuring:
@@ -349,12 +349,12 @@ def retrain(
         result = retrain_cut(result, data, drawn, schedule, loss=loss, started=started)
         if result.retraining and result.retraining.kept_start:
             warnings.warn(str(result.retraining), stacklevel=2)
-        result = with_quality(result, yardstick, parts)
+        result = with_quality(result, meter, parts)
         warn_of_large_loss(result.quality, "Retrain for longer or on more data, cut less")
         if metric is None:
             return result
         before, after = (
-            measure_metric(working_copy(m), metric, drawn.sample)
+            measure_metric(working_copy(m), metric, drawn.batches)
             for m in (result.original, result.model)
         )
     return replace(result, metric=(before, after))
@@ -416,12 +416,12 @@ def quantize(
         )
         if max_energy is not None:
             chip = find_hardware(hardware or (energy.hardware if energy else None))
-            original_pj = count_costs(original, drawn.sample, chip).energy_pj
+            original_pj = count_costs(original, drawn.batches, chip).energy_pj
             energy = EnergyLimit(chip, original_pj, Budget("energy", max_energy).value)
         opened = model if isinstance(model, Opened) else None
         stage = QuantizeStage.start(
             pruned or module,
-            drawn.sample,
+            drawn.batches,
             checked,
             quantizer=quantizer,
             origin=opened.origin if opened else None,
@@ -432,13 +432,13 @@ def quantize(
         )
         planner = stage.quantizing
         example, parts = planner.signature.example, planner.parts
-        yardstick = checked_yardstick(original, example, drawn.task, judged, parts)
+        meter = checked_meter(original, example, drawn.task, judged, parts)
         training = None
         if checked.training_epochs:
             data = without_items(data, judged)
             batches = without_samples(data, drawn.task, judged.reserved, seed)
-            training = Training(batches, drawn.sample)
-        result = with_quality(stage.build(stage.agreed_policy(), training), yardstick, parts)
+            training = Training(batches, drawn.batches)
+        result = with_quality(stage.build(stage.agreed_policy(), training), meter, parts)
         warn_of_large_loss(
             result.quality, "Give it more bits or qat_epochs=" + ", cut less" * bool(pruned)
         )

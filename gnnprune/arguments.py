@@ -14,13 +14,13 @@ from gnnprune.results.networks import Opened, Pruned, Result, is_settled
 from gnnprune.settings.evaluation import AIM_NAMES, ENERGY_PRECISIONS
 from gnnprune.settings.options import SettingsError, did_you_mean
 from gnnprune.settings.quantization import QuantizationSettings
-from pruning.search.budget import Budget
+from mlbase.devices import plain_torch
+from mlbase.errors import InputError
+from mlbase.progress import progress_if
+from mlbase.tasks.task import Task
+from pruning.core.budget import Budget
 from quant.bits.energy_limit import EnergyLimit
 from quant.network.quantizer import Quantizer
-from trainloop.devices import plain_torch
-from trainloop.errors import InputError
-from trainloop.progress import progress_if
-from trainloop.tasks.task import Task
 
 _FLAG = re.compile(r"--([a-z][a-z-]*)(?: (\d[\d.,]*\d|\d))?")
 

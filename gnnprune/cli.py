@@ -41,9 +41,9 @@ def _run(
     command: str, given: dict[str, Any], config: str | None, out: str | None, resume: bool
 ) -> int:
     from gnnprune.commands.terminal import warn
-    from trainloop.errors import InputError
-    from trainloop.progress import show_progress
-    from trainloop.ranks import joined, launched_ranks
+    from mlbase.errors import InputError
+    from mlbase.progress import show_progress
+    from mlbase.ranks import joined, launched_ranks
 
     try:
         if launched_ranks() > 1 and command not in ("train", "evaluate"):

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-_PACKAGES = ("trainloop", "graphs", "energy", "pruning", "gnn", "quant")
+_PACKAGES = ("mlbase", "graphs", "energy", "pruning", "gnn", "quant")
 
 
 def check_not_shadowed() -> None:

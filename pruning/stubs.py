@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from trainloop.batches import tensors_in
+from mlbase.batches import tensors_in
 
 Stubs = Mapping[str, int | None]
 """By module name: the length of the tuple that it returned, or None for one value."""

@@ -11,6 +11,11 @@ from torch import nn
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import NotCapturable
 from graphs.ir.tracing.parts import calls_of_parts, find_parts
+from mlbase.batches import Batch
+from mlbase.data.sampling import draw_sample
+from mlbase.errors import InputError
+from mlbase.modules import working_copy
+from mlbase.tasks.task import Task
 from pruning.stubs import stubs_in
 from quant.bits.allocation import Problem
 from quant.bits.sensitivity import Outcome, Sensitivities
@@ -20,11 +25,6 @@ from quant.network.placement import Kept
 from quant.network.quantizer import Quantizer, UnknownArgument
 from quant.planning import BitPlanner, BitReport
 from quant.rounding.training import Training
-from trainloop.batches import Batch
-from trainloop.data.sampling import draw_sample
-from trainloop.errors import InputError
-from trainloop.modules import working_copy
-from trainloop.tasks.task import Task
 
 # A part may see many rows for each sample, as a detector's regions.
 _MOST_ROWS = 2048

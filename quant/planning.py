@@ -16,6 +16,13 @@ from graphs.ir.program import Part, Program
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import NotCapturable, checked_on
 from graphs.ir.tracing.free_axes import capture_freely
+from mlbase.batches import Batch
+from mlbase.data.sampling import first_samples
+from mlbase.devices import seeded
+from mlbase.errors import InputError
+from mlbase.modules import clone, count_parameters, working_copy
+from mlbase.tasks.finding import find_task
+from mlbase.tasks.task import Task
 from quant.bits.allocation import Problem
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
@@ -29,15 +36,8 @@ from quant.network.quantizer import QBits, Quantizer
 from quant.rounding.harm import Step, describe_kept, find_harm, kept_by
 from quant.rounding.reconstruction import reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
-from quant.rounding.sparing import spared, warn_of_float_weights
+from quant.rounding.skip_list import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
-from trainloop.batches import Batch
-from trainloop.data.sampling import first_samples
-from trainloop.devices import seeded
-from trainloop.errors import InputError
-from trainloop.modules import clone, count_parameters, working_copy
-from trainloop.tasks.finding import find_task
-from trainloop.tasks.task import Task
 
 _DEFAULT_GRIDS = Grids()
 

@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gnn.corpus.fitting import CurveExample, RankingExample, fitted_scorer
-from gnn.corpus.members import TRAINING, VALIDATION, Corpus, Member
-from gnn.corpus.problems import Sources
 from gnn.scorer import GNNScorer
 from gnnprune.bundled import CIFAR10_WEIGHTS, SCORER, WEIGHTS_SCORER
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.settings.common import Common
-from trainloop.devices import pick_device
-from trainloop.ranks import is_leader, joined
+from mlbase.devices import pick_device
+from mlbase.ranks import is_leader, joined
+
+from corpus.fitting import CurveExample, RankingExample, fitted_scorer
+from corpus.members import TRAINING, VALIDATION, Corpus, Member
+from corpus.problems import Sources
 
 _MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
 _RERANKER, _DINOV2 = "hf:cross-encoder/ms-marco-MiniLM-L6-v2", "hf:facebook/dinov2-small"

@@ -13,10 +13,10 @@ from gnnprune.bundled import CIFAR10_WEIGHTS
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.pipeline.original import Recipe, train_original
 from gnnprune.settings.common import Common
-from trainloop.io.files import write_tensors
-from trainloop.progress import show_progress
-from trainloop.ranks import joined
-from trainloop.tasks.metrics import measure_quality
+from mlbase.io.files import write_tensors
+from mlbase.progress import show_progress
+from mlbase.ranks import joined
+from mlbase.tasks.metrics import measure_quality
 
 RECIPE = Recipe("muon", peak_rate=0.025, label_smoothing=0.1, sides=(16, 20, 20, 24, 28, 32, 32))
 

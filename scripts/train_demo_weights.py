@@ -12,9 +12,9 @@ from gnnprune.bundled import DEMO_WEIGHTS
 from gnnprune.data.images import GREY, ImageBatches
 from gnnprune.pipeline.original import train_original
 from gnnprune.zoo.wrn import WideResNet
-from trainloop.devices import pick_device, seeded
-from trainloop.io.files import write_tensors
-from trainloop.progress import show_progress
+from mlbase.devices import pick_device, seeded
+from mlbase.io.files import write_tensors
+from mlbase.progress import show_progress
 
 from fashion_mnist import DEBIAN_FOLDER, read_split
 

@@ -14,15 +14,15 @@ import torch
 import transformers
 
 import gnnprune
+from gnn.features.channels import BASIC_FEATURES
 from gnn.network import GNNPrunningNet
 from gnn.scorer import GNNScorer
 from gnnprune.bundled import DEMO_DATA
 from gnnprune.cli import main
-from graphs.importance.features import BASIC_FEATURES
-from trainloop.devices import seeded
-from trainloop.io.files import FORMAT, write_json, write_tensors
-from trainloop.io.stamps import JSON_KEY
-from trainloop.io.writing import write_text
+from mlbase.devices import seeded
+from mlbase.io.files import FORMAT, write_json, write_tensors
+from mlbase.io.stamps import JSON_KEY
+from mlbase.io.writing import write_text
 
 TARGET = Path(__file__).resolve().parents[1] / "tests" / "formats" / f"v{FORMAT}"
 COMMON = "--net lenet5 --data small.npz --image-size 16 --calibration 64 --device cpu"

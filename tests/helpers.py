@@ -6,14 +6,14 @@ from torch import nn
 
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
-from pruning.search.analysis import analyse
-from trainloop.batches import Batch, Batches
-from trainloop.data.readers import unpack_for
-from trainloop.data.sampling import draw_sample
-from trainloop.devices import seeded
-from trainloop.modules import working_copy
-from trainloop.quality.yardstick import Validation, Yardstick
-from trainloop.tasks.finding import find_task
+from mlbase.batches import Batch, Batches
+from mlbase.data.readers import unpack_for
+from mlbase.data.sampling import draw_sample
+from mlbase.devices import seeded
+from mlbase.modules import working_copy
+from mlbase.quality.meter import QualityMeter, Validation
+from mlbase.tasks.finding import find_task
+from pruning.methods.channels.analysis import analyse
 
 
 def convnet(width=8, classes=4):
@@ -93,7 +93,7 @@ class Then(nn.Module):
 def compared(original, changed, data, task=None):
     batches = list(Batches(data, unpack_for(original, None)))
     found = find_task(original, batches, task)
-    return Yardstick(original.eval(), found, Validation(batches)).of_module(changed.eval())
+    return QualityMeter(original.eval(), found, Validation(batches)).of_module(changed.eval())
 
 
 def relative_error(actual, expected):

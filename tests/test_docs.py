@@ -12,13 +12,13 @@ from torch import nn
 import gnnprune
 from energy.hardware_files import find_hardware
 from gnnprune.parser import COMMANDS, parse
+from mlbase.tasks.finding import TASKS
 from tests import hub_folders
 from tests.helpers import convnet, images, relative_error, run_onnx, trained_convnet
-from trainloop.tasks.finding import TASKS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOLDERS = "gnnprune|gnn|quant|pruning|energy|graphs|trainloop|tests|benchmarks|scripts|examples"
+FOLDERS = "gnnprune|gnn|quant|pruning|energy|graphs|mlbase|tests|benchmarks|scripts|examples"
 
 
 def blocks(page, language):

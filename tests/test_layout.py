@@ -13,24 +13,24 @@ ROOT = Path(__file__).parent.parent
 # Each list runs from the top down. Names in one string may not import each other, and `*` stands
 # for the files that lie beside the folders.
 LAYOUT = {
-    "": ["gnnprune", "gnn quant", "pruning", "energy", "graphs", "trainloop"],
+    "": ["gnnprune", "gnn quant", "pruning", "energy", "graphs", "mlbase"],
     "gnnprune": [
         *("*", "commands", "runs", "pipeline", "results", "portable", "reports", "zoo"),
         *("data", "settings bundled"),
     ],
     "gnnprune.pipeline": ["search", "*"],
     "gnnprune.data": ["text", "*"],
-    "gnn": ["corpus", "*"],
+    "gnn": ["*", "features"],
     "quant": ["*", "bits", "rounding", "network"],
-    "pruning": ["search", "recovery", "removal", "*"],
+    "pruning": ["search", "methods", "recovery", "core", "*"],
+    "pruning.methods": ["channels"],
     "pruning.recovery": ["training", "*"],
-    "energy": ["timers", "*"],
-    "graphs": ["pyg", "importance", "channels export", "ir"],
+    "graphs": ["pyg", "channels runtime", "ir"],
     "graphs.ir": ["tracing", "*"],
     "graphs.ir.tracing": ["free_axes parts", "capture", "flat", "limits", "*"],
     "graphs.channels": ["following", "rules", "*"],
-    "trainloop": ["quality", "tasks loop", "checkpoints data optimizing", "io", "*"],
-    "trainloop.tasks": ["finding metrics", "kinds", "*"],
+    "mlbase": ["quality", "tasks loop", "checkpoints data optimizing", "io", "*"],
+    "mlbase.tasks": ["finding metrics", "kinds", "*"],
 }
 PACKAGES = " ".join(LAYOUT[""]).split()
 SOURCES = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]

@@ -5,8 +5,8 @@ from functools import cache
 import torch
 import transformers
 
-from pruning.search.analysis import analyse
-from trainloop.data.sampling import draw_sample
+from mlbase.data.sampling import draw_sample
+from pruning.methods.channels.analysis import analyse
 
 VOCABULARY = 50
 _SIZES = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64}

@@ -10,10 +10,10 @@ from gnnprune.pipeline.quantize_stage import objective_of
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
 from gnnprune.runs.folders import check_out, new_folder
 from gnnprune.settings.quantization import AllocateSettings
+from mlbase.errors import InputError
+from mlbase.io.unstamped import RUN_FILE
 from quant.bits.objective import expected_outcome
 from quant.bits.sensitivity_files import read_sensitivities
-from trainloop.errors import InputError
-from trainloop.io.unstamped import RUN_FILE
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:

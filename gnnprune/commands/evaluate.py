@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from energy.hardware_files import find_hardware
-from energy.timers.latency import LatencyTable
-from energy.timers.timing import Bench
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
@@ -34,11 +32,13 @@ from gnnprune.runs.config import command_line, local_paths
 from gnnprune.runs.folders import SCORER_FILE, Run, canonical, find_earlier, hold_run
 from gnnprune.runs.inheritance import with_training_run
 from gnnprune.settings.evaluation import SGD_SETTINGS, EvaluateSettings
-from pruning.search.budget import Budget, UnreachableBudget
+from graphs.runtime.latency import LatencyTable
+from graphs.runtime.timing import Bench
+from mlbase.errors import InputError
+from mlbase.ranks import agreed, alone, is_leader, led
+from pruning.core.budget import Budget, UnreachableBudget
 from pruning.search.planning import WidthRules
 from quant.bits.sensitivity_files import sensitivity_file
-from trainloop.errors import InputError
-from trainloop.ranks import agreed, alone, is_leader, led
 
 _REPORT_SHARE = 0.02
 # The names that stand for a training run's scorer, and what it is tried against.
@@ -152,7 +152,7 @@ def _search(
     """After Ctrl-C, the best so far is reported, and the run can still be resumed."""
     # Rank 0 alone judges the files, on the whole test split.
     before = time.monotonic()
-    record = led(lambda: measuring.record(sources, measuring.yardstick.of_original()))
+    record = led(lambda: measuring.record(sources, measuring.meter.of_original()))
     # Testing the choice, and reporting it, will take about as long again.
     left = settings.time_limit - (time.monotonic() - before) - _REPORT_SHARE * settings.time_limit
     asked = Search(settings.max_drop[0], settings.minimize)

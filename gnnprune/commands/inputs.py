@@ -19,8 +19,8 @@ from gnnprune.data.splits import Dataset, Split
 from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.opening import open_texts
 from gnnprune.data.text.tables import TEXT_SUFFIXES
-from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.prune_stage import analyse_model
+from gnnprune.pipeline.sample import Sample
 from gnnprune.results.saved import Origin
 from gnnprune.settings.common import IMAGE_OPTIONS, TEXT_OPTIONS, Common, hub_id, is_user_code
 from gnnprune.settings.options import flag
@@ -30,17 +30,17 @@ from gnnprune.zoo.preprocessing import choose_preprocessing, input_channels
 from gnnprune.zoo.sizing import spec_from_weights
 from gnnprune.zoo.text_models import text_use
 from gnnprune.zoo.weights import Checkpoint
-from pruning.search.analysis import Analysis
-from trainloop.batches import Batch, float_outputs
-from trainloop.devices import pick_device, seeded
-from trainloop.errors import InputError, explain
-from trainloop.modules import feed_copy, working_copy
-from trainloop.quality.yardstick import Validation
-from trainloop.tasks.finding import find_task
-from trainloop.tasks.kinds.classification import Classification
-from trainloop.tasks.metrics import class_logits
-from trainloop.tasks.task import Task
-from trainloop.tasks.trial import run_or_explain
+from mlbase.batches import Batch, float_outputs
+from mlbase.devices import pick_device, seeded
+from mlbase.errors import InputError, explain
+from mlbase.modules import feed_copy, working_copy
+from mlbase.quality.meter import Validation
+from mlbase.tasks.evidence import run_or_explain
+from mlbase.tasks.finding import find_task
+from mlbase.tasks.kinds.classification import Classification
+from mlbase.tasks.metrics import class_logits
+from mlbase.tasks.task import Task
+from pruning.methods.channels.analysis import Analysis
 
 Samples = TypeVar("Samples", bound=RowBatches)
 
@@ -91,12 +91,12 @@ class NetworkAndData(Generic[Samples]):
         place = ", ".join(filter(None, [self.place, f"and {len(chosen.rows):,} to choose on"]))
         return replace(self, train=train, validation=validation, place=place)
 
-    def calibration(self, size: int | None = None) -> Calibration:
+    def calibration(self, size: int | None = None) -> Sample:
         size, seed = size or self.settings.calibration, self.settings.seed
-        return Calibration.draw(self.model, self.train, size, task=self.task, seed=seed)
+        return Sample.draw(self.model, self.train, size, task=self.task, seed=seed)
 
     def sample(self) -> list[Batch]:
-        return self.calibration().sample
+        return self.calibration().batches
 
     def check_trained(self) -> "NetworkAndData":
         net, data = self.settings.net, self.settings.data

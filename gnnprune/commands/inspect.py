@@ -7,8 +7,8 @@ from typing import Any
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.networks import check_one_input, open_without_data
 from gnnprune.commands.terminal import say
-from gnnprune.pipeline.calibration import INSPECTED_SAMPLES, Calibration
 from gnnprune.pipeline.prune_stage import analyse_model
+from gnnprune.pipeline.sample import INSPECTED_SAMPLES, Sample
 from gnnprune.results.inspection import Inspection
 from gnnprune.runs.folders import canonical, check_out, new_folder
 from gnnprune.settings.common import DEFAULT_SOURCE, InspectSettings
@@ -22,7 +22,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     check_out(out, _FILES)
     if settings.input_shape:
         model, sample = open_without_data(settings, 2)
-        calibration = Calibration.draw(model, sample, 2, task=settings.task)
+        calibration = Sample.draw(model, sample, 2, task=settings.task)
     else:
         inputs = open_inputs(settings, random_weights=not settings.weights)
         model, calibration = inputs.model, inputs.calibration(INSPECTED_SAMPLES)

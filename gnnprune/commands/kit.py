@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from energy.timers.latency import KIT_FILES, write_kit
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.terminal import say
 from gnnprune.runs.folders import canonical, check_out, new_folder
 from gnnprune.settings.common import DEFAULT_SOURCE
 from gnnprune.settings.costs import KitSettings
+from graphs.runtime.latency import KIT_FILES, write_kit
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:

@@ -17,10 +17,10 @@ from gnnprune.zoo.catalog import NetworkSpec, find_architecture
 from gnnprune.zoo.text_models import random_text
 from gnnprune.zoo.weights import load_weights
 from graphs.ir.signature import Signature
-from trainloop.batches import Batch
-from trainloop.devices import pick_device, seeded
-from trainloop.errors import InputError
-from trainloop.io.files import read_json, reading
+from mlbase.batches import Batch
+from mlbase.devices import pick_device, seeded
+from mlbase.errors import InputError
+from mlbase.io.files import read_json, reading
 
 _CLASSES = 10
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from gnnprune.commands.terminal import say
 from gnnprune.settings.quantization import SweepSettings
+from mlbase.errors import InputError
 from quant.bits.allocation import Problem, distinct_policies
-from trainloop.errors import InputError
 
 
 def feasible_targets(

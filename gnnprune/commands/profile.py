@@ -9,7 +9,6 @@ from torch import nn
 
 from energy.counts import METERING_SAMPLES
 from energy.hardware_files import find_hardware
-from energy.timers.timing import Bench
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.networks import (
     check_one_input,
@@ -29,8 +28,9 @@ from gnnprune.runs.folders import canonical, check_out, new_folder
 from gnnprune.settings.common import DEFAULT_SOURCE
 from gnnprune.settings.costs import ProfileSettings
 from graphs.ir.signature import Signature
-from trainloop.batches import Batch
-from trainloop.io.files import read_json
+from graphs.runtime.timing import Bench
+from mlbase.batches import Batch
+from mlbase.io.files import read_json
 
 _TRACE_FILE = "trace.json"
 _NOISE = "The inputs are noise, so the counts of zeros mean little. --data gives real ones."

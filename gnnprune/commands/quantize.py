@@ -13,7 +13,7 @@ from gnnprune.commands.networks import open_saved, saved_source
 from gnnprune.commands.policies import feasible_targets, sweep_policies
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
-from gnnprune.pipeline.quality import with_quality, yardstick_for
+from gnnprune.pipeline.quality import meter_for, with_quality
 from gnnprune.pipeline.quantize_stage import QuantizeStage, quantizer_of
 from gnnprune.reports.curves import CURVES_FILE
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
@@ -24,14 +24,14 @@ from gnnprune.runs.folders import Run, canonical, find_earlier, hold_run
 from gnnprune.settings.common import DEFAULT_SOURCE
 from gnnprune.settings.quantization import QuantizeSettings
 from graphs.ir.runner import run as run_program
+from mlbase.io.files import read_json, write_json
+from mlbase.modules import feed_copy
+from mlbase.progress import track
+from mlbase.quality.meter import Validation
+from mlbase.tasks.measurement import Measurement
 from quant.bits.objective import expected_outcome
 from quant.bits.sensitivity import Outcome
 from quant.bits.sensitivity_files import read_sensitivities, sensitivity_file, write_sensitivities
-from trainloop.io.files import read_json, write_json
-from trainloop.modules import feed_copy
-from trainloop.progress import track
-from trainloop.quality.yardstick import Validation
-from trainloop.tasks.measurement import Measurement
 
 _SHOWN_AS_ACCURACY = ("accuracy", "top-1 agreement")
 
@@ -55,7 +55,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     calibration = inputs.calibration()
     stage = QuantizeStage.start(
         inputs.model,
-        calibration.sample,
+        calibration.batches,
         settings,
         quantizer=quantizer,
         origin=inputs.origin,
@@ -97,7 +97,7 @@ def _sweep(
     found = stage.quantizing.sensitivities
     rows, tested = [], Validation(inputs.test, "test")
     example, task = stage.quantizing.program.signature.example, stage.quantizing.task
-    yardstick = yardstick_for(stage.quantizing.model, example, task, tested)
+    meter = meter_for(stage.quantizing.model, example, task, tested)
     say(f"original: {describe_quality(_test(None, inputs, stage)[1])}")
     for target, number, policy in sweep_policies(
         stage.quantizing.problem, targets, settings, settings.seed
@@ -108,7 +108,7 @@ def _sweep(
             result = replace(
                 stage.build(policy, quantized_training(settings, inputs, this, name)), asked=target
             )
-            result = with_quality(result, yardstick)
+            result = with_quality(result, meter)
             result.save(folder)
             result.export_onnx(folder / ONNX_FILE)
             report, (measured, quality) = result.quantization, _test(result.model, inputs, stage)

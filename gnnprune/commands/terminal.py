@@ -4,7 +4,7 @@ import sys
 
 from tqdm import tqdm
 
-from trainloop.ranks import is_leader
+from mlbase.ranks import is_leader
 
 
 def say(text: str) -> None:

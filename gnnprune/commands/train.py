@@ -21,11 +21,11 @@ from gnnprune.runs.folders import (
 )
 from gnnprune.settings.common import DEFAULT_SOURCE, is_user_code
 from gnnprune.settings.training import DEFAULT_ORIGINAL_EPOCHS, TrainSettings
-from pruning.search.analysis import Analysis
-from pruning.search.cutting import TrialCuts
-from trainloop.errors import InputError
-from trainloop.io.files import write_tensors
-from trainloop.progress import track
+from mlbase.errors import InputError
+from mlbase.io.files import write_tensors
+from mlbase.progress import track
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.cutting import TrialCuts
 
 _REMOVED_PERCENTAGES, _TRIAL_SAMPLES = (20, 40, 60, 80), 128
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gnnprune.data.splits import TEST_NAMES, Dataset, Split, hold_out
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 _IMAGES, _LABELS = ("x", "images", "data"), ("y", "labels", "targets")
 

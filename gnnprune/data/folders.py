@@ -13,8 +13,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from gnnprune.data.splits import TEST_NAMES, Dataset, Split, hold_out
-from trainloop.errors import InputError
-from trainloop.progress import track
+from mlbase.errors import InputError
+from mlbase.progress import track
 
 LARGEST_PIXELS = 80_000_000
 _SUFFIXES = {

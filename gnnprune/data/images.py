@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gnnprune.data.rows import RowBatches
-from trainloop.batches import Batch
-from trainloop.ranks import own_rows
+from mlbase.batches import Batch
+from mlbase.ranks import own_rows
 
 
 @dataclass(frozen=True)

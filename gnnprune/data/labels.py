@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 _LISTED = 12
 _DIGITS = re.compile(r"\d+")

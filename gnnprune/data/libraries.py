@@ -7,8 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from trainloop.errors import InputError
-from trainloop.threads import muted
+from mlbase.errors import InputError
+from mlbase.threads import muted
 
 _LIBRARIES = ("transformers", "datasets")
 

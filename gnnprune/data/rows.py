@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self, cast
 import torch
 from torch import Tensor
 
-from trainloop.batches import Batch
-from trainloop.errors import InputError
-from trainloop.ranks import own_rows
+from mlbase.batches import Batch
+from mlbase.errors import InputError
+from mlbase.ranks import own_rows
 
 HELD_OUT = 0.2
 

@@ -14,8 +14,8 @@ from gnnprune.data.folders import read_folder
 from gnnprune.data.splits import Dataset
 from gnnprune.settings.common import HUB_PREFIX, hub_id
 from gnnprune.settings.options import did_you_mean
-from trainloop.errors import InputError
-from trainloop.io.text import read_text
+from mlbase.errors import InputError
+from mlbase.io.text import read_text
 
 _TORCHVISION = {
     "cifar10": "CIFAR10",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gnnprune.data.images import ImageBatches, Preprocessing
 from gnnprune.data.rows import split_rows
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 TEST_NAMES = ("test", "val", "valid", "validation")
 _LUMA = (0.299, 0.587, 0.114)

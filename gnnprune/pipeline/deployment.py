@@ -7,15 +7,15 @@ import numpy as np
 from torch import nn
 
 from energy.hardware import HardwareModel
-from energy.timers.latency import LatencyTable
-from energy.timers.timing import Bench
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.results.profiling import count_costs
 from gnnprune.settings.quantization import QuantizationSettings
+from graphs.runtime.latency import LatencyTable
+from graphs.runtime.timing import Bench
+from mlbase.batches import Batch
+from mlbase.tasks.task import Task
 from quant.bits.energy_limit import EnergyLimit
 from quant.network.grids import ACTIVATION_BITS
-from trainloop.batches import Batch
-from trainloop.tasks.task import Task
 
 _TRIAL_SENSITIVITY_SAMPLES = 96
 

@@ -4,12 +4,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from energy.timers.kit import time_interleaved
-from energy.timers.timing import onnx_stopwatch
 from gnnprune.pipeline.measure_stage import MeasureStage
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.results.saved import ONNX_FILE
-from graphs.export.onnx_files import export_onnx
+from graphs.runtime.kit import time_interleaved
+from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.timing import onnx_stopwatch
 
 
 def with_cpu_times(record: Record, folder: Path, measuring: MeasureStage) -> Record:

@@ -9,18 +9,18 @@ from torch import nn
 
 from energy.hardware import HardwareModel
 from gnnprune.data.rows import RowBatches
-from gnnprune.pipeline.quality import quick_copy, yardstick_for
+from gnnprune.pipeline.quality import meter_for, quick_copy
 from gnnprune.reports.machine import describe_machine
 from gnnprune.reports.record import Record, Stage
 from gnnprune.reports.text import describe_sizes_timed
 from gnnprune.results.profiling import Profile, count_costs, gpu_time, with_layer_times
 from graphs.ir.signature import Signature
-from pruning.search.analysis import Analysis
-from trainloop.batches import Batch
-from trainloop.data.sampling import with_typical_samples
-from trainloop.modules import device_of
-from trainloop.quality.comparison import Comparison
-from trainloop.quality.yardstick import Validation, Yardstick
+from mlbase.batches import Batch
+from mlbase.data.sampling import with_typical_samples
+from mlbase.modules import device_of
+from mlbase.quality.comparison import Comparison
+from mlbase.quality.meter import QualityMeter, Validation
+from pruning.methods.channels.analysis import Analysis
 
 
 @dataclass(frozen=True)
@@ -67,15 +67,15 @@ class MeasureStage:
         return with_layer_times(costs, self.latency_batch)
 
     @cached_property
-    def yardstick(self) -> Yardstick:
+    def meter(self) -> QualityMeter:
         analysis, test = self.analysis, Validation(self.test.own_share(), "test")
-        return yardstick_for(analysis.model, analysis.signature.example, analysis.task, test)
+        return meter_for(analysis.model, analysis.signature.example, analysis.task, test)
 
     def quality(self, model: nn.Module, label: str) -> Comparison:
         if model is self.analysis.model:
-            return self.yardstick.of_original()
+            return self.meter.of_original()
         model = quick_copy(model, self.analysis.signature.example)
-        return self.yardstick.of_module(model, f"testing {label}")
+        return self.meter.of_module(model, f"testing {label}")
 
 
 def typical_signature(sample: Sequence[Batch]) -> Signature:

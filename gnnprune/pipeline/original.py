@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gnnprune.data.rows import RowBatches
-from trainloop.batches import Batch, float_outputs
-from trainloop.loop import EpochObserver, Step, fit
-from trainloop.modules import prefer_channels_last
-from trainloop.optimizing.schedule import Schedule
-from trainloop.tasks.metrics import label_loss
+from mlbase.batches import Batch, float_outputs
+from mlbase.loop import EpochObserver, Step, fit
+from mlbase.modules import prefer_channels_last
+from mlbase.optimizing.schedule import Schedule
+from mlbase.tasks.metrics import label_loss
 
 BATCH_SIZE = 128
 PEAK_RATE = 0.1

@@ -7,22 +7,22 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
+from gnnprune.pipeline.sample import Sample
 from gnnprune.pipeline.scoring import Tried, after_trial, contenders, trial_depth
 from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results.networks import Pruned
 from gnnprune.results.saved import Origin
 from graphs.channels.coupling import Coupling
-from pruning.removal.protection import LayerRatios
-from pruning.search.analysis import Analysis, analyse
-from pruning.search.budget import Budget, UnreachableBudget
+from mlbase.ranks import adopt_leaders_tensors, agreed
+from mlbase.tasks.metrics import Loss
+from pruning.core.budget import Budget, UnreachableBudget
+from pruning.methods.channels.analysis import Analysis, analyse
+from pruning.methods.channels.cutting import prune_by
+from pruning.methods.channels.protection import LayerRatios
 from pruning.search.choice import Choice
-from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner, WidthRules
 from pruning.search.scorers import Scorer
-from trainloop.ranks import adopt_leaders_tensors, agreed
-from trainloop.tasks.metrics import Loss
 
 _RECOUNTS = 6
 # The two counts treat a few small products differently.
@@ -31,14 +31,14 @@ _SLACK = 1.002
 
 def analyse_model(
     model: nn.Module,
-    calibration: Calibration,
+    calibration: Sample,
     keep: Sequence[str] = (),
     max_layer_ratio: LayerRatios = None,
     loss: Loss | None = None,
 ) -> Analysis:
     return analyse(
         model,
-        calibration.sample,
+        calibration.batches,
         keep=keep,
         max_layer_ratio=max_layer_ratio,
         loss=loss,

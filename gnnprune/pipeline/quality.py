@@ -7,23 +7,23 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from gnnprune.pipeline.calibration import Calibration, first_batches
+from gnnprune.pipeline.sample import Sample, first_batches
 from gnnprune.results.networks import Result
 from graphs.ir.program import Part
 from graphs.ir.tracing.parts import as_captured, parts_inputs
-from pruning.recovery.held_out import all_fingerprints
+from mlbase.batches import Batch, Batches, Unpack
+from mlbase.data.loaders import varies_at_random
+from mlbase.data.readers import unpack_for
+from mlbase.data.streams import in_memory
+from mlbase.errors import InputError
+from mlbase.modules import prefer_channels_last, working_copy
+from mlbase.quality.comparison import Comparison, Source
+from mlbase.quality.meter import QualityMeter, Validation
+from mlbase.quality.user_metrics import Accumulator, Metric, is_higher_better
+from mlbase.tasks.kinds.outputs import Outputs
+from mlbase.tasks.task import Task
+from pruning.core.held_out import all_fingerprints
 from quant.network.parts import quantized_parts
-from trainloop.batches import Batch, Batches, Unpack
-from trainloop.data.loaders import varies_at_random
-from trainloop.data.readers import unpack_for
-from trainloop.data.streams import in_memory
-from trainloop.errors import InputError
-from trainloop.modules import prefer_channels_last, working_copy
-from trainloop.quality.comparison import Comparison, Source
-from trainloop.quality.user_metrics import Accumulator, Metric, is_higher_better
-from trainloop.quality.yardstick import Validation, Yardstick
-from trainloop.tasks.kinds.outputs import Outputs
-from trainloop.tasks.task import Task
 
 SET_ASIDE, SET_ASIDE_TO_CHOOSE = 256, 2048
 _LARGE_DROP, _PROBED = 5.0, 64
@@ -65,7 +65,7 @@ class QualityRequest:
         unpack: Unpack | None,
         seed: int,
         spare: int = SET_ASIDE,
-    ) -> tuple[Calibration, Validation]:
+    ) -> tuple[Sample, Validation]:
         """Samples are set aside in a first stage, and later ones leave them out: by their values,
         or by their indices if the data changes them at random. Failing both, others are set aside.
         """
@@ -74,7 +74,7 @@ class QualityRequest:
         if kept and kept.reserved and not _can_leave_out(kept, data, unpack):
             kept = None
         given = None if self.data is None else in_memory(self.data, unpack)
-        drawn = Calibration.draw(
+        drawn = Sample.draw(
             model,
             without_items(data, kept) if kept else data,
             size,
@@ -96,7 +96,7 @@ class QualityRequest:
             source: Source = "held-out" if self.earlier else "set-aside"
             chosen = Validation(drawn.spare, source, reserved=reserved, items=drawn.items)
         else:
-            chosen = Validation(drawn.sample, "fitted")
+            chosen = Validation(drawn.batches, "fitted")
         higher = self._is_higher_better(model, drawn.task, chosen)
         return drawn, replace(chosen, metric=self._metric, higher_is_better=higher)
 
@@ -121,38 +121,38 @@ def without_items(data: Iterable[Any], validation: Validation) -> Iterable[Any]:
     return items.left_out_of(data) if items and items.can_be_in(data) else data
 
 
-def checked_yardstick(
+def checked_meter(
     original: nn.Module,
     example: Batch,
     task: Task,
     validation: Validation,
     parts: Sequence[Part] = (),
-) -> Yardstick:
+) -> QualityMeter:
     """It has measured the original, so what is wrong with the samples shows before the work. No
     stage needs the labels of its own data, so those may be of another task."""
-    yardstick = yardstick_for(original, example, task, validation, parts)
+    meter = meter_for(original, example, task, validation, parts)
     try:
-        yardstick.of_original()
+        meter.of_original()
     except InputError as error:
         if validation.source == "validation" or validation.metric is not None:
             raise
-        yardstick.ignore_labels(str(error))
-    return yardstick
+        meter.ignore_labels(str(error))
+    return meter
 
 
-def yardstick_for(
+def meter_for(
     original: nn.Module,
     example: Batch,
     task: Task,
     validation: Validation,
     parts: Sequence[Part] = (),
-) -> Yardstick:
+) -> QualityMeter:
     original = quick_copy(original, example)
     if parts := _compared_parts(parts, task, validation):
         batches = _PartsInputs(original, parts, validation.batches)
         validation = replace(validation, batches=batches)
-        return Yardstick(as_captured(original, parts), Outputs(task.unpack), validation)
-    return Yardstick(original, task, validation, example)
+        return QualityMeter(as_captured(original, parts), Outputs(task.unpack), validation)
+    return QualityMeter(original, task, validation, example)
 
 
 def _compared_parts(parts: Sequence[Part], task: Task, validation: Validation) -> Sequence[Part]:
@@ -178,10 +178,10 @@ def quick_copy(model: nn.Module, example: Batch) -> nn.Module:
     return model
 
 
-def with_quality(result: Measured, yardstick: Yardstick, parts: Sequence[Part] = ()) -> Measured:
+def with_quality(result: Measured, meter: QualityMeter, parts: Sequence[Part] = ()) -> Measured:
     model = quick_copy(result.model, result.signature.example)
-    parts = _compared_parts(parts, yardstick.task, yardstick.validation)
-    return replace(result, quality=yardstick.of_module(as_captured(model, parts)))
+    parts = _compared_parts(parts, meter.task, meter.validation)
+    return replace(result, quality=meter.of_module(as_captured(model, parts)))
 
 
 def warn_of_large_loss(quality: Comparison | None, advice: str) -> None:

@@ -13,6 +13,11 @@ from gnnprune.results.saved import Origin, describe_sizes
 from gnnprune.settings.quantization import AllocationSettings, QuantizationSettings
 from graphs.ir.tracing.capture import NotCapturable
 from graphs.ir.tracing.parts import task_of_parts
+from mlbase.batches import Batch
+from mlbase.errors import InputError
+from mlbase.modules import named_tensors
+from mlbase.ranks import adopt_leaders_tensors, agreed
+from mlbase.tasks.task import Task
 from pruning.stubs import stubs_in
 from quant.bits.allocation import allocate
 from quant.bits.energy_limit import EnergyLimit
@@ -23,11 +28,6 @@ from quant.part_planning import PartsPlanner
 from quant.planning import BitPlanner
 from quant.rounding.schemes import Grids
 from quant.rounding.training import Training
-from trainloop.batches import Batch
-from trainloop.errors import InputError
-from trainloop.modules import named_tensors
-from trainloop.ranks import adopt_leaders_tensors, agreed
-from trainloop.tasks.task import Task
 
 _ENERGY_ATTEMPTS = 6
 

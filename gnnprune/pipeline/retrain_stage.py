@@ -11,10 +11,22 @@ from torch import nn
 
 from gnnprune.data.images import ImageBatches
 from gnnprune.data.rows import RowBatches
-from gnnprune.pipeline.calibration import Calibration
+from gnnprune.pipeline.sample import Sample
 from gnnprune.results.networks import Pruned
 from graphs.ir.tracing.parts import task_of_parts
-from pruning.recovery.held_out import (
+from mlbase.batches import Batch
+from mlbase.data.loaders import varies_at_random
+from mlbase.data.sampling import draw_sample, split
+from mlbase.data.streams import within
+from mlbase.devices import seeded
+from mlbase.loop import EpochBatches
+from mlbase.modules import working_copy
+from mlbase.optimizing.schedule import Schedule
+from mlbase.ranks import led
+from mlbase.tasks.kinds.class_scores import ClassScores
+from mlbase.tasks.metrics import Loss
+from mlbase.tasks.task import Task
+from pruning.core.held_out import (
     HELD_OUT_SHARE,
     Without,
     all_fingerprints,
@@ -22,21 +34,9 @@ from pruning.recovery.held_out import (
     choose_held_out,
     fingerprints,
 )
-from pruning.recovery.set_aside import set_items_aside
-from pruning.recovery.training.judge import Judge
+from pruning.core.set_aside import set_items_aside
+from pruning.recovery.training.early_stopping import EarlyStopping
 from pruning.recovery.training.retraining import retrain
-from trainloop.batches import Batch
-from trainloop.data.loaders import varies_at_random
-from trainloop.data.sampling import draw_sample, split
-from trainloop.data.streams import within
-from trainloop.devices import seeded
-from trainloop.loop import EpochBatches
-from trainloop.modules import working_copy
-from trainloop.optimizing.schedule import Schedule
-from trainloop.ranks import led
-from trainloop.tasks.kinds.class_scores import ClassScores
-from trainloop.tasks.metrics import Loss
-from trainloop.tasks.task import Task
 
 # The held-out samples come from a pool, which is drawn as the calibration sample is.
 _SMALLEST_POOL, _LARGEST_POOL, _POOL_BYTES = 32, 1024, 2**30
@@ -45,7 +45,7 @@ _SMALLEST_POOL, _LARGEST_POOL, _POOL_BYTES = 32, 1024, 2**30
 def retrain_cut(
     pruned: Pruned,
     data: Iterable[Any],
-    calibration: Calibration,
+    calibration: Sample,
     schedule: Schedule,
     *,
     loss: Loss | None = None,
@@ -82,7 +82,7 @@ def retrain_cut(
     )
     if pruned.instruments:
         achieved = cut.budget.remeasure(
-            model, pruned.original, calibration.sample, pruned.instruments
+            model, pruned.original, calibration.batches, pruned.instruments
         )
         if achieved is not None:
             cut = replace(cut, choice=replace(cut.choice, achieved=achieved))
@@ -124,7 +124,7 @@ def without_samples(
 
 def _hold_out(
     data: Iterable[Any], pruned: Pruned, task: Task, seed: int
-) -> tuple[EpochBatches, Judge, bool]:
+) -> tuple[EpochBatches, EarlyStopping, bool]:
     """What to train on, the judge with the rest, and whether refit has seen most of the data."""
     example = pruned.signature.example
     reserved = pruned.validation.reserved if pruned.validation else frozenset()
@@ -152,4 +152,4 @@ def _hold_out(
         # No larger than what training holds in memory. A lone sample breaks many a `squeeze()`.
         largest = max(2, len(next(iter(task.batches(data)))))
     judged = [batch.resized(max(2, len(batch))) for batch in split(judged, largest)]
-    return batches, Judge(judged, held_out=bool(held_out)), refitted_on_all
+    return batches, EarlyStopping(judged, held_out=bool(held_out)), refitted_on_all

@@ -15,14 +15,14 @@ from gnn.training import train_scorer
 from gnnprune import bundled
 from gnnprune.settings.options import did_you_mean
 from gnnprune.settings.training import ScorerSettings
-from pruning.search.analysis import Analysis
-from pruning.search.budget import Budget
-from pruning.search.cutting import TrialCuts
+from mlbase.devices import seeded
+from mlbase.errors import InputError
+from mlbase.loop import EpochObserver
+from mlbase.optimizing.schedule import Schedule
+from pruning.core.budget import Budget
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.cutting import TrialCuts
 from pruning.search.scorers import BASELINE_SCORERS, Scorer
-from trainloop.devices import seeded
-from trainloop.errors import InputError
-from trainloop.loop import EpochObserver
-from trainloop.optimizing.schedule import Schedule
 
 _BUNDLED = {"gnn": bundled.SCORER, "bundled": bundled.SCORER, "gnn-weights": bundled.WEIGHTS_SCORER}
 _FEWEST_TRIED, _MOST_TRIED, _TRIED_SHARE = 16, 128, 4

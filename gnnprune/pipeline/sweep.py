@@ -9,7 +9,6 @@ from typing import Protocol
 from torch import nn
 
 from gnnprune.data.rows import RowBatches
-from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.file_times import with_cpu_times
 from gnnprune.pipeline.layer_figures import break_down, ranked_layers
 from gnnprune.pipeline.measure_stage import MeasureStage, stage_of
@@ -17,19 +16,20 @@ from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.quality import Measured
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
+from gnnprune.pipeline.sample import Sample
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record, folder_name
 from gnnprune.reports.text import describe_quality
 from gnnprune.results.networks import Pruned, Quantized, Result
 from gnnprune.results.profiling import Profile
 from gnnprune.results.saved import ONNX_FILE
 from gnnprune.settings.evaluation import EvaluateSettings
+from mlbase.errors import InputError
+from mlbase.quality.comparison import Comparison
+from mlbase.ranks import agreed, is_leader
+from pruning.core.budget import Budget, UnreachableBudget
 from pruning.recovery.training.retraining import retraining_schedule, seconds_per_epoch
-from pruning.search.budget import Budget, UnreachableBudget
 from quant.bits.sensitivity_files import write_sensitivities
 from quant.rounding.training import Training
-from trainloop.errors import InputError
-from trainloop.quality.comparison import Comparison
-from trainloop.ranks import agreed, is_leader
 
 
 class Workspace(Protocol):
@@ -48,7 +48,7 @@ class Sweep:
 
     pruning: PruneStage
     measuring: MeasureStage
-    calibration: Calibration
+    calibration: Sample
     train: RowBatches
     settings: EvaluateSettings
     workspace: Workspace
@@ -137,7 +137,7 @@ class Sweep:
         calibration = self.calibration
         stage = QuantizeStage.start(
             pruned,
-            calibration.sample,
+            calibration.batches,
             self.settings,
             energy=pruned.energy,
             seed=calibration.seed,

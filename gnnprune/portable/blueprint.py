@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from gnnprune.data.libraries import hf_library
+from mlbase.devices import seeded
+from mlbase.errors import InputError, explain
+from mlbase.modules import named_tensors
+from mlbase.threads import muted
 from pruning.stubs import stubs_in
-from trainloop.devices import seeded
-from trainloop.errors import InputError, explain
-from trainloop.modules import named_tensors
-from trainloop.threads import muted
 
 FieldPath = tuple[str, ...]
 """The names that lead to a field, through any sub-configs."""

@@ -15,11 +15,11 @@ from gnnprune.portable.fields import DepthField, WidthField, find_fields
 from gnnprune.portable.stock import restated
 from graphs.channels.coupling import PINNED, Coupling
 from graphs.ir.branches import find_branches, without_branches
-from pruning.removal.layers import LayerRemoval, find_layer_removals
-from pruning.removal.surgery import cut
-from pruning.search.analysis import Analysis
+from mlbase.modules import integer_attributes
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.layers import LayerRemoval, find_layer_removals
+from pruning.methods.channels.surgery import cut
 from pruning.search.planning import WidthRules
-from trainloop.modules import integer_attributes
 
 # Counts of heads must suit other fields. Trying each of thousands of units would only take time.
 _MOST_CHECKED_COUNTS = 128

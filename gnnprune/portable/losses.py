@@ -7,15 +7,15 @@ import torch
 from graphs.channels.gating import gate_hook
 from graphs.ir.branches import without_branches
 from graphs.ir.runner import Execution, run
-from pruning.search.analysis import Analysis
-from pruning.search.budget import Budget
+from mlbase.batches import Batch
+from mlbase.data.sampling import both_ends, first_samples
+from mlbase.devices import seeded
+from mlbase.modules import feed_copy
+from mlbase.progress import track
+from pruning.core.budget import Budget
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.cutting import prune_by
 from pruning.search.choice import Choice
-from pruning.search.cutting import prune_by
-from trainloop.batches import Batch
-from trainloop.data.sampling import both_ends, first_samples
-from trainloop.devices import seeded
-from trainloop.modules import feed_copy
-from trainloop.progress import track
 
 # Tokens or patches to judge on. A language model has hundreds in a sample, a sentence a dozen.
 _POSITIONS = 4096

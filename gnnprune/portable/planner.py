@@ -16,16 +16,16 @@ from gnnprune.portable.losses import plain_losses
 from gnnprune.portable.search import Ladder, Search
 from gnnprune.portable.stock import renamed, restated, states_sizes
 from graphs.channels.coupling import Coupling
-from pruning.removal.layers import LayerRemoval
-from pruning.search.analysis import Analysis
-from pruning.search.budget import Budget
+from mlbase.batches import float_outputs
+from mlbase.devices import seeded
+from mlbase.errors import InputError
+from mlbase.modules import feed_copy
+from pruning.core.budget import Budget
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.cutting import PruningReport
+from pruning.methods.channels.layers import LayerRemoval
 from pruning.search.choice import Choice, check_scores, unreachable
-from pruning.search.cutting import PruningReport
 from pruning.search.planning import WidthRules
-from trainloop.batches import float_outputs
-from trainloop.devices import seeded
-from trainloop.errors import InputError
-from trainloop.modules import feed_copy
 
 # The two models have the same tensors, and run the same operators.
 _TOLERANCE = 1e-4

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from gnnprune.portable.dimensions import SharedWidth
 from gnnprune.portable.losses import plain_losses, repaired_loss
-from pruning.removal.layers import LayerRemoval
-from pruning.search.analysis import Analysis
-from pruning.search.budget import Budget
+from mlbase.progress import track
+from pruning.core.budget import Budget
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.layers import LayerRemoval
 from pruning.search.choice import Choice
-from trainloop.progress import track
 
 _CURVE_POINTS = 4
 _MOST_COMBINATIONS = 64

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from gnnprune.portable.blueprint import Blueprint, RejectedConfig, shapes_of
+from mlbase.errors import InputError
+from mlbase.io.ownership import check_writable
+from mlbase.io.writing import staged
+from mlbase.modules import clone
 from pruning.stubs import stubs_in
-from trainloop.errors import InputError
-from trainloop.io.ownership import check_writable
-from trainloop.io.writing import staged
-from trainloop.modules import clone
 
 PRETRAINED_FILES = ("config.json", "model.safetensors")
 _OTHER_WEIGHTS = (

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from trainloop.io.files import read_json, reading, write_json
+from mlbase.io.files import read_json, reading, write_json
 
 BREAKDOWN_FILE = "layers.json"
 

@@ -10,10 +10,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from gnnprune.reports.record import Record
-from trainloop.io.tables import write_table
-from trainloop.io.unstamped import EVENTS_FILE
-from trainloop.io.writing import append_bytes, remove_files
-from trainloop.ranks import is_leader
+from mlbase.io.tables import write_table
+from mlbase.io.unstamped import EVENTS_FILE
+from mlbase.io.writing import append_bytes, remove_files
+from mlbase.ranks import is_leader
 
 CURVES_FILE = "curves.csv"
 _CHARTS = {

@@ -5,7 +5,7 @@ import platform
 import onnxruntime
 import torch
 
-from energy.timers.kit import describe_processor
+from graphs.runtime.kit import describe_processor
 
 
 def describe_machine(device: torch.device) -> str:

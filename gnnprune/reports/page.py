@@ -18,9 +18,9 @@ from gnnprune.reports.charts import (
 from gnnprune.reports.record import Record
 from gnnprune.reports.search import Search
 from gnnprune.reports.table import remarks, sources
-from trainloop.io import stamps
-from trainloop.io.writing import write_text
-from trainloop.quality.comparison import Comparison, titled
+from mlbase.io import stamps
+from mlbase.io.writing import write_text
+from mlbase.quality.comparison import Comparison, titled
 
 REPORT_FILE = "report.html"
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gnnprune.reports.text import align
+from mlbase.io.tables import write_table
 from quant.bits.sensitivity import Outcome
-from trainloop.io.tables import write_table
 
 POLICIES_FILE = "results.tsv"
 _COLUMNS = (

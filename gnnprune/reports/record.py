@@ -7,8 +7,8 @@ from typing import Any
 
 from gnnprune.reports.search import Search
 from gnnprune.reports.text import unit_of
-from pruning.search.budget import Budget
-from trainloop.io.files import read_json, reading, write_json
+from mlbase.io.files import read_json, reading, write_json
+from pruning.core.budget import Budget
 
 RESULTS_FILE = "results.json"
 COSTS = {

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from gnnprune.reports.text import align
-from trainloop.quality.comparison import Comparison
+from mlbase.quality.comparison import Comparison
 
 FLOAT = 32
 COST_UNITS = {"latency": ("ms", 1), "size": ("MB", 1e6), "energy": ("µJ", 1e6)}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from graphs.ir.program import Part
-from trainloop.batches import Batch
-from trainloop.tasks.measurement import Measurement
+from mlbase.batches import Batch
+from mlbase.tasks.measurement import Measurement
 
 
 def unit_of(measure: str) -> str:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from graphs.ir.module import ProgramModule
 from graphs.ir.signature import describe_value, rebuild_value
-from trainloop.batches import tensors_in, with_tensors
-from trainloop.modules import device_of, named_tensors, own_attributes
+from mlbase.batches import tensors_in, with_tensors
+from mlbase.modules import device_of, named_tensors, own_attributes
 
 
 def describe_attributes(model: nn.Module) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from gnnprune.reports.text import align, describe_parts
 from graphs.channels.coupling import Pin
 from graphs.pyg.graph import build_graph
 from graphs.pyg.view import networkx_view
-from pruning.search.analysis import Analysis
+from mlbase.io import stamps
+from mlbase.io.writing import atomic
+from pruning.methods.channels.analysis import Analysis
 from pruning.search.choice import cut_to_limit
-from trainloop.io import stamps
-from trainloop.io.writing import atomic
 
 _NAMED_LAYERS = 3
 _STAMPS = {

@@ -20,28 +20,28 @@ from gnnprune.results.saved import (
     load,
     save_model,
 )
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.program import Part
 from graphs.ir.signature import Signature
-from pruning.recovery.training.judge import Verdict
-from pruning.search.cutting import PruningReport
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.devices import plain_torch
+from mlbase.errors import InputError
+from mlbase.io import stamps
+from mlbase.io.files import read_json, reading
+from mlbase.io.ownership import check_writable
+from mlbase.io.writing import staged, write_text
+from mlbase.modules import count_parameters
+from mlbase.quality.comparison import Comparison
+from mlbase.quality.meter import Validation
+from mlbase.tasks.finding import TASKS
+from mlbase.tasks.kinds.outputs import Outputs
+from mlbase.tasks.task import Task
+from pruning.methods.channels.cutting import PruningReport
+from pruning.recovery.training.early_stopping import RetrainingReport
 from pruning.search.instruments import Instruments
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.sensitivity import Sensitivities
 from quant.network.parts import quantized_parts
 from quant.planning import BitReport
-from trainloop.devices import plain_torch
-from trainloop.errors import InputError
-from trainloop.io import stamps
-from trainloop.io.files import read_json, reading
-from trainloop.io.ownership import check_writable
-from trainloop.io.writing import staged, write_text
-from trainloop.modules import count_parameters
-from trainloop.quality.comparison import Comparison
-from trainloop.quality.yardstick import Validation
-from trainloop.tasks.finding import TASKS
-from trainloop.tasks.kinds.outputs import Outputs
-from trainloop.tasks.task import Task
 
 RESULT_FILES = (WEIGHTS_FILE, RECIPE_FILE, ONNX_FILE, f"{ONNX_FILE}.data")
 """What a folder may hold once a result is saved and exported there."""
@@ -124,7 +124,7 @@ class Pruned(Result):
     instruments: Instruments | None = None
     config_changes: dict[str, tuple[int, int]] | None = None
     fitted: frozenset[bytes] = frozenset()
-    retraining: Verdict | None = None
+    retraining: RetrainingReport | None = None
     validation: Validation | None = None
 
     def __getstate__(self) -> dict[str, Any]:

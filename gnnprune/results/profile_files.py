@@ -5,8 +5,8 @@ from pathlib import Path
 
 from energy.meters import METERS
 from gnnprune.results.profiling import Profile
-from trainloop.io.files import write_json
-from trainloop.io.tables import write_table
+from mlbase.io.files import write_json
+from mlbase.io.tables import write_table
 
 PROFILE_FILES = ("profile.json", "layers.csv")
 

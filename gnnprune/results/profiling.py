@@ -10,20 +10,20 @@ from torch import nn
 from energy.counts import FLOAT_BITS, LayerCounts, Widths, count_operations, metering_batch
 from energy.hardware import ASICModel, HardwareModel
 from energy.meters import read_meters
-from energy.timers.kit import time_interleaved
-from energy.timers.layer_times import time_operators
-from energy.timers.timing import Bench
 from gnnprune.reports.text import align
 from gnnprune.results.saved import stored_tensors
 from graphs.ir.program import Program
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.parts import capture_whole_or_parts
+from graphs.runtime.kit import time_interleaved
+from graphs.runtime.layer_times import time_operators
+from graphs.runtime.timing import Bench
+from mlbase.batches import Batch
+from mlbase.errors import InputError
+from mlbase.io.ownership import check_writable
+from mlbase.modules import count_parameters, device_of, working_copy
 from quant.network.module import QuantizedNetwork
 from quant.network.parts import quantized_parts
-from trainloop.batches import Batch
-from trainloop.errors import InputError
-from trainloop.io.ownership import check_writable
-from trainloop.modules import count_parameters, device_of, working_copy
 
 
 @dataclass(frozen=True)

@@ -18,16 +18,10 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import lifelike
 from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.limits.state import find_records
-from pruning.removal.surgery import replace_tensors
-from pruning.stubs import put_stubs, stubs_in
-from quant.network.folding import fold
-from quant.network.module import QuantizedNetwork
-from quant.network.parts import Alone, put_parts, quantized_parts
-from quant.network.placement import Plan
-from trainloop.devices import plain_torch, seeded
-from trainloop.errors import InputError
-from trainloop.io.files import read_json, read_tensors, reading, write_json, write_tensors
-from trainloop.modules import (
+from mlbase.devices import plain_torch, seeded
+from mlbase.errors import InputError
+from mlbase.io.files import read_json, read_tensors, reading, write_json, write_tensors
+from mlbase.modules import (
     clone,
     count_parameters,
     device_of,
@@ -37,6 +31,12 @@ from trainloop.modules import (
     unwrapped,
     working_copy,
 )
+from pruning.methods.channels.surgery import replace_tensors
+from pruning.stubs import put_stubs, stubs_in
+from quant.network.folding import fold
+from quant.network.module import QuantizedNetwork
+from quant.network.parts import Alone, put_parts, quantized_parts
+from quant.network.placement import Plan
 
 WEIGHTS_FILE = "model.safetensors"
 RECIPE_FILE = "recipe.json"

@@ -14,10 +14,10 @@ from gnnprune.settings.common import Common, hub_id
 from gnnprune.settings.evaluation import SGD_SETTINGS
 from gnnprune.settings.options import flag
 from gnnprune.settings.training import PER_NETWORK
-from trainloop.errors import InputError
-from trainloop.io.files import FORMAT, check_format
-from trainloop.io.writing import write_text
-from trainloop.io.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
+from mlbase.errors import InputError
+from mlbase.io.files import FORMAT, check_format
+from mlbase.io.writing import write_text
+from mlbase.io.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
 
 CONFIG_FILE = "settings.yaml"
 _LIBRARIES = ("gnnprune", "torch", "torchvision", "torch_geometric", "numpy", "onnxruntime", "pulp")

@@ -19,12 +19,12 @@ from gnnprune.runs.input_files import INPUTS_FILE, check_inputs
 from gnnprune.settings.common import Common, names_code
 from gnnprune.settings.options import flag
 from gnnprune.zoo.catalog import canonical_network
-from trainloop.errors import InputError
-from trainloop.io.files import read_json, reading, write_json
-from trainloop.io.ownership import check_writable
-from trainloop.io.unstamped import RUN_FILE
-from trainloop.io.writing import remove_leftovers
-from trainloop.ranks import agreed
+from mlbase.errors import InputError
+from mlbase.io.files import read_json, reading, write_json
+from mlbase.io.ownership import check_writable
+from mlbase.io.unstamped import RUN_FILE
+from mlbase.io.writing import remove_leftovers
+from mlbase.ranks import agreed
 
 RUNS = Path("runs")
 SCORER_FILE = "scorer.safetensors"

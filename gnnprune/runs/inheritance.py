@@ -8,7 +8,7 @@ from typing import Any
 from gnnprune.runs.folders import ORIGINAL_FILE, Run, runs_of
 from gnnprune.settings.common import DEFAULT_SOURCE, Source, names_code
 from gnnprune.settings.training import PER_NETWORK
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 
 def with_training_run(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from gnnprune.data.text.roles import may_be_used
 from gnnprune.data.text.tables import text_files
 from gnnprune.results.saved import RECIPE_FILE, WEIGHTS_FILE
 from gnnprune.settings.common import hub_id, is_user_code
-from trainloop.errors import InputError
-from trainloop.io.files import read_json, reading, write_json
-from trainloop.io.stamps import file_checksum
+from mlbase.errors import InputError
+from mlbase.io.files import read_json, reading, write_json
+from mlbase.io.stamps import file_checksum
 
 INPUTS_FILE = "gnnprune-inputs.json"
 _FILE_OPTIONS = ("weights", "data", "scorer", "init", "hardware", "overrides", "latency_table")

@@ -19,7 +19,7 @@ from gnnprune.zoo.image_processors import preprocessing_of
 from gnnprune.zoo.lenet import LeNet5
 from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideResNet
-from trainloop.errors import InputError, explain
+from mlbase.errors import InputError, explain
 
 _CIFAR_RESNETS = {f"resnet{depth}": (depth - 2) // 6 for depth in (20, 32, 44, 56, 110)}
 # About a billion parameters.

@@ -12,7 +12,7 @@ from torch import nn
 
 from gnnprune.data.libraries import reading_with
 from gnnprune.settings.common import HUB_PREFIX
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 _INPUTS = ("input_ids", "pixel_values")
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gnnprune.data.images import Preprocessing
 from gnnprune.data.splits import Dataset, Split
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 _TOLERANCE = 0.02
 _COLOUR = (220, 130, 40)

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 
 class LeNet5(nn.Module):

@@ -9,7 +9,7 @@ from gnnprune.data.splits import Dataset
 from gnnprune.settings.common import Common
 from gnnprune.zoo.catalog import Architecture
 from gnnprune.zoo.image_processors import gives_same_colours
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 
 def input_channels(model: nn.Module) -> int | None:

@@ -7,7 +7,7 @@ import torch
 from gnnprune.settings.common import is_user_code
 from gnnprune.zoo.catalog import Architecture, NetworkSpec
 from gnnprune.zoo.weights import Checkpoint
-from trainloop.devices import seeded
+from mlbase.devices import seeded
 
 
 def spec_from_weights(

@@ -13,12 +13,12 @@ from gnnprune.data.text.opening import TextUse
 from gnnprune.data.text.tokenizing import Tokenizing
 from gnnprune.settings.common import DEFAULT_WINDOW, Common
 from gnnprune.zoo.hub import HubModel
-from trainloop.batches import Batch, float_outputs
-from trainloop.errors import InputError
-from trainloop.tasks.finding import find_task
-from trainloop.tasks.kinds.classification import Classification, Tokens
-from trainloop.tasks.kinds.language import LanguageModel
-from trainloop.tasks.trial import run_or_explain
+from mlbase.batches import Batch, float_outputs
+from mlbase.errors import InputError
+from mlbase.tasks.evidence import run_or_explain
+from mlbase.tasks.finding import find_task
+from mlbase.tasks.kinds.classification import Classification, Tokens
+from mlbase.tasks.kinds.language import LanguageModel
 
 _PROBE = "The quick brown fox jumps over the lazy dog."
 # Tokenizers state a huge length to say that they know of none.

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load as load_safetensors
 from torch import Tensor, nn
 
-from trainloop.errors import InputError, explain
+from mlbase.errors import InputError, explain
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net", "network", "weights", "module")
 _WRAPPING_LEVELS = re.compile(r"(?<![^.])(module|_orig_mod)\.")

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gnnprune.zoo.stages import stage
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 
 class WideBlock(nn.Module):

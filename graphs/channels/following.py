@@ -15,7 +15,7 @@ from graphs.channels.rules import rule_for
 from graphs.channels.tracker import NoRule, Place, Tracker
 from graphs.channels.widths import Partition, Width
 from graphs.ir.program import Program, Ref
-from trainloop.batches import tensors_in
+from mlbase.batches import tensors_in
 
 
 def couple(program: Program) -> Coupling:

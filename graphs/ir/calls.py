@@ -21,8 +21,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphs.ir.sizes import SIZE_LOG, Attribute, Dimension, Formula, SizeLog, plain, traced
-from trainloop.batches import tensors_in
-from trainloop.modules import clone, integer_attributes, named_tensors
+from mlbase.batches import tensors_in
+from mlbase.modules import clone, integer_attributes, named_tensors
 
 _SHAPE_READERS = (Tensor.shape.__get__, Tensor.size)  # type: ignore[attr-defined]
 _SCALING = {"mul", "mul_", "div", "div_", "true_divide", "__rmul__", "__truediv__"}

@@ -12,8 +12,8 @@ import torch
 
 from graphs.ir.program import Program
 from graphs.ir.runner import Execution
-from trainloop.batches import Batch, tensors_in
-from trainloop.data.sampling import first_samples, split
+from mlbase.batches import Batch, tensors_in
+from mlbase.data.sampling import first_samples, split
 
 _BACKWARD_BYTES = 1.5 * 2**30
 _CACHE_BYTES = 2**29

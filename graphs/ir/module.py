@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from graphs.ir.program import Program
 from graphs.ir.runner import run
-from trainloop.devices import without_autocast
-from trainloop.modules import named_tensors
+from mlbase.devices import without_autocast
+from mlbase.modules import named_tensors
 
 UNSPELLABLE = re.compile(r'["\\\n]')
 """torch writes the names of attributes into source code, and does not escape these."""

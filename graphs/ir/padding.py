@@ -7,8 +7,8 @@ from torch import Tensor
 
 from graphs.ir.kinds import RESHAPES
 from graphs.ir.program import Program
-from trainloop.batches import Batch
-from trainloop.tasks.task import Task
+from mlbase.batches import Batch
+from mlbase.tasks.task import Task
 
 
 def with_padding(program: Program, task: Task) -> Program:

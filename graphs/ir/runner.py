@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_unflatten
 
 from graphs.ir.program import Op, Program, Ref
-from trainloop.batches import Batch
+from mlbase.batches import Batch
 
 Override = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 """Called in an operator's place, with its arguments and keywords. Returns its result."""

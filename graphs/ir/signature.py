@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainloop.batches import Batch, Layout, are_offsets, arranged_like
-from trainloop.data.sampling import with_largest_samples
-from trainloop.errors import InputError
-from trainloop.graph_inputs import OpenGraph
+from mlbase.batches import Batch, Layout, are_offsets, arranged_like
+from mlbase.data.sampling import with_largest_samples
+from mlbase.errors import InputError
+from mlbase.graph_inputs import OpenGraph
 
 # Export takes a size of 1 for a constant.
 EXAMPLE_BATCH_SIZE = 2

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from graphs.channels.coupling import PINNED, Coupling
-from graphs.importance.structure import layer_features, weighted_layers
 from graphs.ir.program import Program
 from graphs.pyg.library import Data, to_undirected
+from graphs.pyg.structure import layer_features, weighted_layers
 
 
 def build_graph(

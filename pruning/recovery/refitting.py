@@ -15,13 +15,13 @@ from graphs.ir.memory import PausedRuns, pausable
 from graphs.ir.padding import real_rows
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import Execution, Override
-from pruning.recovery.held_out import is_held_out
+from mlbase.batches import Batch
+from mlbase.progress import track
+from pruning.core.held_out import is_held_out
+from pruning.core.patches import input_rows, masked_columns, most_rows, random_places
+from pruning.core.weights import LayerWeight
 from pruning.recovery.inherited import inherited_shares
-from pruning.recovery.patches import input_rows, masked_columns, most_rows, random_places
 from pruning.recovery.ridge import RidgeRegression, Targets
-from pruning.recovery.weights import LayerWeight
-from trainloop.batches import Batch
-from trainloop.progress import track
 
 # A language model's first token may be a thousand times larger than the others. The next norm
 # evens that out, but it would rule a least-squares fit.

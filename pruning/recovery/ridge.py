@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pruning.recovery.normal_equations import NormalEquations
+from mlbase.least_squares import NormalEquations
 
 # In units of the Gram matrix's mean eigenvalue.
 _STRENGTHS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)

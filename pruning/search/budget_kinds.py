@@ -10,17 +10,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from energy.timers.probes import natural_step
 from graphs.channels.coupling import Coupling
 from graphs.ir.program import Program
-from pruning.search.analysis import Analysis
-from pruning.search.budget import Budget, Term
+from graphs.runtime.probes import natural_step
+from mlbase.batches import Batch
+from mlbase.errors import InputError
+from pruning.core.budget import Budget, Term
+from pruning.methods.channels.analysis import Analysis
 from pruning.search.choice import Choice
 from pruning.search.energy_search import EnergySearch
 from pruning.search.instruments import Instruments
 from pruning.search.planning import Planner
-from trainloop.batches import Batch
-from trainloop.errors import InputError
 
 
 class ChannelBudget(Budget):

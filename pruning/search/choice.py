@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from graphs.channels.coupling import Coupling, survivors
-from pruning.search.budget import Budget, Cost, UnreachableBudget
-from trainloop.errors import InputError
-from trainloop.io.files import read_tensors, reading, write_tensors
+from mlbase.errors import InputError
+from mlbase.io.files import read_tensors, reading, write_tensors
+from pruning.core.budget import Budget, Cost, UnreachableBudget
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,19 +22,19 @@ from torch import Tensor
 
 from graphs.channels.coupling import Site, spread, survivors
 from graphs.channels.gating import gate_hook
-from graphs.importance.features import floored
 from graphs.ir.kinds import MATRIX_PRODUCTS
 from graphs.ir.padding import real_rows
 from graphs.ir.program import Op
 from graphs.ir.runner import Execution, run
-from pruning.recovery.normal_equations import NormalEquations
-from pruning.recovery.patches import masked_columns
-from pruning.recovery.weights import LayerWeight
-from pruning.search.analysis import Analysis
-from trainloop.batches import Batch, float_outputs
-from trainloop.data.sampling import both_ends, first_samples
-from trainloop.devices import in_float64, seeded
-from trainloop.progress import track
+from mlbase.batches import Batch, float_outputs
+from mlbase.data.sampling import both_ends, first_samples
+from mlbase.devices import in_float64, seeded
+from mlbase.least_squares import NormalEquations
+from mlbase.progress import track
+from pruning.core.patches import masked_columns
+from pruning.core.scores import floored, worth_per_price
+from pruning.core.weights import LayerWeight
+from pruning.methods.channels.analysis import Analysis
 
 # A typical family is cut by these shares, and any other until the scores promise the same damage.
 _SHARES = (0.2, 0.5)
@@ -48,13 +48,6 @@ _JUDGED_SAMPLES, _JUDGED_ANSWERS = 128, 512
 _PASSES = 3
 _FEWEST_SAMPLES = 16
 _RIDGE = 0.02
-_WIDEST_LOGARITHM = 30
-
-
-def worth_per_price(scores: Tensor) -> Tensor:
-    """Scores are its logarithms, up to a constant."""
-    centred = (scores - scores.median()).cpu().double()
-    return centred.clamp(-_WIDEST_LOGARITHM, _WIDEST_LOGARITHM).exp()
 
 
 @torch.no_grad()

@@ -15,15 +15,15 @@ from torch import nn
 
 from energy.counts import Counts, Widths, count_operations, metering_batch
 from energy.hardware import BitAwareModel
-from pruning.search.budget import Budget, UnreachableBudget
+from mlbase.data.sampling import both_ends
+from mlbase.modules import feed_copy
+from mlbase.progress import track
+from pruning.core.budget import Budget, UnreachableBudget
+from pruning.methods.channels.cutting import prune_by
 from pruning.search.choice import Choice
-from pruning.search.cutting import prune_by
 from pruning.search.instruments import Instruments
 from pruning.search.measured import energy_terms
 from pruning.search.planning import Planner
-from trainloop.data.sampling import both_ends
-from trainloop.modules import feed_copy
-from trainloop.progress import track
 
 _MEAN_BITS = (3, 4, 6)
 _SAMPLES = 256

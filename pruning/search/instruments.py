@@ -6,10 +6,10 @@ from typing import Any, Protocol
 from torch import nn
 
 from energy.hardware import HardwareModel
-from energy.timers.latency import LatencyTable
-from energy.timers.timing import Bench
-from trainloop.batches import Batch
-from trainloop.tasks.task import Task
+from graphs.runtime.latency import LatencyTable
+from graphs.runtime.timing import Bench
+from mlbase.batches import Batch
+from mlbase.tasks.task import Task
 
 
 class Instruments(Protocol):

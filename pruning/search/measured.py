@@ -7,14 +7,14 @@ from torch import Tensor
 
 from energy.counts import Counts
 from energy.hardware import HardwareModel
-from energy.timers.latency import LatencyTable
-from energy.timers.probes import Probe
 from graphs.channels.coupling import PINNED, Coupling
 from graphs.ir.kinds import COPIES, RESHAPES
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Program
-from pruning.search.budget import Term, mac_products
-from trainloop.batches import tensors_in
+from graphs.runtime.latency import LatencyTable
+from graphs.runtime.probes import Probe
+from mlbase.batches import tensors_in
+from pruning.core.budget import Term, mac_products
 
 # The time outside the weighted layers is shared out by these rough equivalents of moving a value.
 _VALUES_PER_CALL = 2048

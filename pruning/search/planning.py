@@ -9,20 +9,20 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from energy.timers.kit import time_interleaved
-from energy.timers.latency import LatencyTable, measure_table
-from energy.timers.timing import Bench
 from graphs.channels.coupling import Coupling
-from pruning.removal.branches import Removal
-from pruning.search.analysis import Analysis
-from pruning.search.budget import Budget, Term, UnreachableBudget
+from graphs.runtime.kit import time_interleaved
+from graphs.runtime.latency import LatencyTable, measure_table
+from graphs.runtime.timing import Bench
+from mlbase.errors import InputError
+from mlbase.progress import track
+from pruning.core.budget import Budget, Term, UnreachableBudget
+from pruning.core.scores import worth_per_price
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.branches import Removal
+from pruning.methods.channels.cutting import PruningReport, prune_by
 from pruning.search.choice import Choice, check_scores, choose, unreachable
-from pruning.search.cutting import PruningReport, prune_by
-from pruning.search.damage import worth_per_price
 from pruning.search.measured import latency_terms
 from pruning.search.shaping import round_widths, shape_to_limit
-from trainloop.errors import InputError
-from trainloop.progress import track
 
 _ATTEMPTS = 8
 _CLOSE_ENOUGH = 0.96

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from graphs.importance.features import per_cost, relative_norms
-from pruning.search.analysis import Analysis
+from pruning.core.scores import per_cost
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.magnitudes import relative_norms
 from pruning.search.damage import with_measured_damage
 
 Scorer = Callable[[Analysis, Tensor], Tensor]

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from graphs.channels.coupling import PINNED, Coupling
-from pruning.removal.branches import Removal
-from pruning.search.budget import Term
+from pruning.core.budget import Term
+from pruning.methods.channels.branches import Removal
 from pruning.search.choice import Choice
 
 _MOST_WIDTHS = 48

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import pulp
 
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 SMALLEST_RISE = 1e-6
 # HiGHS calls wrong answers optimal when costs lie near its tolerances, so they are scaled up.

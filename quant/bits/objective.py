@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from energy.counts import FLOAT_BITS
+from mlbase.errors import InputError
 from quant.bits.allocation import SMALLEST_RISE, Option, Problem
 from quant.bits.sensitivity import Outcome, Sensitivities
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.quantizer import QBits
-from trainloop.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ import torch
 from graphs.ir.memory import cacheable
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import Execution, run
+from mlbase.batches import Batch
+from mlbase.progress import track
+from mlbase.tasks.metrics import task_of_output
+from mlbase.tasks.task import Task
 from quant.network.grids import ACTIVATION_BITS, quantize
 from quant.network.layers import Layer
 from quant.network.quantizer import QBits
 from quant.rounding.reconstruction import can_regress, fitted_tensors, observe_alone
 from quant.rounding.schemes import Scheme
-from trainloop.batches import Batch
-from trainloop.progress import track
-from trainloop.tasks.metrics import task_of_output
-from trainloop.tasks.task import Task
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlbase.errors import InputError
+from mlbase.io.tables import Row, read_table, write_table
 from quant.bits.sensitivity import LayerTrials, Outcome, Sensitivities
-from trainloop.errors import InputError
-from trainloop.io.tables import Row, read_table, write_table
 
 _ELEMENTS = "Parameters Size [Elements]"
 _COLUMNS = ("base precision", "replaced layer", "accuracy", "loss", _ELEMENTS, "MACs")

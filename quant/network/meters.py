@@ -11,10 +11,10 @@ from energy.counts import Widths, count_operations, metering_batch
 from energy.meters import read_meters
 from graphs.ir.program import Program
 from graphs.ir.runner import run
-from trainloop.batches import Batch
-from trainloop.tasks.kinds.class_scores import ClassScores
-from trainloop.tasks.metrics import label_loss
-from trainloop.tasks.task import Task
+from mlbase.batches import Batch
+from mlbase.tasks.kinds.class_scores import ClassScores
+from mlbase.tasks.metrics import label_loss
+from mlbase.tasks.task import Task
 
 PHASES = ("train", "valid")
 

@@ -8,13 +8,13 @@ from energy.counts import Widths
 from graphs.ir.kinds import ACTIVATIONS, COPIES, NORMS, RESHAPES
 from graphs.ir.module import ProgramModule
 from graphs.ir.program import Program
+from mlbase.errors import InputError
 from quant.network.folding import fold_affine
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.lowering import lower
 from quant.network.meters import codes_of
 from quant.network.packing import pack, unpack
 from quant.network.placement import Plan, place_quantizers, with_smoothing
-from trainloop.errors import InputError
 
 
 class QuantizedNetwork(ProgramModule):

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
+from mlbase.errors import InputError
+from mlbase.io.yaml_files import YAML_NULLS, read_yaml, yaml_entries
 from quant.network.quantizer import BIT_KEYS
-from trainloop.errors import InputError
-from trainloop.io.yaml_files import YAML_NULLS, read_yaml, yaml_entries
 
 _NONE = (*YAML_NULLS, "none")
 

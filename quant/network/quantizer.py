@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mlbase.errors import InputError
 from quant.network.grids import ACCUMULATOR_BITS, ACTIVATION_BITS, quantize_weight
-from trainloop.errors import InputError
 
 BIT_KEYS = {"bits_activations": "activations", "bits_weights": "weights", "bits_bias": "bias"}
 

@@ -22,18 +22,18 @@ from torch.fx.node import map_aggregate
 from graphs.ir.memory import cacheable
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import Execution, run
+from mlbase.batches import Batch, tensors_in, with_tensors
+from mlbase.data.sampling import both_ends
+from mlbase.errors import explain
+from mlbase.progress import track
+from mlbase.tasks.task import Task
 from quant.network.grids import ACTIVATION_BITS, SMALLEST_SCALE, code_range, quantize, quantize_rows
 from quant.network.layers import Layer
 from quant.network.placement import FLOAT, PER_ROW, Kept, keeping
 from quant.network.quantizer import QBits
-from quant.rounding.calibration import growing_values
+from quant.rounding.ranges import growing_values
 from quant.rounding.reconstruction import can_regress, fitted_tensors, observe_alone
 from quant.rounding.schemes import Scheme
-from trainloop.batches import Batch, tensors_in, with_tensors
-from trainloop.data.sampling import both_ends
-from trainloop.errors import explain
-from trainloop.progress import track
-from trainloop.tasks.task import Task
 
 # A small network is tried on more samples, since harm may show only on rare ones.
 _FEWEST_SAMPLES, _MACS_PER_TRIAL = 64, 10**10

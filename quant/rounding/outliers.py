@@ -14,11 +14,11 @@ from torch import Tensor
 
 from graphs.ir.kinds import MATRIX_PRODUCTS
 from graphs.ir.program import Program
+from mlbase.batches import Batch
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.layers import Layer
 from quant.network.placement import with_smoothing
-from quant.rounding.calibration import counted_values
-from trainloop.batches import Batch
+from quant.rounding.ranges import counted_values
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
 # Smoothing costs an operator, so it must take away this much of the noise.

@@ -16,13 +16,13 @@ from graphs.ir.memory import PausedRuns, pausable
 from graphs.ir.padding import real_rows
 from graphs.ir.program import Op, Program
 from graphs.ir.runner import Execution
-from pruning.recovery.normal_equations import NormalEquations
-from pruning.recovery.patches import input_rows, most_rows, random_places
+from mlbase.batches import Batch
+from mlbase.least_squares import NormalEquations
+from mlbase.progress import track
+from pruning.core.patches import input_rows, most_rows, random_places
 from quant.network.grids import dequantize, quantize_weight
 from quant.network.layers import LOOK_UPS, Layer
-from quant.rounding.least_squares import fit_block_codes, fit_codes
-from trainloop.batches import Batch
-from trainloop.progress import track
+from quant.rounding.gptq import fit_block_codes, fit_codes
 
 # A Gram matrix for more inputs than this would take gigabytes.
 _WIDEST = 8192

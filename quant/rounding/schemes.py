@@ -10,16 +10,16 @@ from torch import Tensor
 
 from graphs.ir.program import Program
 from graphs.ir.runner import run
+from mlbase.batches import Batch
+from mlbase.data.sampling import both_ends
+from mlbase.devices import seeded
+from mlbase.tasks.task import Task
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.layers import Layer
 from quant.network.placement import PER_ROW, STATIC, Kept, Plan, make_plan, place_quantizers
 from quant.network.quantizer import QBits
-from quant.rounding.calibration import Range, calibrate
 from quant.rounding.outliers import tame_outliers
-from trainloop.batches import Batch
-from trainloop.data.sampling import both_ends
-from trainloop.devices import seeded
-from trainloop.tasks.task import Task
+from quant.rounding.ranges import Range, calibrate
 
 _SAMPLES = 96
 _MOST_BATCHES = 8

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from energy.products import set_bits
 from graphs.ir.program import Program
 from graphs.ir.runner import run
+from mlbase.batches import Batch
+from mlbase.loop import EpochBatches, EpochObserver, Step, fit
+from mlbase.optimizing.schedule import Schedule
+from mlbase.tasks.task import Task
 from quant.network.grids import code_range, dequantize
 from quant.network.layers import Layer
 from quant.network.meters import best_epoch, quality_terms, validate, work_meters
-from trainloop.batches import Batch
-from trainloop.loop import EpochBatches, EpochObserver, Step, fit
-from trainloop.optimizing.schedule import Schedule
-from trainloop.tasks.task import Task
 
 _PEAK_RATE = 1e-3
 # Biases are in the activations' units, where a step of the weights' size would be too large.

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import gnnprune
+from mlbase.modules import device_of
 from tests import tiny_transformers
 from tests.helpers import convnet, images, relative_error, run_onnx
-from trainloop.modules import device_of
 
 if IS_SIMULATED := sys.argv[2] == "simulated":
     from tests.devices.simulated import DEVICE

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from mlbase.devices import seeded
 from tests.graphs.networks import pruned
-from trainloop.devices import seeded
 
 
 def test_no_seed_waits_for_a_gpu_that_has_not_started(monkeypatch):

@@ -9,9 +9,9 @@ from energy.counts import Widths, count_operations
 from energy.hardware import ASICModel, ShiftAddModel
 from energy.hardware_files import find_hardware
 from energy.meters import read_meters
+from mlbase.batches import Batch
+from mlbase.errors import InputError
 from tests.helpers import program_of
-from trainloop.batches import Batch
-from trainloop.errors import InputError
 
 
 def counts_of(model, x, widths=None):

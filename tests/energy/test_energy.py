@@ -7,8 +7,8 @@ from energy.counts import LayerCounts, count_operations
 from energy.hardware import BitAwareModel
 from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideResNet
+from mlbase.batches import Batch
 from tests.helpers import program_of
-from trainloop.batches import Batch
 
 SRAM, DRAM = 100 / 64, 1950 / 64
 

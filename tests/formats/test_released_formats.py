@@ -13,10 +13,10 @@ from gnnprune.runs.config import read_config
 from gnnprune.runs.folders import Run
 from gnnprune.settings.evaluation import EvaluateSettings
 from gnnprune.settings.training import TrainSettings
+from mlbase.checkpoints import load_checkpoint
+from mlbase.io.files import FORMAT, read_tensors
 from quant.bits.sensitivity_files import read_sensitivities
 from tests.helpers import analysed, convnet
-from trainloop.checkpoints import load_checkpoint
-from trainloop.io.files import FORMAT, read_tensors
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

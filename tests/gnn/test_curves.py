@@ -8,19 +8,20 @@ import torch
 from filelock import FileLock
 from torch import nn
 
-from gnn.corpus import cuts, fitting, problems
-from gnn.corpus.architectures import TinyNetwork
-from gnn.corpus.members import TRAINING, VALIDATION, Corpus, Member
+from gnn.features.weight_features import WEIGHT_FEATURES, weight_features
 from gnn.forecast import Forecast
 from gnn.scorer import GNNScorer
 from gnnprune.bundled import SCORER, WEIGHTS_SCORER
-from graphs.importance.weight_features import WEIGHT_FEATURES, weight_features
-from pruning.search.cutting import TrialCuts
+from mlbase.devices import seeded
+from mlbase.errors import InputError
+from pruning.methods.channels.cutting import TrialCuts
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, convnet, images, same_weights, trained_convnet
 from tests.tiny_transformers import analysis_of
-from trainloop.devices import seeded
-from trainloop.errors import InputError
+
+from corpus import cuts, fitting, problems
+from corpus.architectures import TinyNetwork
+from corpus.members import TRAINING, VALIDATION, Corpus, Member
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,10 @@ from gnnprune.pipeline.scoring import fit_scorer
 from gnnprune.settings.training import ScorerSettings
 from graphs.channels.gating import gate_hook
 from graphs.ir.runner import run
+from mlbase.devices import seeded
+from mlbase.loop import Step
+from mlbase.tasks.metrics import label_loss
 from tests.helpers import analysed, convnet, same_weights
-from trainloop.devices import seeded
-from trainloop.loop import Step
-from trainloop.tasks.metrics import label_loss
 
 DEFAULT = LossRecipe("hard", "balanced", "distillation", 10, 0.1, False, False)
 CLASSIC = LossRecipe("soft", "classic", "labels", 10, 0.1, False, False)

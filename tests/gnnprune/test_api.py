@@ -6,8 +6,8 @@ from torch import nn
 
 import gnnprune
 import pruning
+from mlbase.modules import clone
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
-from trainloop.modules import clone
 
 X = images()[0][0][:5]
 

@@ -15,9 +15,9 @@ from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Tensor
 
 import gnnprune
 from gnnprune import InputError
+from mlbase.data.sampling import draw_sample
+from mlbase.devices import seeded
 from tests.helpers import relative_error, run_onnx, same_weights
-from trainloop.data.sampling import draw_sample
-from trainloop.devices import seeded
 
 
 def mlp(*middle):
@@ -204,8 +204,8 @@ def test_a_last_batch_of_one_sample_trains_a_network_with_batch_norm():
 
 
 def test_a_users_loss_runs_outside_autocast():
+    from mlbase.batches import Batch
     from pruning.recovery.training.distilling import Distillation
-    from trainloop.batches import Batch
 
     def loss(output, target):
         assert output.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

@@ -12,8 +12,8 @@ from gnn.scorer import GNNScorer
 from gnnprune.bundled import SCORER
 from gnnprune.commands import evaluate, train
 from gnnprune.zoo.resnet import CifarResNet
+from mlbase.io.files import FORMAT
 from tests.gnnprune.commands import EVALUATE, TRAIN, command, results_in
-from trainloop.io.files import FORMAT
 
 
 def curves_in(folder):

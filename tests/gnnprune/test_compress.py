@@ -11,10 +11,10 @@ from torch import nn
 import gnnprune
 from gnnprune.pipeline.search import searching, trials
 from gnnprune.reports.record import Record
+from mlbase import progress
+from mlbase.modules import clone
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command
 from tests.helpers import convnet, images, run_onnx, same_weights, trained_convnet
-from trainloop import progress
-from trainloop.modules import clone
 
 SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
 

@@ -17,14 +17,14 @@ from torch.utils.data import DataLoader
 import gnnprune
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.pipeline import file_times
-from gnnprune.pipeline.calibration import Calibration
+from gnnprune.pipeline.sample import Sample
 from gnnprune.results.networks import Result
 from gnnprune.settings.common import Common
 from gnnprune.zoo.image_processors import preprocessing_of
+from mlbase.errors import InputError
 from tests import hub_folders
 from tests.gnnprune.commands import command, results_in
 from tests.hub_folders import reviews, sentences
-from trainloop.errors import InputError
 
 QUICK = "--calibration 64 --device cpu"
 
@@ -261,9 +261,9 @@ COLLATORS = {
 )
 def test_a_stock_collators_batches_show_the_task(kind, collator, label, task, measure):
     model = hub_folders.model(kind)
-    drawn = Calibration.draw(model, collated(kind, collator, label), 24)
+    drawn = Sample.draw(model, collated(kind, collator, label), 24)
     assert (drawn.task.name, drawn.task.padding.place.argument) == (task, "attention_mask")
-    assert drawn.task.measure(model, drawn.sample, model).name == measure
+    assert drawn.task.measure(model, drawn.batches, model).name == measure
 
 
 def test_a_stock_model_is_pruned_and_retrained_on_a_stock_loader():

@@ -14,17 +14,16 @@ import torch
 from PIL import Image
 
 import gnnprune
-from energy.timers import kit
-from energy.timers.latency import measure_table
-from energy.timers.timing import Bench
 from gnnprune.pipeline.search import files, searching
-from graphs.export import conversion
 from graphs.ir import memory
+from graphs.runtime import conversion, kit
+from graphs.runtime.latency import measure_table
+from graphs.runtime.timing import Bench
+from mlbase.batches import Batch
+from mlbase.errors import InputError
 from tests import hub_folders
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command
 from tests.helpers import convnet, images, program_of, run_onnx, trained_convnet
-from trainloop.batches import Batch
-from trainloop.errors import InputError
 
 SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS}"
 

@@ -16,9 +16,9 @@ from gnnprune.parser import parse
 from gnnprune.runs.config import read_config
 from gnnprune.zoo.catalog import NetworkSpec, find_architecture
 from gnnprune.zoo.weights import load_weights
+from mlbase.errors import InputError
+from mlbase.io.files import reading
 from quant.network.overrides import read_overrides
-from trainloop.errors import InputError
-from trainloop.io.files import reading
 
 
 @pytest.mark.parametrize("mode", ["squash", "border", "center"])

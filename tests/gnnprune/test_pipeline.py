@@ -13,11 +13,11 @@ from gnnprune.commands.inputs import open_inputs
 from gnnprune.reports.record import Record
 from gnnprune.settings.common import TASK_NAMES, Common
 from gnnprune.settings.evaluation import BUDGETS
-from pruning.search.budget import Budget, Term, UnreachableBudget
+from mlbase.tasks.finding import TASKS
+from pruning.core.budget import Budget, Term, UnreachableBudget
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
 from tests.helpers import convnet, images, same_weights
-from trainloop.tasks.finding import TASKS
 
 SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
 
@@ -89,7 +89,7 @@ class Notebook(io.StringIO):
     ],
 )
 def test_bars_show_where_someone_watches_unless_told(stream, progress, shown, monkeypatch):
-    monkeypatch.setattr("trainloop.progress._USUAL_DELAY", 0)
+    monkeypatch.setattr("mlbase.progress._USUAL_DELAY", 0)
     monkeypatch.setattr(sys, "stderr", stream())
     gnnprune.prune(convnet(), images(), ratio=0.5, progress=progress)
     text = sys.stderr.getvalue()

@@ -11,24 +11,24 @@ from safetensors.torch import load_file, save_file
 
 import gnnprune
 from energy.hardware_files import find_hardware
-from energy.timers.timing import Bench
 from gnnprune import InputError
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.fields import DepthField, find_fields
 from gnnprune.settings.quantization import QuantizationSettings
-from pruning.removal.protection import Protection
-from pruning.search.budget import Budget, UnreachableBudget
+from graphs.runtime.timing import Bench
+from mlbase.modules import count_parameters
+from pruning.core.budget import Budget, UnreachableBudget
+from pruning.methods.channels.protection import Protection
 from pruning.search.planning import WidthRules
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
 from tests.tiny_transformers import analysis_of, assert_generates_alike, batches, logits, tiny
-from trainloop.modules import count_parameters
 
 WITHOUT_GNNPRUNE = """
 import sys
-sys.modules.update(dict.fromkeys(["gnnprune", "pruning", "graphs", "trainloop"]))
+sys.modules.update(dict.fromkeys(["gnnprune", "pruning", "graphs", "mlbase"]))
 import transformers
 from safetensors.torch import load_file, save_file
 for folder in sys.argv[1:]:

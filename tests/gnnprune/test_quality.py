@@ -12,14 +12,14 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import gnnprune
-from pruning.recovery.held_out import all_fingerprints
+from mlbase.batches import Batch, Batches
+from mlbase.data.sampling import draw_sample
+from mlbase.quality.comparison import Comparison
+from mlbase.quality.meter import QualityMeter, Validation
+from mlbase.tasks.finding import find_task
+from mlbase.tasks.kinds.classification import Classification
+from pruning.core.held_out import all_fingerprints
 from tests.helpers import convnet, images, trained_convnet
-from trainloop.batches import Batch, Batches
-from trainloop.data.sampling import draw_sample
-from trainloop.quality.comparison import Comparison
-from trainloop.quality.yardstick import Validation, Yardstick
-from trainloop.tasks.finding import find_task
-from trainloop.tasks.kinds.classification import Classification
 
 
 def hits(model, data):
@@ -145,8 +145,8 @@ def test_a_mistake_is_named_before_any_scoring(options, cause):
 
 def test_samples_that_all_agree_claim_no_certainty():
     model, data = convnet(), Batches(images(batches=2))
-    yardstick = Yardstick(model, Classification(), Validation(data))
-    quality = yardstick.of_runner(lambda _, reference: 1.01 * reference, "")
+    meter = QualityMeter(model, Classification(), Validation(data))
+    quality = meter.of_runner(lambda _, reference: 1.01 * reference, "")
     assert quality.after == quality.before and quality.interval[0] < -300 / 32 / 1.1
 
 
@@ -176,8 +176,8 @@ def test_the_standard_error_is_the_spread_over_fresh_samples(task):
         found = found or find_task(model, sample, task)
         noise = torch.randn(200, *model(x).shape[1:]).split(100)
         noisy = iter(noise)
-        yardstick = Yardstick(model, found, Validation(sample))
-        qualities.append(yardstick.of_runner(lambda _, old, n=noisy: old + 0.3 * next(n), ""))
+        meter = QualityMeter(model, found, Validation(sample))
+        qualities.append(meter.of_runner(lambda _, old, n=noisy: old + 0.3 * next(n), ""))
     spread = torch.tensor([q.after - q.before for q in qualities]).std()
     assert sum(q.error for q in qualities) / 80 == pytest.approx(spread, rel=0.25)
 
@@ -318,7 +318,7 @@ def test_quantizing_a_saved_cut_still_shows_what_the_cut_lost(tmp_path):
 
 
 def test_a_time_limit_ends_an_endless_stream(monkeypatch):
-    monkeypatch.setattr("trainloop.data.streams.MOST_UNCOUNTED", 2000)
+    monkeypatch.setattr("mlbase.data.streams.MOST_UNCOUNTED", 2000)
 
     class Endless(IterableDataset):
         def __iter__(self):
@@ -334,9 +334,11 @@ def test_a_batch_with_large_outputs_is_measured_in_pieces(monkeypatch):
     model, data = trained_convnet()
     dev = [tuple(torch.cat(x)[:33] for x in zip(*data[8:], strict=True))]
     whole = gnnprune.prune(model, data[:4], max_macs=0.3, validation=dev).quality
-    monkeypatch.setattr("trainloop.quality.yardstick._OUTPUT_BYTES", 1)
-    sizes, see = [], Yardstick._see
-    monkeypatch.setattr(Yardstick, "_see", lambda *args: sizes.append(len(args[3])) or see(*args))
+    monkeypatch.setattr("mlbase.quality.meter._OUTPUT_BYTES", 1)
+    sizes, see = [], QualityMeter._see
+    monkeypatch.setattr(
+        QualityMeter, "_see", lambda *args: sizes.append(len(args[3])) or see(*args)
+    )
     pieces = gnnprune.prune(model, data[:4], max_macs=0.3, validation=dev).quality
     assert set(sizes) == {2, 3} and pieces.samples == 33
     for name in ("before", "after", "interval", "distance"):

@@ -12,7 +12,7 @@ from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.reports.table import remarks
 from gnnprune.runs.folders import Run, canonical
 from gnnprune.settings.evaluation import EvaluateSettings
-from pruning.search.budget import Budget
+from pruning.core.budget import Budget
 
 
 def test_the_report_stands_alone_and_gives_the_answer_first(home):

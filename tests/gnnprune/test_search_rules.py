@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from gnnprune.pipeline.search.aims import AIMS
-from gnnprune.pipeline.search.promise import bound_of, too_few_samples, with_bounds
+from gnnprune.pipeline.search.bounds import bound_of, too_few_samples, with_bounds
 from gnnprune.pipeline.search.steps import next_step
 from gnnprune.reports.search import Candidate, Search
 from gnnprune.settings.evaluation import AIM_NAMES
-from trainloop.quality.comparison import Comparison
+from mlbase.quality.comparison import Comparison
 
 
 def quality(drop, error, distance, name="accuracy", before=90.0):

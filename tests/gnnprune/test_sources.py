@@ -14,9 +14,9 @@ from gnnprune.settings.common import Common
 from gnnprune.zoo.catalog import NetworkSpec, find_architecture
 from gnnprune.zoo.weights import load_weights
 from gnnprune.zoo.wrn import WideResNet
+from mlbase.errors import InputError
+from mlbase.tasks.metrics import measure_quality
 from tests.helpers import convnet, same_weights
-from trainloop.errors import InputError
-from trainloop.tasks.metrics import measure_quality
 
 
 def test_a_folder_and_an_npz_give_the_same_batches(tmp_path):

@@ -14,15 +14,15 @@ import gnnprune
 from gnnprune import InputError
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.results.saved import Origin
-from pruning.recovery import branch_losses
-from pruning.search.budget import Budget
+from mlbase.io.files import read_tensors
+from pruning.core.budget import Budget
+from pruning.methods.channels import branch_losses
+from pruning.methods.channels.cutting import prune_by
 from pruning.search.choice import Choice
-from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner, WidthRules
 from pruning.stubs import put_stubs, stubs_in
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
 from tests.tiny_transformers import analysis_of, assert_generates_alike, batches, logits, tiny
-from trainloop.io.files import read_tensors
 
 V1 = Path(__file__).parents[1] / "formats/v1"
 

@@ -19,13 +19,13 @@ from gnnprune.commands import quantize
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.reports.record import Record
 from gnnprune.settings.common import Common
+from mlbase import loop
+from mlbase.devices import has_fast_bfloat16
+from mlbase.errors import InputError
+from mlbase.io.files import read_tensors
+from mlbase.tasks.metrics import measure_quality
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command, results_in, same_files
 from tests.helpers import relative_error
-from trainloop import loop
-from trainloop.devices import has_fast_bfloat16
-from trainloop.errors import InputError
-from trainloop.io.files import read_tensors
-from trainloop.tasks.metrics import measure_quality
 
 # The process kills itself just before it would put a file in place for the n-th time.
 KILLED_AT_A_WRITE = """

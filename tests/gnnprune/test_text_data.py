@@ -12,11 +12,11 @@ from gnnprune.commands.inputs import open_inputs
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.text import opening
 from gnnprune.settings.common import Common
+from mlbase.devices import seeded
+from mlbase.errors import InputError
 from tests import hub_folders
 from tests.helpers import same_weights
 from tests.hub_folders import WORDS, reviews, sentences
-from trainloop.devices import seeded
-from trainloop.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are cut to")
 

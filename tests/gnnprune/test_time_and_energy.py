@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import gnnprune
-from energy.timers import kit
-from energy.timers.kit import Timing
-from energy.timers.timing import Bench
 from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
+from graphs.runtime import kit
+from graphs.runtime.kit import Timing
+from graphs.runtime.timing import Bench
 from quant.planning import BitPlanner
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
 from tests.helpers import convnet, images
@@ -36,7 +36,7 @@ def clock_by_size(monkeypatch):
 
     monkeypatch.setattr(Bench, "stopwatch", stopwatch)
     monkeypatch.setattr(
-        "energy.timers.latency._time_in_torch", lambda p, _: 1e-3 * p.inputs * p.outputs
+        "graphs.runtime.latency._time_in_torch", lambda p, _: 1e-3 * p.inputs * p.outputs
     )
 
 
@@ -47,7 +47,7 @@ def test_a_latency_budget_holds_by_the_clock_and_layers_are_timed_once(clock_by_
     assert small.model[0].out_channels % 16 == small.model[3].out_channels % 16 == 0
     assert "measured in PyTorch on" in repr(small)
     assert set(gnnprune.quantize(small, images()).quantization.bits.values()) == {8}
-    monkeypatch.setattr("energy.timers.latency._time_in_torch", None)
+    monkeypatch.setattr("graphs.runtime.latency._time_in_torch", None)
     gnnprune.prune(model, images(), max_latency=0.6, runtime="torch")
 
 

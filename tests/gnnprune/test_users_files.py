@@ -15,8 +15,8 @@ from gnnprune.commands import evaluate
 from gnnprune.data.images import Preprocessing
 from gnnprune.data.sources import open_dataset
 from gnnprune.zoo.lenet import LeNet5
+from mlbase.tasks.metrics import measure_quality
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in
-from trainloop.tasks.metrics import measure_quality
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import gnnprune
+from mlbase.batches import tensors_in
 from tests.helpers import relative_error
-from trainloop.batches import tensors_in
 
 
 class Net(nn.Module):

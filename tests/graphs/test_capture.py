@@ -4,9 +4,9 @@ from torch import nn
 
 from gnnprune.zoo.resnet import CifarResNet
 from graphs.ir.runner import Execution, run
+from mlbase.batches import Batch
+from mlbase.errors import InputError
 from tests.helpers import as_if_trained, program_of
-from trainloop.batches import Batch
-from trainloop.errors import InputError
 
 
 def test_the_program_equals_the_module_at_another_batch_size():

@@ -6,11 +6,11 @@ import transformers
 from torch import nn
 
 import gnnprune
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.signature import Signature
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch
 from tests.graphs.networks import Net, assert_file_equals, mlp, pruned, quantized, run_file
 from tests.helpers import relative_error
-from trainloop.batches import Batch
 
 # By name: the test, and the samples and steps on the example's side of it and on the other.
 BRANCHES = {

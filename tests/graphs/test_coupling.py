@@ -1,11 +1,11 @@
 import torch
 from torch import nn
 
+from gnn.features.channels import basic_features
 from gnnprune.zoo.lenet import LeNet5
 from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideResNet
 from graphs.channels.following import couple
-from graphs.importance.features import basic_features
 from graphs.pyg.graph import build_graph
 from tests.helpers import program_of
 

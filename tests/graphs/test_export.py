@@ -10,12 +10,12 @@ from timm.models import beit
 from torch import nn
 
 import gnnprune
-from graphs.export import conversion
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.signature import Signature
+from graphs.runtime import conversion
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch
+from mlbase.errors import InputError
 from tests.helpers import relative_error, run_onnx
-from trainloop.batches import Batch
-from trainloop.errors import InputError
 
 
 class Around(nn.Module):
@@ -88,7 +88,7 @@ def test_a_file_that_differs_names_the_operator_and_replaces_nothing(tmp_path, m
     export(Around(torch.tanh), path := tmp_path / "model.onnx")
     before = path.read_bytes()
     for module in ("onnx_files", "checking"):
-        monkeypatch.setattr(f"graphs.export.{module}.convert", with_a_fault)
+        monkeypatch.setattr(f"graphs.runtime.{module}.convert", with_a_fault)
     with pytest.raises(InputError, match=r"'scores' is off by.*first operator to differ is sin in"):
         export(Around(lambda x: x.tanh().sin()), path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import gnnprune
-from graphs.export.conversion import input_names
-from graphs.export.running import run_session
+from graphs.runtime.conversion import input_names
+from graphs.runtime.running import run_session
+from mlbase.batches import Batch, as_batch, tensors_in
 from tests.graphs.networks import Net, calls, mlp, pruned, quantized, run_file
 from tests.helpers import relative_error
-from trainloop.batches import Batch, as_batch, tensors_in
 
 STAGES = pytest.mark.parametrize("stage", [pruned, quantized])
 X = torch.zeros(2)

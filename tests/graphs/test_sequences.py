@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.runner import run
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch, Layout
 from tests.graphs.networks import (
     Net,
     assert_file_equals,
@@ -20,7 +21,6 @@ from tests.graphs.networks import (
     pruned,
     quantized,
 )
-from trainloop.batches import Batch, Layout
 
 pytestmark = pytest.mark.filterwarnings("error:.*fixes axis", "ignore:LSTM with projections")
 STAGES = pytest.mark.parametrize("stage", [pruned, quantized])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from graphs.importance.shrinkage import FOLDS, shrink
+from pruning.methods.channels.shrinkage import FOLDS, shrink
 from tests.helpers import analysed
 
 SETS = torch.arange(400)

@@ -10,11 +10,11 @@ import transformers
 from torch import nn
 
 import gnnprune
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.signature import Signature
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch
 from tests.graphs.networks import Net, assert_file_equals, mlp, pruned, quantized
 from tests.helpers import relative_error, same_weights
-from trainloop.batches import Batch
 
 STAGES = pytest.mark.parametrize("stage", [pruned, quantized])
 

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 import gnnprune
-from graphs.export.onnx_files import export_onnx
 from graphs.ir.runner import run
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch
 from tests.helpers import convnet, images, program_of, run_onnx, same_weights
-from trainloop.batches import Batch
 
 
 class Around(nn.Module):

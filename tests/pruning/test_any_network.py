@@ -11,13 +11,13 @@ import gnnprune
 from graphs.channels.following import couple
 from graphs.channels.gating import gate_hook
 from graphs.ir.runner import run
-from pruning.removal.surgery import cut
-from pruning.search.budget import Budget, Cost
+from mlbase.batches import Batch, float_outputs
+from pruning.core.budget import Budget, Cost
+from pruning.methods.channels.surgery import cut
 from pruning.search.choice import choose
 from tests.awkward import CASES
 from tests.helpers import as_if_trained, program_of, relative_error
 from tests.spellings import BLOCKS, Composed, chain
-from trainloop.batches import Batch, float_outputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(weight_norm` is deprecated|oneDNN)")
 

@@ -8,15 +8,15 @@ from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideResNet
 from graphs.channels.gating import gate_hook
 from graphs.ir.runner import run
-from pruning.removal.surgery import cut
-from pruning.search.budget import Budget, UnreachableBudget
+from mlbase.batches import Batch, float_outputs
+from mlbase.errors import InputError
+from pruning.core.budget import Budget, UnreachableBudget
+from pruning.methods.channels.surgery import cut
 from pruning.search.choice import choose
 from pruning.search.planning import prune_to
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
 from tests.tiny_transformers import batches, tiny
-from trainloop.batches import Batch, float_outputs
-from trainloop.errors import InputError
 
 NETWORKS = {
     "residual streams": lambda: WideResNet(16, 1, 10, 3),

@@ -6,17 +6,17 @@ import pytest
 import torch
 from torch import nn
 
-from gnnprune.pipeline.calibration import Calibration
-from graphs.importance.statistics import measure_channels
+from gnnprune.pipeline.sample import Sample
 from graphs.ir.branches import following_sum
+from mlbase.devices import seeded
+from pruning.core.budget import Budget
+from pruning.methods.channels.statistics import measure_channels
 from pruning.recovery.refitting import _shrink_stray_rows
-from pruning.search.budget import Budget
 from pruning.search.damage import _log_slope, with_measured_damage
 from pruning.search.planning import prune_to
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, convnet, relative_error
 from tests.tiny_transformers import batches, tiny
-from trainloop.devices import seeded
 
 
 def test_a_family_that_the_scores_underrate_gets_its_worth_back():
@@ -84,7 +84,7 @@ def test_padding_is_trimmed_only_where_it_changes_nothing():
     model = tiny("bert", layers=1)
     data = [{n: nn.functional.pad(x, (0, 20)) for n, x in b.items()} for b in batches(model)]
     data = [{**batch, "labels": batch["input_ids"][:, 0] % 3} for batch in data]
-    trimmed, whole = (Calibration.draw(m, data, 32).sample for m in (model, Pooling(50, 3)))
+    trimmed, whole = (Sample.draw(m, data, 32).batches for m in (model, Pooling(50, 3)))
     assert max(batch.inputs[0].shape[1] for batch in trimmed) == 12
     assert min(batch.inputs[0].shape[1] for batch in whole) == 29
     assert len({sum(int(b.inputs[1].sum()) for b in sample) for sample in (trimmed, whole)}) == 1

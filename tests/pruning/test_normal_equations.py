@@ -5,9 +5,9 @@ import torch
 
 import gnnprune
 from graphs.ir import memory
-from pruning.recovery.normal_equations import NormalEquations
+from mlbase.batches import tensors_in
+from mlbase.least_squares import NormalEquations
 from tests.helpers import convnet, images, relative_error, same_weights
-from trainloop.batches import tensors_in
 
 
 def ridge(x, y, damping, centred):

@@ -3,15 +3,15 @@ import torch
 from torch import nn
 
 from gnnprune.zoo.resnet import CifarResNet
+from mlbase.batches import Batch, Batches
+from mlbase.optimizing.schedule import Schedule
+from pruning.core.budget import Budget
 from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.training.norms import rebase_batch_norms
 from pruning.recovery.training.retraining import retrain
 from pruning.recovery.training.taps import tapped
-from pruning.search.budget import Budget
 from pruning.search.planning import prune_to
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
-from trainloop.batches import Batch, Batches
-from trainloop.optimizing.schedule import Schedule
 
 
 @pytest.mark.parametrize("geometry", [{}, {"stride": 2, "padding": 1}, {"dilation": 2}])

@@ -11,20 +11,20 @@ import gnnprune
 from gnnprune.data.images import GREY, ImageBatches
 from gnnprune.pipeline.retrain_stage import _hold_out
 from gnnprune.zoo.resnet import CifarResNet
-from pruning.recovery.held_out import fingerprints
+from mlbase.batches import Batch, Batches
+from mlbase.errors import InputError
+from mlbase.loop import fit
+from mlbase.modules import clone
+from mlbase.optimizing.schedule import Schedule
+from mlbase.tasks.finding import find_task
+from mlbase.tasks.kinds.outputs import Outputs
+from pruning.core.held_out import fingerprints
 from pruning.recovery.training import retraining
-from pruning.recovery.training.judge import Judge
+from pruning.recovery.training.early_stopping import EarlyStopping
 from pruning.recovery.training.retraining import retrain, retraining_schedule
 from pruning.recovery.training.views import holds_images, mixed_views
 from tests.helpers import as_if_trained, convnet, images, relative_error, same_weights
 from tests.tiny_transformers import tiny
-from trainloop.batches import Batch, Batches
-from trainloop.errors import InputError
-from trainloop.loop import fit
-from trainloop.modules import clone
-from trainloop.optimizing.schedule import Schedule
-from trainloop.tasks.finding import find_task
-from trainloop.tasks.kinds.outputs import Outputs
 
 
 def mlp():
@@ -104,7 +104,7 @@ def test_the_best_state_is_kept_over_a_later_worse_one_and_across_a_resume(tmp_p
     monkeypatch.setattr(Schedule, "rate", lambda _, epoch, *__: 0.05 if epoch < 2 else 5.0)
 
     def run(**options):
-        judge, schedule = Judge([Batch((x,))]), Schedule(4, 1.0)
+        judge, schedule = EarlyStopping([Batch((x,))]), Schedule(4, 1.0)
         return retrain(small, model, data, Batch((x,)), schedule, judge=judge, **options), judge
 
     def interrupt(epoch, _):
@@ -212,7 +212,7 @@ def test_an_embedding_table_is_left_alone_and_stays_trainable():
 @pytest.mark.parametrize(("seconds", "dtype"), [(0.5, torch.bfloat16), (0.9, torch.float32)])
 def test_a_cpu_trains_in_bfloat16_where_that_measures_faster(seconds, dtype, monkeypatch):
     model, seen = convnet(), set()
-    for module in ("pruning.recovery.training.retraining", "trainloop.loop"):
+    for module in ("pruning.recovery.training.retraining", "mlbase.loop"):
         monkeypatch.setattr(f"{module}.has_fast_bfloat16", lambda _: True)
     monkeypatch.setattr(
         retraining, "_step_seconds", lambda *_: seconds if torch.is_autocast_enabled("cpu") else 1

@@ -14,14 +14,14 @@ import gnnprune
 from gnnprune.results.saved import Origin
 from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideBlock
-from pruning.search.budget import Budget, UnreachableBudget
+from mlbase.errors import InputError
+from pruning.core.budget import Budget, UnreachableBudget
+from pruning.methods.channels.cutting import prune_by
 from pruning.search.choice import Choice
-from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner, WidthRules
 from pruning.stubs import stubs_in
 from tests.awkward import CASES
 from tests.helpers import analysed, as_if_trained, convnet, images, relative_error, run_onnx
-from trainloop.errors import InputError
 
 
 class Tokens(nn.Module):

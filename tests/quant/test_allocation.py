@@ -4,10 +4,10 @@ from fractions import Fraction
 
 import pytest
 
+from mlbase.errors import InputError
 from quant.bits.allocation import allocate, distinct_policies
 from quant.bits.objective import Objective, expected_outcome
 from quant.bits.sensitivity import LayerTrials, Outcome, Sensitivities
-from trainloop.errors import InputError
 
 
 def measured(*layers):

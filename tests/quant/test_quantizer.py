@@ -7,10 +7,10 @@ from torch import nn
 import gnnprune
 from gnnprune import LayerQuantizer, QBits, Quantizer
 from graphs.ir.runner import run
+from mlbase.batches import Batch
+from mlbase.errors import InputError
 from quant.network.overrides import read_overrides
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
-from trainloop.batches import Batch
-from trainloop.errors import InputError
 
 X = images()[0][0]
 

@@ -5,17 +5,17 @@ import torch
 from torch import nn
 
 import gnnprune
+from energy.products import set_bits
 from gnnprune.zoo.resnet import CifarResNet
 from graphs.ir.runner import run
+from mlbase.batches import Batch
+from mlbase.data.sampling import draw_sample
 from quant.network.folding import fold
 from quant.network.grids import dequantize, quantize_weight
 from quant.network.packing import pack, unpack
-from quant.rounding.least_squares import fit_codes
-from quant.rounding.training import set_bits
+from quant.rounding.gptq import fit_codes
 from tests.helpers import as_if_trained, convnet, images, program_of, relative_error, run_onnx
 from tests.quant.runtime import kernels
-from trainloop.batches import Batch
-from trainloop.data.sampling import draw_sample
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

@@ -1,8 +1,8 @@
 import pytest
 
+from mlbase.errors import InputError
 from quant.bits.sensitivity import LayerTrials, Outcome, Sensitivities
 from quant.bits.sensitivity_files import read_sensitivities, write_sensitivities
-from trainloop.errors import InputError
 
 FOUND = Sensitivities(
     8,

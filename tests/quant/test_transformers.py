@@ -10,7 +10,7 @@ from torch import nn
 
 import gnnprune
 from quant.network.grids import dequantize, quantize_weight
-from quant.rounding.least_squares import fit_block_codes
+from quant.rounding.gptq import fit_block_codes
 from tests.helpers import convnet, images, relative_error, run_onnx
 from tests.quant.runtime import kernels
 from tests.tiny_transformers import VOCABULARY, batches, tiny

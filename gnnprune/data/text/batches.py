@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gnnprune.data.rows import RowBatches, shuffled
-from trainloop.batches import Batch
-from trainloop.ranks import own_rows
+from mlbase.batches import Batch
+from mlbase.ranks import own_rows
 
 NO_TAG = -100
 # Training sorts only this many batches' worth at a time, so that each epoch mixes them anew.

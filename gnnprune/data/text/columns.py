@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from gnnprune.data.text.tables import Table
 from gnnprune.settings.options import did_you_mean
-from trainloop.errors import InputError
-from trainloop.io.tables import column_key
+from mlbase.errors import InputError
+from mlbase.io.tables import column_key
 
 _TEXTS = ("text", "sentence", "tokens", "words", "content", "review", "document")
 _PAIRS = (

@@ -4,8 +4,8 @@ import csv
 import re
 from pathlib import Path
 
-from trainloop.errors import InputError
-from trainloop.io.tables import split_rows
+from mlbase.errors import InputError
+from mlbase.io.tables import split_rows
 
 _QUOTED_CELL = re.compile(r'"([^"]|"")*"')
 _NUMBER = re.compile(r"\s*-?\d[\d.]*\s*")

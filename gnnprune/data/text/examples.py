@@ -9,7 +9,7 @@ from typing import Any
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.text.json_files import names_words
 from gnnprune.data.text.tables import Table
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 _NO_LABEL = re.compile(r"|-1(\.0*)?([eE]\+?0+)?")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainloop.errors import InputError
-from trainloop.io.tables import column_key
+from mlbase.errors import InputError
+from mlbase.io.tables import column_key
 
 _NEXT_VALUE = re.compile(r"\S")
 

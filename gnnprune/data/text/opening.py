@@ -20,11 +20,11 @@ from gnnprune.data.text.roles import choose_splits, validation_split
 from gnnprune.data.text.tables import Table, find_tables
 from gnnprune.data.text.tokenizing import Tokenizing
 from gnnprune.settings.common import Common
-from trainloop.errors import InputError
-from trainloop.tasks.kinds.classification import Tokens
-from trainloop.tasks.kinds.language import LanguageModel
-from trainloop.tasks.kinds.ranking import Ranking
-from trainloop.tasks.task import Task
+from mlbase.errors import InputError
+from mlbase.tasks.kinds.classification import Tokens
+from mlbase.tasks.kinds.language import LanguageModel
+from mlbase.tasks.kinds.ranking import Ranking
+from mlbase.tasks.task import Task
 
 # 256 MB of outputs. A loss makes several copies of them.
 _LARGEST_OUTPUT = 2**26

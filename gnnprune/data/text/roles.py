@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gnnprune.settings.common import Common
 from gnnprune.settings.options import did_you_mean
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 _TRAIN, _TEST = {"train", "training"}, {"test", "testing"}
 _VALIDATION = {"validation", "valid", "val", "dev"}

@@ -13,8 +13,8 @@ from gnnprune.data.libraries import reading_with
 from gnnprune.data.text.dialects import csv_columns
 from gnnprune.data.text.json_files import json_columns
 from gnnprune.settings.common import hub_id
-from trainloop.errors import InputError
-from trainloop.io.text import read_text
+from mlbase.errors import InputError
+from mlbase.io.text import read_text
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt")
 _LARGEST_BYTES = 2**30

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from gnnprune.data.text.batches import NO_TAG, Sequences
 from gnnprune.data.text.examples import Examples
-from trainloop.errors import InputError
-from trainloop.progress import track
+from mlbase.errors import InputError
+from mlbase.progress import track
 
 _TEXTS_AT_ONCE = 1000
 

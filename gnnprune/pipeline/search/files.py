@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from energy.hardware import HardwareModel
-from energy.timers.kit import Timing, open_session, time_interleaved
-from energy.timers.timing import onnx_stopwatch
 from gnnprune.pipeline.measure_stage import typical_signature
 from gnnprune.pipeline.search.aims import Aim, Meters
 from gnnprune.results.networks import Result
 from gnnprune.results.profiling import count_costs
-from graphs.export.running import run_session
-from trainloop.batches import Batch, tensors_in, with_tensors
-from trainloop.progress import check_time
-from trainloop.quality.comparison import Comparison
-from trainloop.quality.yardstick import Yardstick
+from graphs.runtime.kit import Timing, open_session, time_interleaved
+from graphs.runtime.running import run_session
+from graphs.runtime.timing import onnx_stopwatch
+from mlbase.batches import Batch, tensors_in, with_tensors
+from mlbase.progress import check_time
+from mlbase.quality.comparison import Comparison
+from mlbase.quality.meter import QualityMeter
 
 
 @dataclass
@@ -27,7 +27,7 @@ class FileJudge:
     """Times are taken at `latency_batch`, on a typical sample, in turns with the `original` file.
     They are scaled to that file's first time, so that a change in load does not reorder them."""
 
-    yardstick: Yardstick
+    meter: QualityMeter
     aim: Aim
     sample: Sequence[Batch]
     hardware: HardwareModel
@@ -42,7 +42,7 @@ class FileJudge:
         result.export_onnx(file)
         self._export_seconds = time.monotonic() - start
 
-    def quality(self, file: Path, yardstick: Yardstick | None = None) -> Comparison:
+    def quality(self, file: Path, meter: QualityMeter | None = None) -> Comparison:
         """With the runtime's default settings, as a user would open it."""
         session = open_session(file, torch.get_num_threads())
 
@@ -50,7 +50,7 @@ class FileJudge:
             pairs = zip(run_session(session, batch), tensors_in(reference), strict=True)
             return with_tensors(reference, [new.to(old.device) for new, old in pairs])
 
-        return (yardstick or self.yardstick).of_runner(run, "judging the file")
+        return (meter or self.meter).of_runner(run, "judging the file")
 
     def cost(self, result: Result, file: Path) -> float:
         meters = Meters(

@@ -8,11 +8,10 @@ from typing import Any
 from torch import nn
 
 from energy.hardware import HardwareModel
-from energy.timers.timing import Bench
-from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
-from gnnprune.pipeline.quality import yardstick_for
+from gnnprune.pipeline.quality import meter_for
+from gnnprune.pipeline.sample import Sample
 from gnnprune.pipeline.search.aims import AIMS
 from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.searching import Searcher, file_of
@@ -22,12 +21,13 @@ from gnnprune.results.networks import Result
 from gnnprune.results.saved import Origin
 from gnnprune.settings.quantization import QuantizationSettings
 from graphs.ir.signature import Signature
-from pruning.removal.protection import LayerRatios, Protection
-from pruning.search.analysis import Analysis
+from graphs.runtime.timing import Bench
+from mlbase.modules import working_copy
+from mlbase.quality.meter import Validation
+from pruning.methods.channels.analysis import Analysis
+from pruning.methods.channels.protection import LayerRatios, Protection
 from pruning.search.planning import WidthRules
 from pruning.search.scorers import Scorer
-from trainloop.modules import working_copy
-from trainloop.quality.yardstick import Validation
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class SearchJob:
     Without an `analysis`, it makes one when it first needs it."""
 
     model: nn.Module
-    calibration: Calibration
+    calibration: Sample
     train: Iterable[Any]
     validation: Validation
     rules: CutRules
@@ -69,11 +69,11 @@ class SearchJob:
         tell: Callable[[str], None] | None = None,
     ) -> Searcher:
         """With someone to `tell`, it is a run that can be resumed from its `folder`."""
-        drawn, signature = self.calibration, Signature.of(self.calibration.sample)
+        drawn, signature = self.calibration, Signature.of(self.calibration.batches)
         judge = FileJudge(
-            yardstick_for(self.model, signature.example, drawn.task, self.validation),
+            meter_for(self.model, signature.example, drawn.task, self.validation),
             AIMS[search.minimize],
-            drawn.sample,
+            drawn.batches,
             self.hardware,
             self.latency_batch,
             file_of(folder, 0),

@@ -9,9 +9,9 @@ from gnnprune.reports.record import BudgetRun, Record, folder_name
 from gnnprune.reports.search import FLOAT, Search
 from gnnprune.results.networks import RESULT_FILES
 from gnnprune.results.saved import RECIPE_FILE, load
-from pruning.search.budget import Budget
-from trainloop.io.files import read_json
-from trainloop.io.writing import copy_files, remove_files
+from mlbase.io.files import read_json
+from mlbase.io.writing import copy_files, remove_files
+from pruning.core.budget import Budget
 
 
 def with_outcome(
@@ -28,7 +28,7 @@ def with_outcome(
     model = result.model if result else load(target, measuring.analysis.model)
     cut = read_json(target / RECIPE_FILE).get("pruning", {})
     channels = cut.get("channels", [record.original.channels])[-1]
-    stage = stage_of(judge.quality(file, measuring.yardstick), measuring.costs(model), channels)
+    stage = stage_of(judge.quality(file, measuring.meter), measuring.costs(model), channels)
     original, chosen = (
         replace(own, cpu_ms=timing.median, cpu_ms_spread=timing.spread)
         for own, timing in zip((record.original, stage), judge.timings(file), strict=True)

@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from gnnprune.pipeline.prune_stage import PruneStage
-from gnnprune.pipeline.search.promise import too_few_samples, with_bounds
+from gnnprune.pipeline.search.bounds import too_few_samples, with_bounds
 from gnnprune.pipeline.search.steps import PLAIN_BITS, Step, cut_bits, next_step
 from gnnprune.pipeline.search.trials import Workshop
 from gnnprune.reports.search import FLOAT, Candidate, Search
 from gnnprune.results.networks import RESULT_FILES, Result
 from gnnprune.results.saved import ONNX_FILE
+from mlbase.errors import InputError, explain
+from mlbase.io.files import read_json, reading, write_json
+from mlbase.io.writing import remove_files
+from mlbase.progress import OutOfTime, deadline, progress_bar
+from mlbase.ranks import led
 from pruning.recovery.training.retraining import seconds_per_epoch
-from trainloop.errors import InputError, explain
-from trainloop.io.files import read_json, reading, write_json
-from trainloop.io.writing import remove_files
-from trainloop.progress import OutOfTime, deadline, progress_bar
-from trainloop.ranks import led
 
 Value = TypeVar("Value")
 _STATE_FILE = "search.json"
@@ -97,7 +97,7 @@ class Searcher:
                 self.search, judge.original_ms = Search.from_json(state), state["original_ms"]
                 self.started -= self.search.seconds
                 return state["step"] and Step(**state["step"])
-        quality = judge.yardstick.of_original()
+        quality = judge.meter.of_original()
         if not math.isfinite(quality.before):
             raise InputError(
                 f"The original's {quality.name} is {quality.before}, so no drop is known."

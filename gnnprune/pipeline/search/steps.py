@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gnnprune.pipeline.search.promise import needs_deeper_point
+from gnnprune.pipeline.search.bounds import needs_deeper_point
 from gnnprune.reports.search import FLOAT, Candidate, Search
 
 PLAIN_BITS = 8

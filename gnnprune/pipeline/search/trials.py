@@ -8,27 +8,27 @@ from typing import Any
 
 import torch
 
-from energy.timers.latency import measure_table
-from energy.timers.timing import Bench, onnx_stopwatch
 from gnn.forecast import Forecast
-from gnnprune.pipeline.calibration import Calibration
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.quality import quick_copy
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
+from gnnprune.pipeline.sample import Sample
 from gnnprune.pipeline.scoring import forecast_of
 from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.steps import PLAIN_BITS, Step
 from gnnprune.reports.search import FLOAT, Candidate
 from gnnprune.results.networks import Pruned, Result
 from gnnprune.settings.quantization import QuantizationSettings
+from graphs.runtime.latency import measure_table
+from graphs.runtime.timing import Bench, onnx_stopwatch
+from mlbase.batches import Batch
+from mlbase.data.sampling import draw_sample
+from mlbase.quality.comparison import Comparison
+from mlbase.ranks import adopt_leaders_tensors, is_leader
+from pruning.core.budget import Budget
 from pruning.recovery.training.retraining import retraining_schedule
-from pruning.search.budget import Budget
 from pruning.search.choice import Choice
-from trainloop.batches import Batch
-from trainloop.data.sampling import draw_sample
-from trainloop.quality.comparison import Comparison
-from trainloop.ranks import adopt_leaders_tensors, is_leader
 
 # 8 bits gain nothing from more.
 _PLAIN_SAMPLES = 128
@@ -49,7 +49,7 @@ class Workshop:
     join it in `retrain`."""
 
     original: Result
-    calibration: Calibration
+    calibration: Sample
     train: Iterable[Any]
     judge: FileJudge
     rounding: QuantizationSettings
@@ -79,13 +79,13 @@ class Workshop:
         if not (latest and not latest.retrained and _same(latest.pruned.cut.choice, choice)):
             self._latest = None
             pruned = self._stage.cut(budget, choice if budget.is_measured else None)
-            pruned = replace(pruned, validation=self.judge.yardstick.validation)
+            pruned = replace(pruned, validation=self.judge.meter.validation)
             self._latest = latest = _Cut(pruned, self._quality(pruned))
         return latest.pruned.cut.choice
 
     def retrain(self, step: Step, place: int, choice: Choice) -> None:
         """On every rank."""
-        latest, validation = self._latest, self.judge.yardstick.validation
+        latest, validation = self._latest, self.judge.meter.validation
         if latest and is_leader():
             adopt_leaders_tensors((pruned := latest.pruned).model)
         else:
@@ -131,7 +131,7 @@ class Workshop:
         )
         stage = QuantizeStage.start(
             source if isinstance(source, Pruned) else source.model,
-            _from_each(drawn.sample, _PLAIN_SAMPLES) if bits == PLAIN_BITS else drawn.sample,
+            _from_each(drawn.batches, _PLAIN_SAMPLES) if bits == PLAIN_BITS else drawn.batches,
             settings,
             origin=source.origin,
             seed=drawn.seed,
@@ -140,7 +140,7 @@ class Workshop:
         return stage.build(stage.best_policy())
 
     def _quality(self, pruned: Pruned) -> Comparison:
-        return self.judge.yardstick.of_module(quick_copy(pruned.model, pruned.signature.example))
+        return self.judge.meter.of_module(quick_copy(pruned.model, pruned.signature.example))
 
     def _budget(self, kept: float) -> Budget:
         return Budget(self.judge.aim.cut_by, kept)

@@ -16,7 +16,7 @@ from graphs.channels.rules import (
 )
 from graphs.channels.tracker import Rule
 from graphs.ir.program import Op
-from trainloop.errors import InputError
+from mlbase.errors import InputError
 
 _RULES: dict[str, Rule] = {
     kind: rule

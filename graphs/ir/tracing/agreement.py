@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from graphs.ir.program import Program
 from graphs.ir.runner import run
-from trainloop.batches import Batch, are_offsets, float_outputs
-from trainloop.devices import full_float32, seeded
-from trainloop.modules import clone, feed_copy
+from mlbase.batches import Batch, are_offsets, float_outputs
+from mlbase.devices import full_float32, seeded
+from mlbase.modules import clone, feed_copy
 
 _TOLERANCE = 1e-3
 

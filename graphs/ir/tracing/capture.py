@@ -31,10 +31,10 @@ from graphs.ir.tracing.spelling import (
     is_identity,
     with_plain_weights,
 )
-from trainloop.batches import Batch
-from trainloop.errors import InputError, explain, short_source
-from trainloop.modules import clone, device_of, feed_copy, integer_attributes, named_tensors
-from trainloop.tasks.trial import run_or_explain
+from mlbase.batches import Batch
+from mlbase.errors import InputError, explain, short_source
+from mlbase.modules import clone, device_of, feed_copy, integer_attributes, named_tensors
+from mlbase.tasks.evidence import run_or_explain
 
 LARGEST_GRAPH = 50_000
 # Stands for a size that depends on the data. It must not look like an axis that broadcasts.

@@ -17,10 +17,10 @@ from torch.fx.node import map_aggregate
 
 from graphs.ir.calls import KeyedCalls, Place
 from graphs.ir.tracing.agreement import are_alike
-from trainloop.batches import Batch, tensors_in
-from trainloop.devices import full_float32, seeded
-from trainloop.errors import short_source
-from trainloop.modules import clone, feed_copy
+from mlbase.batches import Batch, tensors_in
+from mlbase.devices import full_float32, seeded
+from mlbase.errors import short_source
+from mlbase.modules import clone, feed_copy
 
 _SPARE_CALLS = 1000
 _FAR = 1000

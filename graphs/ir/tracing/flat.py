@@ -24,10 +24,10 @@ from graphs.ir.tracing.limits.state import find_state
 from graphs.ir.tracing.recurrences import listed, skip_size_checks
 from graphs.ir.tracing.resizing import with_size
 from graphs.ir.tracing.rewrites import Rewrite
-from trainloop.batches import Batch, tensors_in
-from trainloop.devices import seeded, switched_off
-from trainloop.modules import clone, integer_attributes
-from trainloop.threads import exclusive, muted
+from mlbase.batches import Batch, tensors_in
+from mlbase.devices import seeded, switched_off
+from mlbase.modules import clone, integer_attributes
+from mlbase.threads import exclusive, muted
 
 TAG = "gnnprune_call"
 _STORES = ("_parameters", "_buffers")

@@ -15,7 +15,7 @@ from graphs.ir.tracing.decisions import far_probes
 from graphs.ir.tracing.limits.conditions import find_conditions
 from graphs.ir.tracing.limits.state import describe_state, find_state
 from graphs.ir.tracing.resizing import axis_groups, with_size
-from trainloop.batches import Batch, Layout
+from mlbase.batches import Batch, Layout
 
 
 def widen(model: nn.Module, signature: Signature) -> Signature:

@@ -17,9 +17,9 @@ from torch.fx.node import map_aggregate
 from graphs.ir.calls import KeyedCalls, Place
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.resizing import axis_groups, with_size
-from trainloop.batches import Batch
-from trainloop.devices import seeded
-from trainloop.modules import clone
+from mlbase.batches import Batch
+from mlbase.devices import seeded
+from mlbase.modules import clone
 
 # Two points fit any line, so a third has to confirm it.
 _POINTS = 3

@@ -21,13 +21,13 @@ from graphs.ir.tracing.agreement import agrees
 from graphs.ir.tracing.capture import NotCapturable, capture, capture_with_guards, checked_on
 from graphs.ir.tracing.limits.guards import Guards
 from graphs.ir.tracing.limits.state import find_state
-from trainloop.batches import Batch, tensors_in
-from trainloop.data.sampling import split
-from trainloop.errors import InputError
-from trainloop.modules import clone, feed_copy
-from trainloop.tasks.kinds.outputs import Outputs
-from trainloop.tasks.metrics import Loss
-from trainloop.tasks.task import Task
+from mlbase.batches import Batch, tensors_in
+from mlbase.data.sampling import split
+from mlbase.errors import InputError
+from mlbase.modules import clone, feed_copy
+from mlbase.tasks.kinds.outputs import Outputs
+from mlbase.tasks.metrics import Loss
+from mlbase.tasks.task import Task
 
 _SAMPLE_BYTES = 2**30
 _Call = tuple[str, tuple[Any, ...], dict[str, Any]]

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from trainloop.batches import Batch, are_offsets
+from mlbase.batches import Batch, are_offsets
 
 Axes = Collection[tuple[int, int]]
 """Each is the index of an input tensor, and one of its axes."""

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from graphs.ir.program import Part
 from graphs.ir.tracing.parts import as_captured, parts_inputs
+from mlbase.batches import Batch
+from mlbase.modules import device_of, feed_copy
+from mlbase.tasks.metrics import Loss, task_of_output, user_loss
+from mlbase.tasks.task import Task
 from pruning.recovery.training.taps import Tap, tapped
-from trainloop.batches import Batch
-from trainloop.modules import device_of, feed_copy
-from trainloop.tasks.metrics import Loss, task_of_output, user_loss
-from trainloop.tasks.task import Task
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainloop.batches import Batch
-from trainloop.modules import feed_copy
+from mlbase.batches import Batch
+from mlbase.modules import feed_copy
 
 
 @torch.no_grad()

@@ -13,20 +13,20 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from graphs.ir.program import Part
+from mlbase.batches import Batch
+from mlbase.devices import has_fast_bfloat16, seeded
+from mlbase.errors import InputError
+from mlbase.loop import EpochBatches, EpochObserver, Step, fit, length_or_infinity
+from mlbase.modules import device_of, match_state, prefer_channels_last, working_copy
+from mlbase.optimizing.schedule import Schedule
+from mlbase.ranks import agreed, total
+from mlbase.tasks.metrics import Loss
+from mlbase.tasks.task import Task
 from pruning.recovery.training.distilling import Distillation
-from pruning.recovery.training.judge import Judge
+from pruning.recovery.training.early_stopping import EarlyStopping
 from pruning.recovery.training.norms import rebase_batch_norms
 from pruning.recovery.training.taps import Tap
 from pruning.recovery.training.views import holds_images, mixed_views
-from trainloop.batches import Batch
-from trainloop.devices import has_fast_bfloat16, seeded
-from trainloop.errors import InputError
-from trainloop.loop import EpochBatches, EpochObserver, Step, fit, length_or_infinity
-from trainloop.modules import device_of, match_state, prefer_channels_last, working_copy
-from trainloop.optimizing.schedule import Schedule
-from trainloop.ranks import agreed, total
-from trainloop.tasks.metrics import Loss
-from trainloop.tasks.task import Task
 
 _POLYAK_RATE = 1.5
 _TAP_EMPHASIS = 5.0
@@ -65,7 +65,7 @@ def retrain(
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
     task: Task | None = None,
-    judge: Judge | None = None,
+    judge: EarlyStopping | None = None,
     refitted_on_all: bool = False,
 ) -> nn.Module:
     """A retrained copy of `model`, in the state that the `judge` finds best, or else its last.

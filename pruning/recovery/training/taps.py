@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from graphs.channels.coupling import Coupling, spread
 from graphs.ir.branches import is_residual
 from graphs.ir.program import Program
-from trainloop.batches import float_outputs
+from mlbase.batches import float_outputs
 
 _MOST_TAPS = 9
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from trainloop.batches import Batch
+from mlbase.batches import Batch
 
 _SMALLEST_SIDE = 16
 _REACH = 1 / 8

@@ -6,7 +6,7 @@ from functools import cache
 from graphs.ir.signature import Condition
 from graphs.ir.tracing.limits.guards import Axis, Guard, Guards
 from graphs.ir.tracing.resizing import axis_groups, with_size
-from trainloop.batches import Batch
+from mlbase.batches import Batch
 
 Agrees = Callable[[Batch], bool | None]
 """Whether the trace gives the module's outputs. None if the module refuses the batch."""

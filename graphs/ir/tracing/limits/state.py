@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from graphs.ir.module import ProgramModule
 from graphs.ir.tracing.agreement import difference, output_in_place
-from trainloop.batches import Batch, tensors_in
-from trainloop.devices import seeded
-from trainloop.modules import clone, own_attributes
+from mlbase.batches import Batch, tensors_in
+from mlbase.devices import seeded
+from mlbase.modules import clone, own_attributes
 
 _ROUNDING = 1e-5
 _LARGEST_WATCHED_PARAMETER = 2**16

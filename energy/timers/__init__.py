@@ -1,1 +1,0 @@
-"""Measuring time, here and on another machine."""

@@ -1,0 +1,1 @@
+"""The numbers that describe channel sets to the GNN."""

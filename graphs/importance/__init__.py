@@ -1,1 +1,0 @@
-"""What the weights and the calibration sample show about each channel set."""

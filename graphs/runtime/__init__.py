@@ -1,0 +1,1 @@
+"""Writing, opening, checking and timing files. Nothing else imports ONNX Runtime."""

@@ -1,0 +1,160 @@
+"""Tables of measured layer times: made here and cached, or made on another machine by the kit."""
+
+import base64
+import hashlib
+import math
+import os
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import nn
+
+from energy.counts import metering_batch
+from graphs.ir.program import Program
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.capture import capture
+from graphs.runtime import kit
+from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.probes import Probe, probes_of
+from graphs.runtime.timing import Bench, device_clock
+from mlbase.batches import Batch
+from mlbase.errors import InputError
+from mlbase.io.files import read_json, reading, write_json
+from mlbase.io.ownership import check_writable
+from mlbase.io.writing import staged
+from mlbase.modules import working_copy
+from mlbase.progress import track
+
+KIT_FILES = ("kit.py", kit.PROBES_FILE, kit.ORIGINAL_FILE, kit.SAMPLE_FILE)
+_TORCH_RUNS = 12
+_PROBES_AT_ONCE = 16
+
+WidthCost = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From input and output widths to milliseconds."""
+
+
+@dataclass(frozen=True)
+class LatencyTable:
+    """Milliseconds a call, for each probe by name and for the `whole` original network, in float
+    or as an `integer` file."""
+
+    machine: str
+    batch: int
+    whole_ms: float
+    layer_ms: Mapping[str, float]
+    integer: bool = False
+
+    @classmethod
+    def read(cls, path: str | Path) -> "LatencyTable":
+        content = read_json(Path(path))
+        with reading(Path(path)):
+            layers = {name: float(ms) for name, ms in dict(content["layer_ms"]).items()}
+            machine = f"{content['machine']}, {content['threads']} thread(s)"
+            table = cls(machine, int(content["batch"]), float(content["whole_ms"]), layers)
+        if not table.whole_ms or not all(
+            0 <= t < math.inf for t in (table.whole_ms, *layers.values())
+        ):
+            raise InputError(f"{path} holds a time that cannot be a measurement.")
+        return table
+
+    def check_covers(self, program: Program) -> None:
+        if missing := probes_of(program, self.batch, self.integer).keys() - self.layer_ms.keys():
+            raise InputError(
+                f"The latency table was made for another network or input size: it lacks "
+                f"{min(missing)}. Make a kit for this one with `gnnprune kit`."
+            )
+
+    def cost_of(self, layer: Probe) -> WidthCost:
+        """Bilinear between the measured widths, and level below the narrowest."""
+        across, down = layer.widths
+        times = np.reshape([self.layer_ms[probe.name] for probe in layer.grid()], (len(across), -1))
+        # Noise must not make a narrower layer look slower than a wider one.
+        times = np.minimum.accumulate(np.minimum.accumulate(times[::-1, ::-1], 0), 1)[::-1, ::-1]
+
+        def shares(widths: np.ndarray, grid: list[int]) -> np.ndarray:
+            return np.stack([np.interp(widths, grid, corner) for corner in np.eye(len(grid))], -1)
+
+        def cost(inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+            return (shares(inputs, across) @ times * shares(outputs, down)).sum(-1)
+
+        return cost
+
+
+def measure_table(
+    program: Program, bench: Bench, whole: kit.Stopwatch, integer: bool = False
+) -> LatencyTable:
+    """Probes that this machine has timed before come from the user's cache folder."""
+    library = onnxruntime if bench.runtime == "onnxruntime" else torch
+    on_gpu = bench.device.type == "cuda"
+    processor = torch.cuda.get_device_name(bench.device) if on_gpu else kit.describe_processor()
+    machine = f"{processor}, {bench}, version {library.__version__}"
+    known: dict[str, float] = {}
+    with _optional_cache():
+        if (path := _cache_file(machine)).exists():
+            with reading(path):
+                known = {name: float(ms) for name, ms in read_json(path)["layer_ms"].items()}
+    missing = [
+        p for name, p in probes_of(program, bench.batch, integer).items() if name not in known
+    ]
+    for start in track(range(0, len(missing), _PROBES_AT_ONCE), "timing layers"):
+        some = missing[start : start + _PROBES_AT_ONCE]
+        if bench.runtime == "onnxruntime":
+            known |= kit.time_probes({probe.name: probe.to_onnx() for probe in some}, threads=1)
+        else:
+            known |= {probe.name: _time_in_torch(probe, bench.device) for probe in some}
+    if missing:
+        with _optional_cache():
+            write_json(_cache_file(machine), {"machine": machine, "layer_ms": known})
+    [timing] = kit.time_interleaved([whole])
+    return LatencyTable(machine, bench.batch, timing.median * bench.batch, known, integer)
+
+
+def _cache_file(machine: str) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    # Virtual machines hide the processor's model, but not its vector width.
+    identity = f"{machine} {torch.backends.cpu.get_cpu_capability()}".encode()
+    return home / "gnnprune" / f"latency-{hashlib.sha256(identity).hexdigest()[:16]}.json"
+
+
+@contextmanager
+def _optional_cache() -> Iterator[None]:
+    """The cache only saves time. A user with no home folder gets a RuntimeError from pathlib."""
+    try:
+        yield
+    except (OSError, InputError, RuntimeError) as error:
+        warnings.warn(f"Layer times are measured afresh, with no cache: {error}", stacklevel=1)
+
+
+def _time_in_torch(probe: Probe, device: torch.device) -> float:
+    stopwatch = device_clock(probe.to_torch(device), device, 1)
+    return statistics.median([stopwatch() for _ in range(_TORCH_RUNS)][2:])
+
+
+def write_kit(folder: Path, model: nn.Module, sample: Sequence[Batch], batch: int) -> None:
+    """A folder in which `kit.py` runs. It holds a few of the sample's inputs."""
+    check_writable(folder, KIT_FILES)
+    program = capture(working_copy(model), Signature.of(sample))
+    probes = {
+        n: base64.b64encode(p.to_onnx()).decode() for n, p in probes_of(program, batch).items()
+    }
+    batches = {
+        "timed": program.signature.example.resized(batch),
+        "compared": metering_batch(sample),
+    }
+    arrays = {
+        f"{use}_{index}": tensor.cpu().numpy()
+        for use, inputs in batches.items()
+        for index, tensor in enumerate(inputs.inputs)
+    }
+    with staged(folder, KIT_FILES[0]) as scratch:
+        export_onnx(model, program.signature, scratch / kit.ORIGINAL_FILE)
+        write_json(scratch / kit.PROBES_FILE, {"batch": batch, "probes": probes})
+        np.savez_compressed(scratch / kit.SAMPLE_FILE, allow_pickle=False, **arrays)
+        (scratch / KIT_FILES[0]).write_bytes(Path(kit.__file__).read_bytes())

@@ -1,0 +1,93 @@
+"""Timing whole networks, in ONNX Runtime and in PyTorch."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import nn
+
+from graphs.ir.signature import Signature
+from graphs.runtime.kit import Stopwatch, open_session, session_stopwatch, wall_clock
+from graphs.runtime.onnx_files import export_onnx
+from mlbase.batches import Batch
+from mlbase.errors import InputError
+from mlbase.modules import device_of, working_copy
+from mlbase.threads import muted
+
+Runtime = Literal["onnxruntime", "torch"]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """How a network is timed. ONNX Runtime runs on one CPU thread, and PyTorch on `device` with
+    the threads that it has."""
+
+    runtime: Runtime = "onnxruntime"
+    batch: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        if self.runtime not in ("onnxruntime", "torch"):
+            raise InputError(f"The runtime is onnxruntime or torch, not '{self.runtime}'.")
+        if not isinstance(self.batch, int) or self.batch < 1:
+            raise InputError(f"The batch for timing is 1 or more, not {self.batch!r}.")
+
+    @classmethod
+    def for_model(cls, model: nn.Module, runtime: Runtime | None, batch: int = 1) -> "Bench":
+        """The default runtime is PyTorch for a model on a GPU, and else ONNX Runtime."""
+        device = device_of(model)
+        runtime = runtime or ("torch" if device.type == "cuda" else "onnxruntime")
+        return cls(runtime, batch, device if runtime == "torch" else torch.device("cpu"))
+
+    def stopwatch(self, model: nn.Module, signature: Signature) -> Stopwatch:
+        batch = signature.example.resized(self.batch)
+        if self.runtime == "torch":
+            return torch_stopwatch(working_copy(model).to(self.device), batch)
+        # The file that a user gets: its free axes cost time. Its warnings come with that export.
+        with tempfile.TemporaryDirectory() as folder, muted():
+            try:
+                export_onnx(model, signature, path := Path(folder) / "timed.onnx")
+            except InputError as error:
+                raise InputError(f"{error} The runtime 'torch' needs no export.") from error
+            return onnx_stopwatch(path, batch)
+
+    def __str__(self) -> str:
+        if self.runtime == "onnxruntime":
+            return f"ONNX Runtime on 1 thread at batch {self.batch}"
+        on_gpu = self.device.type == "cuda"
+        where = "the GPU" if on_gpu else f"{torch.get_num_threads()} thread(s)"
+        return f"PyTorch on {where} at batch {self.batch}"
+
+
+def onnx_stopwatch(path: Path, batch: Batch) -> Stopwatch:
+    """Times an ONNX file in ONNX Runtime, on one CPU thread."""
+    inputs = [tensor.cpu().numpy() for tensor in batch.inputs]
+    return session_stopwatch(open_session(path), inputs, len(batch))
+
+
+def torch_stopwatch(model: nn.Module, batch: Batch) -> Stopwatch:
+    """Times a module in its present mode on its own device."""
+    batch = batch.to(device_of(model))
+    return device_clock(lambda: batch.feed(model), device_of(model), len(batch))
+
+
+def device_clock(call: Callable[[], object], device: torch.device, samples: int) -> Stopwatch:
+    """On a GPU it waits for earlier work, and reads CUDA events."""
+    forward = torch.no_grad()(call)
+    if device.type != "cuda":
+        return wall_clock(forward, samples)
+
+    def measure() -> float:
+        with torch.cuda.device(device):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda.synchronize()
+            start.record()
+            forward()
+            end.record()
+            end.synchronize()
+        return start.elapsed_time(end) / samples
+
+    return measure

@@ -1,0 +1,1 @@
+"""What every method shares: the calibration, edits, the evaluator, costs and budgets."""

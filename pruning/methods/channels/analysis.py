@@ -1,0 +1,183 @@
+"""All that is known of a network before a budget is chosen."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from energy.macs import unpriced_products, with_loads
+from energy.real_macs import real_macs
+from graphs.channels.coupling import Coupling
+from graphs.channels.following import couple
+from graphs.ir.memory import micro_batches
+from graphs.ir.padding import with_padding
+from graphs.ir.program import Program
+from graphs.ir.signature import Signature
+from graphs.ir.tracing.parts import capture_whole_or_parts, task_of_parts
+from mlbase.batches import Batch
+from mlbase.data.sampling import first_samples
+from mlbase.devices import has_fast_bfloat16, seeded
+from mlbase.errors import InputError
+from mlbase.modules import device_of, working_copy
+from mlbase.tasks.finding import find_task
+from mlbase.tasks.kinds.outputs import Outputs
+from mlbase.tasks.metrics import Loss
+from mlbase.tasks.task import Task
+from pruning.core.budget import Budget, Cost
+from pruning.core.held_out import fitted_in
+from pruning.methods.channels.branch_losses import measure_losses
+from pruning.methods.channels.branches import Removal, find_removals
+from pruning.methods.channels.protection import LayerRatios, Protection
+from pruning.methods.channels.statistics import ChannelStatistics, measure_channels
+from pruning.methods.channels.verification import Verifier
+
+_FEWEST_SCORED = 320
+_SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """An fp32 copy of a network, its program and coupling, and a calibration sample.
+
+    `signature` is the model's own. It differs from the program's if only parts were captured.
+    `loss` is the user's, if scores are to follow that and not the `task`'s distance. Unless the cut
+    `refits`, nothing of a removed channel is restored, and the statistics say so. The user has
+    limited what the `protected` layers may lose. `given` is the sample as the model takes it.
+    """
+
+    model: nn.Module
+    signature: Signature
+    program: Program
+    coupling: Coupling
+    sample: Sequence[Batch]
+    verifier: Verifier
+    seed: int
+    loss: Loss | None = None
+    refits: bool = True
+    protected: frozenset[str] = frozenset()
+    _costs: dict[str, Cost] = field(default_factory=dict)
+    task: Task = field(default_factory=Outputs)
+    given: Sequence[Batch] = ()
+
+    @cached_property
+    def statistics(self) -> ChannelStatistics:
+        is_costly = self.cost("macs").total * sum(map(len, self.scored)) > _SCORING_MACS / 5
+        bfloat16 = is_costly and has_fast_bfloat16(device_of(self.model))
+        with seeded(self.seed):
+            found = measure_channels(
+                self.program, self.coupling, self.scored, self.loss, self.task, bfloat16=bfloat16
+            )
+        return found if self.refits else replace(found, residual_fisher=found.fisher)
+
+    @cached_property
+    def scored(self) -> Sequence[Batch]:
+        """The part of the sample that scores come from. They settle long before refit does, so a
+        costly network's take a third of it."""
+        samples = sum(map(len, self.sample))
+        affordable = _SCORING_MACS // max(1, self.cost("macs").total)
+        count = max(_FEWEST_SCORED, affordable, samples // 3)
+        return self.sample if count >= samples else first_samples(self.sample, count)
+
+    @cached_property
+    def fitted(self) -> frozenset[bytes]:
+        """The fingerprints of the samples that refit fits, if they are the model's own inputs."""
+        is_known = self.refits and not self.program.parts
+        return fitted_in(self.sample, self.task) if is_known else frozenset()
+
+    @cached_property
+    def removals(self) -> dict[str, Removal]:
+        """The residual branches that may go, by their addition."""
+        with seeded(self.seed):
+            found = find_removals(self.verifier, self.coupling, self.protected)
+        return {removal.branch.add: removal for removal in found}
+
+    @cached_property
+    def branch_losses(self) -> Mapping[str, float]:
+        branches = [removal.branch for removal in self.removals.values()]
+        with seeded(self.seed):
+            return measure_losses(
+                self.program, self.coupling, branches, self.sample, self.task, refits=self.refits
+            )
+
+    @property
+    def whole_sample(self) -> Sequence[Batch]:
+        """Inputs for the model itself. `sample` is for the program, which may be only parts."""
+        return [self.signature.example] if self.program.parts else self.sample
+
+    def real_macs(self, model: nn.Module) -> float:
+        """Per sample, counted as the module runs. If the sizes alone settle the work, it is that
+        of one of the largest samples, as in `cost`."""
+        if self.does_fixed_work:
+            two, three = (real_macs(model, self.signature.example.resized(n)) for n in (2, 3))
+            return 2 * two - three
+        affordable = _COUNTING_MACS // max(1, self.cost("macs").total)
+        batches = first_samples(self.given or self.whole_sample, max(2, affordable))
+        return sum(real_macs(model, batch) for batch in batches) / sum(map(len, batches))
+
+    @cached_property
+    def real_macs_before(self) -> float:
+        return self.real_macs(self.model)
+
+    @property
+    def does_fixed_work(self) -> bool:
+        program = self.program
+        return not (program.parts or program.loads or self.signature.example.layout.is_whole)
+
+    def cost(self, kind: str) -> Cost:
+        if kind not in self._costs:
+            self._costs[kind] = Cost.of(kind, self.model, self.program, self.coupling)
+        return self._costs[kind]
+
+    def price(self, kind: str) -> Tensor:
+        """(S,): what a scorer weighs each set against, under this kind of budget."""
+        return self.cost(Budget.of_kind(kind).priced_by).per_set
+
+    def check_prunable(self) -> "Analysis":
+        if not self.coupling.count:
+            reasons = [self.program.why_parts, *self.coupling.pins[:8]]
+            listed = "".join(f"\n  {reason}" for reason in reasons if reason)
+            name = type(self.model).__name__
+            raise InputError(f"{name} has no channel that can be removed.{listed}")
+        return self
+
+
+def analyse(
+    model: nn.Module,
+    sample: Sequence[Batch],
+    *,
+    keep: Sequence[str] = (),
+    max_layer_ratio: LayerRatios = None,
+    loss: Loss | None = None,
+    seed: int = 0,
+    task: str | Task | None = None,
+) -> Analysis:
+    """Capture and couple a copy of `model`. Layers that match `keep` keep their output channels."""
+    model, signature = working_copy(model), Signature.of(sample)
+    protection = Protection.of(model, keep, max_layer_ratio)
+    task = find_task(model, sample, task)
+    with seeded(seed):
+        program, inputs = capture_whole_or_parts(model, sample)
+    if program.parts:
+        task = task_of_parts(task, loss, program.why_parts)
+    program = with_loads(with_padding(program, task), micro_batches(program, inputs))
+    if unpriced := ", ".join(dict.fromkeys(map(str, unpriced_products(program)))):
+        message = f"The MACs leave out products that cannot be counted: {unpriced}."
+        warnings.warn(message, stacklevel=2)
+    verifier = Verifier(model, program, inputs[0], signature.example)
+    coupling = verifier.pin_what_breaks(protection.apply(program, couple(program)))
+    inputs = micro_batches(program, inputs)
+    return Analysis(
+        model,
+        signature,
+        program,
+        coupling,
+        inputs,
+        verifier,
+        seed,
+        loss,
+        protected=protection.layers,
+        task=task,
+        given=sample,
+    )

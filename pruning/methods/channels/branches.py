@@ -1,0 +1,150 @@
+"""Which residual branches can leave a user's module."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from graphs.channels.coupling import PINNED, Coupling
+from graphs.ir.branches import Branch, find_branches, without_branches
+from mlbase.batches import Batch
+from mlbase.modules import clone, feed_copy, named_tensors
+from pruning.methods.channels.verification import Verifier
+from pruning.stubs import Absent, Stubs, put_stubs
+
+
+@dataclass(frozen=True, eq=False)
+class Removal:
+    """`stubs` take the branch's place. With them go the operators and tensors in `names`, and the
+    sets in the mask `interior` (S,)."""
+
+    branch: Branch
+    stubs: Stubs
+    names: frozenset[str]
+    interior: Tensor
+
+    def apply(self, model: nn.Module) -> None:
+        put_stubs(model, self.stubs)
+
+
+def find_removals(
+    verifier: Verifier, coupling: Coupling, protected: Collection[str]
+) -> list[Removal]:
+    """The branches whose stubs work in the user's real code. None has a `protected` layer."""
+    model, program = verifier.model, verifier.program
+    branches = [] if program.parts else find_branches(program)
+    if not branches:
+        return []
+    outputs = tuple_lengths(model, verifier.example)
+    inside = defaultdict(set)
+    for op in program.ops:
+        for name in _lineage(op.layer):
+            inside[name].add(op.name)
+
+    candidates = []
+    for branch in branches:
+        owners = (name for name in outputs if inside[name] and inside[name] <= branch.names)
+        stubs = _outermost({name: outputs[name] for name in owners})
+        gone = {name for name in named_tensors(model) if stubs.keys() & _lineage(name)}
+        ops = [op for op in program.ops if op.name in branch.names]
+        names = frozenset({op.name for op in ops} | gone)
+        if stubs and not any(op.layer in protected for op in ops):
+            candidates.append(Removal(branch, stubs, names, interior_sets(coupling, names)))
+    return _verified(verifier, coupling, candidates)
+
+
+def with_stubs(model: nn.Module, removals: Iterable[Removal]) -> nn.Module:
+    """In place."""
+    for removal in removals:
+        removal.apply(model)
+    return model
+
+
+def tuple_lengths(model: nn.Module, example: Batch) -> Stubs:
+    """What a stub for each submodule would have to return."""
+    return {
+        name: len(output) if isinstance(output, tuple | list) else None
+        for name, output in _calls(model, example)
+    }
+
+
+def _verified(verifier: Verifier, coupling: Coupling, removals: list[Removal]) -> list[Removal]:
+    """By bisection. Layers such as dropout leave no operator, and show only in a trial run."""
+    if not removals:
+        return []
+    model = with_stubs(clone(verifier.model, share_tensors=True), removals)
+    program = without_branches(verifier.program, (x.branch for x in removals))
+    if (
+        verifier.mismatch(model, program, coupling, torch.ones(coupling.count, dtype=torch.bool))
+        is None
+    ):
+        completed = _with_idle_layers(model, verifier.example, removals)
+        if not verifier.breaks_training(with_stubs(model, completed)):
+            return completed
+    halves = removals[: len(removals) // 2], removals[len(removals) // 2 :]
+    return [x for half in halves for x in _verified(verifier, coupling, half)] if halves[0] else []
+
+
+@torch.no_grad()
+def _with_idle_layers(stubbed: nn.Module, example: Batch, removals: list[Removal]) -> list[Removal]:
+    """A module that only passes an `Absent` on joins the branch whose stub was called last."""
+    owners = {name: removal for removal in removals for name in removal.stubs}
+    idle: dict[str, Removal] = {}
+    busy, latest = set(), removals[0]
+    for name, output in _calls(stubbed, example):
+        latest = owners.get(name, latest)
+        stateless = not named_tensors(stubbed.get_submodule(name))
+        if not (
+            isinstance(output, Absent) and stateless and idle.setdefault(name, latest) is latest
+        ):
+            busy.add(name)
+    return [
+        replace(
+            x,
+            stubs=_outermost(
+                {**x.stubs, **{n: None for n in idle if idle[n] is x and n not in busy}}
+            ),
+        )
+        for x in removals
+    ]
+
+
+@torch.no_grad()
+def _calls(model: nn.Module, example: Batch) -> list[tuple[str, object]]:
+    """Each submodule that returns, with its output. Tensors are left out, to spare memory."""
+    model, calls = clone(model, share_tensors=True), []
+    names = {part: name for name, part in model.named_modules() if name}
+
+    def record(part: nn.Module, _: object, output: object) -> None:
+        calls.append((names[part], tree_map_only(Tensor, lambda _: None, output)))
+
+    for part in names:
+        part.register_forward_hook(record)
+    feed_copy(model, example)
+    return calls
+
+
+def _lineage(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
+def _outermost(stubs: Stubs) -> Stubs:
+    return {n: length for n, length in stubs.items() if not stubs.keys() & _lineage(n)[:-1]}
+
+
+def interior_sets(coupling: Coupling, names: Collection[str]) -> Tensor:
+    """The mask (S,) of the sets that lie on these values and tensors alone."""
+    elsewhere = torch.cat(
+        [torch.tensor([PINNED])]
+        + [
+            sets
+            for name, axes in coupling.axes.items()
+            if name not in names
+            for sets in axes.values()
+        ]
+    )
+    return ~torch.isin(torch.arange(coupling.count), elsewhere)
