@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gnnprune
-from gnnprune.zoo.resnet import ResNet
+from gnnprune.zoo.resnet import CifarResNet
 
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -40,12 +40,14 @@ def distilbert(sst2: Path) -> Case:
         ]
         return DataLoader(items, 32, collate_fn=transformers.DataCollatorWithPadding(tokenizer))
 
-    test = [(dict(inputs), labels) for inputs in loader("dev.tsv") for labels in [inputs.pop("labels")]]
+    test = [
+        (dict(inputs), labels) for inputs in loader("dev.tsv") for labels in [inputs.pop("labels")]
+    ]
     return model, loader("train.tsv"), test
 
 
 def resnet56(cifar10: Path, weights: Path) -> Case:
-    model, stored = ResNet(56, 10), torch.load(weights, map_location="cpu")["state_dict"]
+    model, stored = CifarResNet(9), torch.load(weights, map_location="cpu")["state_dict"]
     model.load_state_dict({name.removeprefix("module."): x for name, x in stored.items()})
     arrays = np.load(cifar10)
 
@@ -72,7 +74,9 @@ def compare(case: Case, file: Path) -> dict[str, float]:
         old, new = output.log_softmax(1), torch.from_numpy(logits).log_softmax(1)
         hits = (100.0 * (x.argmax(1) == labels) for x in (old, new))
         rows.append(torch.stack([(old.exp() * (old - new)).sum(1), *hits]))
-    return dict(zip(("kl", "original", "accuracy"), torch.cat(rows, 1).mean(1).tolist(), strict=True))
+    return dict(
+        zip(("kl", "original", "accuracy"), torch.cat(rows, 1).mean(1).tolist(), strict=True)
+    )
 
 
 def measure(case: Case, budgets: list[float], seed: int, file: Path) -> dict[str, float]:
@@ -92,7 +96,9 @@ def measure(case: Case, budgets: list[float], seed: int, file: Path) -> dict[str
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="SST-2's folder, or CIFAR-10 as an .npz file")
-    parser.add_argument("--resnet56", type=Path, help="its checkpoint, to run in DistilBERT's place")
+    parser.add_argument(
+        "--resnet56", type=Path, help="its checkpoint, to run in DistilBERT's place"
+    )
     parser.add_argument("--max-macs", type=float, nargs="*", default=[0.5])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--file", type=Path, required=True)

@@ -15,11 +15,11 @@ from graphs.ir.program import Op, Program
 from mlbase.batches import Batch
 from mlbase.errors import InputError
 from pruning.core.scores import floored
-from pruning.search.instruments import Instruments
 
 if TYPE_CHECKING:
     from pruning.methods.channels.analysis import Analysis
     from pruning.search.choice import Choice
+    from pruning.search.instruments import Instruments
     from pruning.search.planning import Planner
 
 
@@ -98,11 +98,11 @@ class Budget:
         return per_price * floored(analysis.price(self.kind))
 
     def choose(
-        self, planner: "Planner", coupling: Coupling, instruments: Instruments, refit: bool
+        self, planner: "Planner", coupling: Coupling, instruments: "Instruments", refit: bool
     ) -> "Choice":
         return planner.choose(self, coupling)
 
-    def check(self, planner: "Planner", instruments: Instruments) -> None:
+    def check(self, planner: "Planner", instruments: "Instruments") -> None:
         """Raise `UnreachableBudget` if that shows quickly, without a clock. Any scores serve."""
         self.choose(planner, planner.analysis.coupling, instruments, False)
 
@@ -110,7 +110,7 @@ class Budget:
         """The fraction that the real `model` keeps, if that can differ from what `terms` give."""
         return None
 
-    def limit_for_bits(self, analysis: "Analysis", instruments: Instruments) -> Any:
+    def limit_for_bits(self, analysis: "Analysis", instruments: "Instruments") -> Any:
         """What it leaves for quantization to meet, if the cut alone does not meet it."""
         return None
 
@@ -119,7 +119,7 @@ class Budget:
         model: nn.Module,
         original: nn.Module,
         sample: Sequence[Batch],
-        instruments: Instruments,
+        instruments: "Instruments",
     ) -> float | None:
         """The fraction that a retrained `model` achieves, if its weights' values matter."""
         return None
