@@ -7,7 +7,7 @@ from typing import Any
 
 from energy.hardware import ASICModel, BitAwareModel, HardwareModel, ShiftAddModel
 from mlbase.errors import InputError
-from mlbase.io.yaml_files import YAML_SWITCHES, read_yaml, yaml_entries
+from mlbase.io.yaml_files import YAML_SWITCHES, read_options
 
 _MODELS: dict[str, Any] = {
     "bit-aware": BitAwareModel(),
@@ -30,12 +30,10 @@ def find_hardware(hardware: str | Path | HardwareModel | None) -> HardwareModel:
 
 def _read(path: Path) -> HardwareModel:
     """The key `model` names a built-in one, and the others change its fields."""
-    texts: dict[str, str] = {}
-    for key, node in yaml_entries(read_yaml(path), path, "settings to values").items():
-        name = "_".join(key.lower().replace("-", " ").split())
-        if name in texts or not isinstance(node.value, str):
-            raise InputError(f"{path}: {key} must have one value.")
-        texts[name] = node.value.strip()
+    entries = read_options(path)
+    if several := [name for name, text in entries.items() if not isinstance(text, str | None)]:
+        raise InputError(f"{path}: {several[0]} must have one value.")
+    texts = {name: "null" if text is None else text.strip() for name, text in entries.items()}
     kind = texts.pop("model", "bit-aware").lower()
     if kind not in _MODELS:
         raise InputError(f"{path}: the model is one of {', '.join(_MODELS)}, not '{kind}'.")

@@ -2,7 +2,7 @@
 
 import platform
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -10,19 +10,18 @@ from typing import Any
 
 import yaml
 
-from gnnprune.settings.common import Common, hub_id
-from gnnprune.settings.evaluation import SGD_SETTINGS
-from gnnprune.settings.options import flag
-from gnnprune.settings.training import PER_NETWORK
+from gnnprune.settings.common import RUN_OPTIONS, Common, hub_id, names_code
+from gnnprune.settings.evaluation import BUDGETS, SGD_SETTINGS
+from gnnprune.settings.options import Setting, SettingsError, did_you_mean, flag
+from gnnprune.settings.training import PER_NETWORK, split_networks
 from mlbase.errors import InputError
 from mlbase.io.files import FORMAT, check_format
 from mlbase.io.writing import write_text
-from mlbase.io.yaml_files import YAML_NULLS, YAML_SWITCHES, read_yaml, yaml_entries
+from mlbase.io.yaml_files import YAML_SWITCHES, read_options
 
 CONFIG_FILE = "settings.yaml"
 _LIBRARIES = ("gnnprune", "torch", "torchvision", "torch_geometric", "numpy", "onnxruntime", "pulp")
 _HUB_LIBRARIES = ("transformers", "tokenizers", "datasets")
-_ABOUT_THE_FILE = ("format", "command", "versions")
 
 
 def write_config(folder: Path, command: str, settings: Mapping[str, Any]) -> None:
@@ -31,12 +30,8 @@ def write_config(folder: Path, command: str, settings: Mapping[str, Any]) -> Non
         # Stated, these would stand against a rate that is given beside `--config`.
         options = {k: v for k, v in options.items() if k not in ("retrain_opt", *SGD_SETTINGS)}
     if others := options.pop("others", None):
-        for name in PER_NETWORK:
-            if options[name]:
-                options[name] = [
-                    options[name],
-                    *(other.get(name, options[name]) for other in others),
-                ]
+        for name in filter(options.get, PER_NETWORK):
+            options[name] = [network.get(name, options[name]) for network in (options, *others)]
     used = _LIBRARIES + (_HUB_LIBRARIES if hub_id(settings["net"]) else ())
     versions = {"python": platform.python_version(), **{n: _version(n) for n in used}}
     content = {"format": FORMAT, "command": command, **options, "versions": versions}
@@ -71,50 +66,49 @@ def _version(library: str) -> str:
         return "not installed as a package"
 
 
-def read_config(path: Path, command: str, switches: set[str]) -> tuple[list[str], set[str]]:
-    """The file as command-line arguments, so that one parser checks both, and its keys.
-
-    `switches` are the options that take no value.
-    """
+def with_config(
+    path: Path, command: str, options: Mapping[str, Setting], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The file's options, under those that are `given` on the command line."""
     path = path / CONFIG_FILE if path.is_dir() else path
-    entries = yaml_entries(read_yaml(path), path, "options to their values")
-    nodes = {key.strip().lower().lstrip("-").replace("-", "_"): n for key, n in entries.items()}
-    if len(nodes) < len(entries):
-        raise InputError(f"{path} gives an option twice, in two spellings.")
-    if "format" in nodes:
-        [stated] = _texts(nodes["format"], path) or [""]
+    entries = read_options(path)
+    if "format" in entries:
+        stated = str(entries.pop("format"))
         check_format(int(stated) if stated.isdecimal() else None, path)
-    if "command" in nodes and (made_by := _texts(nodes["command"], path)) != [command]:
-        raise InputError(f"{path} is for the command {' '.join(made_by)}, and not for {command}.")
-
-    arguments = []
-    for name, node in nodes.items():
-        if name in _ABOUT_THE_FILE:
-            continue
-        values = _texts(node, path)
-        if name in switches:
-            answer = " ".join(values).lower() or "false"
-            if answer not in YAML_SWITCHES:
-                raise InputError(f"{path}: {name} is true or false, not '{answer}'.")
-            arguments += [flag(name)] if YAML_SWITCHES[answer] else []
-        elif name == "precisions" and (values or isinstance(node, yaml.SequenceNode)):
-            arguments += [flag(name), ",".join(values) or "none"]
-        elif len(values) == 1:
-            arguments.append(f"{flag(name)}={values[0]}")
-        elif values:
-            arguments += [flag(name), *values]
-    return arguments, set(nodes)
+    if (made_by := entries.pop("command", command)) != command:
+        raise InputError(f"{path} is for the command {made_by}, and not for {command}.")
+    entries.pop("versions", None)
+    try:
+        stored = dict(_settings(entries, command, options))
+        stored = split_networks(stored) if command == "train" else stored
+    except SettingsError as error:
+        raise InputError(f"{path}: {error}") from None
+    if "net" in given:
+        stored.pop("others", None)
+    if missing := names_code(stored, given):
+        raise InputError(f"{path} would run code, so the command line must say so. Add {missing}")
+    overridden = BUDGETS if given.keys() & BUDGETS else ()
+    return {**{name: value for name, value in stored.items() if name not in overridden}, **given}
 
 
-def _texts(node: Any, path: Path) -> list[str]:
-    items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-    if not all(isinstance(item, yaml.ScalarNode) for item in items):
-        line = node.start_mark.line + 1
-        raise InputError(f"{path}, line {line}: an option takes a value, or a list of values.")
-    stated = [x for x in items if x.style or x.value.lower() not in YAML_NULLS]
-    if stated and (null := next((x for x in items if x.value and x not in stated), None)):
-        raise InputError(
-            f"{path}, line {null.start_mark.line + 1}: YAML reads {null.value} in a list as no "
-            "value. Put it in quotes if it is a name, or leave it out."
-        )
-    return [x.value.strip() for x in stated]
+def _settings(
+    entries: Mapping[str, Any], command: str, options: Mapping[str, Setting]
+) -> Iterator[tuple[str, Any]]:
+    flags = {x: own for own in options.values() for x in (flag(own.name), *own.aliases)}
+    for key, value in entries.items():
+        name, items = flag(key), value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str | None) for item in items):
+            raise SettingsError(f"{key} takes a value, or a list of values.")
+        words = ["none"] if (key, value) == ("precisions", []) else [x.strip() for x in items if x]
+        if words and None in items:
+            raise SettingsError(f"{key}: YAML reads null in a list as no value. Put it in quotes.")
+        if words and key in RUN_OPTIONS:
+            raise SettingsError(f"{name} belongs on the command line.")
+        if words and name not in flags:
+            raise SettingsError(f"{command} does not take '{name}'.{did_you_mean(name, flags)}")
+        if words:
+            switches = YAML_SWITCHES if (option := flags[name]).kind is bool else {}
+            yield option.name, option.parse([switches.get(x.lower(), x) for x in words])
+        elif key == "run" and key in options:
+            # A replay uses the training run that the file names, or none, and never the newest.
+            yield key, None

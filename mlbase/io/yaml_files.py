@@ -1,5 +1,6 @@
-"""YAML as nodes, so that a name such as 0.10 or `on` stays the text that was written."""
+"""YAML as people write it. A name such as 0.10 or `on` stays the text that was written."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from mlbase.errors import InputError
 from mlbase.io.text import read_text
 
 YAML_NULLS = ("", "~", "null")
-YAML_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+YAML_SWITCHES = yaml.SafeLoader.bool_values
 _LARGEST_BYTES = 2**20
-_MERGE = "tag:yaml.org,2002:merge"
+_TAG = "tag:yaml.org,2002:"
+_MERGE = f"{_TAG}merge"
 
 
 class _Loader(yaml.SafeLoader):
@@ -21,15 +23,42 @@ class _Loader(yaml.SafeLoader):
         node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
         return node
 
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Keys are text. PyYAML would let the last of two win."""
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in seen:
+                line = key.start_mark.line + 1
+                raise yaml.YAMLError(f"line {line}: the key is repeated, or needs quotes.")
+            seen.add(key.value)
+            key.tag = key.tag if key.tag == _MERGE else f"{_TAG}str"
+        return node
 
-def read_yaml(path: Path) -> Any:
+
+class _TextLoader(_Loader):
+    """Every value is text, but for `null` and `~` without quotes."""
+
+    yaml_constructors = {f"{_TAG}null": lambda _, node: None if node.value else ""}  # noqa: RUF012
+
+
+def read_yaml(path: Path, load: Any = yaml.compose, loader: type = _Loader) -> Any:
     # Text that is pasted from a web page has no-break spaces.
     text = read_text(path, _LARGEST_BYTES).replace("\u00a0", " ")
     try:
-        return yaml.compose(text, _Loader)
+        return load(text, loader)
     except (yaml.YAMLError, RecursionError, UnicodeError) as error:
         problem = " ".join(str(error).replace('"<unicode string>"', "the file").split())
         raise InputError(f"{path} is not valid YAML: {problem}") from error
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """Texts by key. `Max MACs`, `--max-macs` and `max_macs` are all the key `max_macs`."""
+    if not isinstance(entries := read_yaml(path, yaml.load, _TextLoader), dict):
+        raise InputError(f"{path} must map options to their values.")
+    options = {"_".join(re.findall(r"[^\s-]+", key.lower())): x for key, x in entries.items()}
+    if len(options) < len(entries):
+        raise InputError(f"{path} gives an option twice, in two spellings.")
+    return options
 
 
 def yaml_entries(

@@ -7,9 +7,9 @@ import torch
 
 import gnnprune
 from gnn.scorer import GNNScorer
-from gnnprune.parser import parse, switches_of
+from gnnprune.parser import COMMANDS
 from gnnprune.reports.record import Record
-from gnnprune.runs.config import read_config
+from gnnprune.runs.config import with_config
 from gnnprune.runs.folders import Run
 from gnnprune.settings.evaluation import EvaluateSettings
 from gnnprune.settings.training import TrainSettings
@@ -85,7 +85,5 @@ def test_results_and_sensitivities_open(samples):
     ("command", "settings"), [("train", TrainSettings), ("evaluate", EvaluateSettings)]
 )
 def test_a_run_file_and_its_yaml_give_the_same_settings(samples, command, settings):
-    arguments, _ = read_config(samples / command, command, switches_of(command))
-    assert settings(**parse([command, *arguments])[1]) == settings(
-        **Run.read(samples / command).settings
-    )
+    stored = with_config(samples / command, command, COMMANDS[command].options, {})
+    assert settings(**stored) == settings(**Run.read(samples / command).settings)

@@ -25,7 +25,7 @@ def test_a_config_as_people_write_it(encoding, tmp_path, monkeypatch):
     assert command(f"evaluate --config {tmp_path}/mine.yml --seed 3") == 0
     assert seen == {
         **{"net": "LeNet5", "max_macs": [0.5, 0.25], "retrain_lr": 0.001, "precisions": (8, 4, 2)},
-        **{"keep": ["0.10"], "layer_activations": True, "seed": 3},
+        **{"keep": ["0.10"], "layer_activations": True, "no_reconstruction": False, "seed": 3},
     }
 
 
@@ -33,12 +33,16 @@ def test_a_config_as_people_write_it(encoding, tmp_path, monkeypatch):
     ("text", "cause"),
     [
         ("retrain_epoch: 2", "Did you mean --retrain-epochs?"),
-        ("prune: 0,5", "--prune: invalid float value: '0,5'"),
+        ("prune: 0,5", "--prune must be a number, not '0,5'"),
         ("prune: 5", "--prune must be a fraction"),
         ("command: train", "is for the command train"),
         ("format: 99", "Upgrade gnnprune"),
         ("seed: 1\nseed: 2", "line 2: the key is repeated"),
-        ("seed: {a: 1}", "line 1: an option takes a value"),
+        ("seed: {a: 1}", "seed takes a value"),
+        ("seed: [1, 2]", "--seed takes one value"),
+        ("portable: maybe", "--portable must be True or False"),
+        ("max-macs: 0.5\nMax_MACs: 0.5", "in two spellings"),
+        ("out: there", "--out belongs on the command line"),
         ("- 1", "must map options"),
         ("net: mine.py:Net", "Add --net mine.py:Net"),
         ("allow_pickle: true", "Add --allow-pickle"),

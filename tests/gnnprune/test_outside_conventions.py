@@ -12,8 +12,8 @@ from torchvision import models
 
 from gnnprune.cli import main
 from gnnprune.data.splits import Dataset, Split
-from gnnprune.parser import parse
-from gnnprune.runs.config import read_config
+from gnnprune.parser import COMMANDS
+from gnnprune.runs.config import with_config
 from gnnprune.zoo.catalog import NetworkSpec, find_architecture
 from gnnprune.zoo.weights import load_weights
 from mlbase.errors import InputError
@@ -45,11 +45,11 @@ def test_a_vision_transformer_is_built_for_the_size_of_its_weights():
 
 def configured(tmp_path, text):
     (path := tmp_path / "settings.yaml").write_text(text)
-    return parse(["evaluate", *read_config(path, "evaluate", set())[0]])[1]
+    return with_config(path, "evaluate", COMMANDS["evaluate"].options, {})
 
 
 def test_a_null_in_a_list_is_not_dropped(tmp_path):
-    with pytest.raises(InputError, match="line 1: YAML reads null in a list"):
+    with pytest.raises(InputError, match="classes: YAML reads null in a list"):
         configured(tmp_path, "classes: [cat, null, dog]")
     assert "null" in configured(tmp_path, "classes: [cat, 'null', dog]")["classes"]
 
