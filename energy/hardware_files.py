@@ -1,12 +1,14 @@
 """Finding a hardware model by name, or reading the user's own from YAML."""
 
 import math
+import re
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from energy.hardware import ASICModel, BitAwareModel, HardwareModel, ShiftAddModel
 from mlbase.errors import InputError
+from mlbase.io.tables import parse_number
 from mlbase.io.yaml_files import YAML_SWITCHES, read_options
 
 _MODELS: dict[str, Any] = {
@@ -52,13 +54,9 @@ def _value(text: str, default: object, where: str) -> object:
         if text.lower() not in YAML_SWITCHES:
             raise InputError(f"{where} is true or false, not '{text}'.")
         return YAML_SWITCHES[text.lower()]
-    # A comma before three digits may separate thousands, so only others are decimal ones.
-    whole, _, digits = text.partition(",")
-    plain = text if len(digits) == 3 and whole != "0" else text.replace(",", ".")
-    try:
-        number = float(plain)
-    except ValueError:
-        number = math.nan
+    # A comma before three digits may separate thousands, or be a decimal one.
+    is_ambiguous = re.fullmatch(r"[1-9]\d*,\d{3}", text)
+    number = math.nan if is_ambiguous else parse_number(text, decimal_comma="," in text)
     if not 0 <= number < math.inf:
         raise InputError(f"{where} is a number of 0 or more, such as 1950 or 3.7, not '{text}'.")
     return round(number) if isinstance(default, int) else number

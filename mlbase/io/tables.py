@@ -1,21 +1,24 @@
-"""CSV and TSV files that may have been through a spreadsheet."""
+"""CSV and TSV files, as programs publish them and as spreadsheets save them."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from mlbase.errors import InputError
-from mlbase.io.text import read_text
 from mlbase.io.writing import write_text
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-_GROUPING = re.compile(r"[\s'\u2019]")
-_EMPTY = ("", "-", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "none", "null")
+_QUOTED_CELL = re.compile(r'"([^"]|"")*"')
+_NUMBER = re.compile(r"\s*-?\d[\d.]*\s*")
+_STRAY_QUOTES = "Put a text that holds quotes in quotes, and write its own twice."
+
+Rows = dict[int, list[str]]
+"""The cells of each row, by its first line."""
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]], delimiter: str = ",") -> None:
@@ -30,96 +33,126 @@ def write_table(path: Path, rows: Iterable[Sequence[object]], delimiter: str = "
     write_text(path, text.getvalue())
 
 
-@dataclass(frozen=True)
-class Row:
-    """Cells by `column_key`. `where` names the file and the line."""
-
-    cells: dict[str, str]
-    where: str
-    decimal_comma: bool
-
-    def text(self, column: str) -> str | None:
-        """None for a blank cell, a dash, or a column that the file lacks."""
-        text = self.cells.get(column_key(column), "")
-        return None if text.lower() in _EMPTY else text.removeprefix("'")
-
-    def number(self, column: str) -> float:
-        text = _GROUPING.sub("", self.text(column) or "").replace("\u2212", "-")
-        mark, group = (",", ".") if self.decimal_comma else (".", ",")
-        if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({re.escape(group)}\d{{3}})+([{mark}]\d*)?%?", text):
-            text = text.replace(group, "")
-        try:
-            value = math.nan if group in text else float(text.replace(mark, ".").removesuffix("%"))
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value):
-            raise self.error(column, "a number")
-        return value
-
-    def count(self, column: str) -> int:
-        value = self.number(column)
-        if value < 0 or not value.is_integer():
-            raise self.error(column, "a whole number")
-        return int(value)
-
-    def error(self, column: str, expected: str) -> InputError:
-        found = self.cells.get(column_key(column), "")
-        return InputError(f"{self.where}: {column} must be {expected}, not '{found}'.")
-
-
 def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def split_rows(text: str, path: Path, **dialect: Any) -> list[tuple[int, list[str]]]:
-    """Each row's first line, and its cells. `dialect` is as for `csv.reader`."""
-    reader, rows = csv.reader(io.StringIO(text), **dialect), []
-    limit, line = csv.field_size_limit(len(text) + 1), 1
+def parse_number(text: str, *, decimal_comma: bool) -> float:
+    """NaN if it is none. Thousands may be set apart by spaces, apostrophes or the other mark."""
+    text = re.sub(r"[\s'\u2019]", "", text).replace("\u2212", "-")
+    mark, group = (",", ".") if decimal_comma else (".", ",")
+    if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{mark}]\d*)?", text):
+        text = text.replace(group, "")
+    try:
+        return math.nan if group in text else float(text.replace(mark, "."))
+    except ValueError:
+        return math.nan
+
+
+def parse_table(text: str, path: Path, required: Sequence[str] = ()) -> tuple[list[str], Rows]:
+    """The columns' names, and each cell as it is written. Blank rows and repeats of the header,
+    which `cat` leaves, are passed over.
+
+    The header is the first row with the `required` columns, in any order and letter case. Such
+    a table may have titles, short rows of notes and padded cells. In any other, a row that does
+    not fit the header would shift or join texts, so it is an error.
+    """
+    exact = not required
+    delimiter, start = _find_header(text, path, required)
+    literal = exact and delimiter == "\t" and _quotes_are_text(text)
+    form = {"delimiter": delimiter, "quoting": csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL}
+    rows = dict(_rows(text, path, **form, strict=exact, skipinitialspace=not exact))
+    header = rows[start]
+    rows = {line: cells for line, cells in rows.items() if line > start and cells != header}
+    names = [name.strip() or f"unnamed {index}" for index, name in enumerate(header)]
+    keys = names if exact else [column_key(name) or name for name in names]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise InputError(f"{path} has the column '{repeated[0]}' twice.")
+    if not rows:
+        raise InputError(f"{path} has a header and no rows.")
+    for line, cells in rows.items():
+        if len(cells) != len(names) and (exact or "".join(cells[len(names) :]).strip()):
+            raise InputError(
+                f"{path}, line {line} has {len(cells)} cell(s), and the header {len(names)}. The "
+                f"header must name the columns, and a cell that holds {delimiter!r} or a line "
+                "break needs double quotes around it."
+            )
+    if exact:
+        _check_none_joined(rows, len(names), delimiter, path)
+    return names, rows
+
+
+def _rows(text: str, path: Path, **form: Any) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(io.StringIO(text), **form), 1
+    limit = csv.field_size_limit(len(text) + 1)
     try:
         for cells in reader:
-            rows.append((line, cells))
+            if any(map(str.strip, cells)):
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: a quote opens a cell and does not end it. Within quotes, write "
-            "a text's own quotes twice."
-        ) from error
+        problem = f"a quote opens a cell and does not end it. {_STRAY_QUOTES}"
+        raise InputError(f"{path}, line {line}: {problem}") from error
     finally:
         csv.field_size_limit(limit)
-    return rows
 
 
-def read_table(path: Path, columns: Sequence[str], fractional: Sequence[str]) -> list[Row]:
-    """The rows below the header that has these `columns`, in any order and letter case.
-
-    Titles above the header, blank rows and repeats of the header are skipped. The `fractional`
-    columns show whether the file has decimal commas.
-    """
-    text, wanted = read_text(path), set(map(column_key, columns))
-    found: set[str] = set()
-    for delimiter in ",;\t|":
-        rows = split_rows(text, path, delimiter=delimiter, skipinitialspace=True)
-        lines = [(number, [cell.strip() for cell in cells]) for number, cells in rows]
-        for start, (_, line) in enumerate(lines):
-            header = [column_key(cell) for cell in line]
-            found = max(found, wanted.intersection(header), key=len)
-            if wanted <= set(header):
-                return _rows(path, header, lines[start + 1 :], list(map(column_key, fractional)))
-    missing = ", ".join(f"'{name}'" for name in columns if column_key(name) not in found)
-    raise InputError(f"{path} has no header with all the columns. It lacks {missing}.")
+def _find_header(text: str, path: Path, required: Sequence[str]) -> tuple[str, int]:
+    """The delimiter that gives it the most columns, and its line."""
+    headers, lacking = [], list(required)
+    for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+        for line, cells in _rows(text, path, delimiter=delimiter, skipinitialspace=True):
+            keys = set(map(column_key, cells))
+            if not (own := [name for name in required if column_key(name) not in keys]):
+                headers.append((len(cells), delimiter, line))
+                break
+            lacking = min(lacking, own, key=len)
+    if not headers:
+        raise InputError(f"{path} has no header. It lacks {', '.join(map(repr, lacking))}.")
+    return max(headers, key=lambda header: header[0])[1:]
 
 
-def _rows(
-    path: Path, header: list[str], lines: list[tuple[int, list[str]]], fractional: list[str]
-) -> list[Row]:
-    if repeated := [key for key in header if key and header.count(key) > 1]:
-        raise InputError(f"{path} has the column '{repeated[0]}' twice.")
-    table = {}
-    for number, line in lines:
-        if any(line[len(header) :]):
-            raise InputError(f"{path}, line {number}: there are more cells than columns.")
-        if any(line) and [column_key(cell) for cell in line] != header:
-            table[f"{path}, line {number}"] = dict(zip(header, line, strict=False))
-    figures = [cells.get(key, "") for cells in table.values() for key in fractional]
-    decimal_comma = any(figure.rfind(",") > figure.rfind(".") for figure in figures)
-    return [Row(cells, where, decimal_comma) for where, cells in table.items()]
+def _check_none_joined(rows: Rows, width: int, delimiter: str, path: Path) -> None:
+    """Two stray quotes make one cell of all that lies between them. That is valid CSV, and shows
+    only in that each of the cell's lines would be a row like the others."""
+
+    def kind(cell: str) -> str:
+        return "0" if _NUMBER.fullmatch(cell) else cell.strip()
+
+    if not (broken := {line: cells for line, cells in rows.items() if "\n" in "".join(cells)}):
+        return
+    if width == 1:
+        warnings.warn(
+            f"{path}, line {min(broken)}: quotes make one text of several lines, as in "
+            f"{len(broken)} row(s) in all. If each line is a text: {_STRAY_QUOTES}",
+            stacklevel=2,
+        )
+        return
+    seen = [{kind(cells[index]) for cells in rows.values()} - {""} for index in range(width)]
+    for line, cells in broken.items():
+        parts = [part.split(delimiter) for part in delimiter.join(cells).split("\n") if part]
+        if len(parts) < 2 or any(len(part) < width for part in parts):
+            continue
+        # The text may hold delimiters, so the cells after it are counted from the line's end.
+        text = next(index for index, cell in enumerate(cells) if "\n" in cell)
+        others = [*range(text), *range(text + 1 - width, 0)]
+        has_label = any(all(kind(part[x]) in seen[x] for part in parts) for x in others)
+        # In a table of pairs, with no label, only the count of cells can show it.
+        are_rows = len(parts) > 2 and all(len(part) == width for part in parts)
+        if has_label or (are_rows and len(broken) == 1 and all(" " in cell for cell in cells)):
+            raise InputError(
+                f"{path}, line {line}: a quote opens a cell that takes in the next "
+                f"{len(parts) - 1} row(s). {_STRAY_QUOTES} If it is one text, use .jsonl."
+            )
+
+
+def _quotes_are_text(text: str) -> bool:
+    """Published TSV files leave a text's own quotes as they are. Spreadsheets put such a text in
+    quotes and double its own, and also quote a text that holds a tab or a line break."""
+    rows = [line.split("\t") for line in text.split("\n") if line.strip()]
+    with_quotes = [cell for row in rows for cell in row if '"' in cell]
+    if any(len(row) != len(rows[0]) for row in rows):
+        return False
+    if not all(map(_QUOTED_CELL.fullmatch, with_quotes)):
+        return True
+    return not any('"' in name for name in rows[0]) and not any('""' in x for x in with_quotes)

@@ -1,16 +1,20 @@
 """Sensitivities as one CSV per precision. `docs/files.md` gives the layout."""
 
+import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from mlbase.errors import InputError
-from mlbase.io.tables import Row, read_table, write_table
+from mlbase.io.tables import column_key, parse_number, parse_table, write_table
+from mlbase.io.text import read_text
 from quant.bits.sensitivity import LayerTrials, Outcome, Sensitivities
 
 _ELEMENTS = "Parameters Size [Elements]"
 _COLUMNS = ("base precision", "replaced layer", "accuracy", "loss", _ELEMENTS, "MACs")
 _REPLACED = "replaced precision"
+_EMPTY = ("", "-", "\u2013", "\u2014", "n/a", "na", "#n/a", "nan", "none", "null")
 _IN_NAME = re.compile(r"(?:^|[^a-z0-9])(?:w(\d)|a\dw(\d)|(\d)[-_ ]?bits?)(?![0-9])", re.IGNORECASE)
 
 
@@ -76,13 +80,55 @@ def _rebased(outcome: Outcome, own: Outcome, shared: Outcome) -> Outcome:
     return Outcome(accuracy, outcome.loss - own.loss + shared.loss)
 
 
+@dataclass(frozen=True)
+class _Row:
+    """Cells by `column_key`. `where` names the file and the line."""
+
+    cells: dict[str, str]
+    where: str
+    decimal_comma: bool
+
+    def text(self, column: str) -> str:
+        """Empty for a blank cell, a dash, or a column that the file lacks."""
+        text = self.cells.get(column_key(column), "")
+        return "" if text.lower() in _EMPTY else text.removeprefix("'")
+
+    def number(self, column: str) -> float:
+        value = parse_number(self.text(column).removesuffix("%"), decimal_comma=self.decimal_comma)
+        if not math.isfinite(value):
+            raise self.error(column, "a number")
+        return value
+
+    def count(self, column: str) -> int:
+        if (value := self.number(column)) < 0 or not value.is_integer():
+            raise self.error(column, "a whole number")
+        return int(value)
+
+    def outcome(self) -> Outcome:
+        accuracy = self.number("accuracy") if self.text("accuracy") else None
+        return Outcome(accuracy, self.number("loss"))
+
+    def error(self, column: str, expected: str) -> InputError:
+        found = self.cells.get(column_key(column), "")
+        return InputError(f"{self.where}: {column} must be {expected}, not '{found}'.")
+
+
+def _rows(path: Path) -> list[_Row]:
+    """Without the notes and totals that people add below the table, or a header in another case."""
+    names, lines = parse_table(read_text(path), path, _COLUMNS)
+    keys = list(map(column_key, names))
+    table = {n: dict(zip(keys, map(str.strip, x), strict=False)) for n, x in lines.items()}
+    figures = [cells.get(key, "") for cells in table.values() for key in ("accuracy", "loss")]
+    decimal_comma = any(figure.rfind(",") > figure.rfind(".") for figure in figures)
+    rows = (_Row(cells, f"{path}, line {line}", decimal_comma) for line, cells in table.items())
+    return [row for row in rows if (row.text("loss") or row.text(_ELEMENTS)) and not _is_label(row)]
+
+
 def _read(path: Path, given: int | None) -> Sensitivities:
-    rows = read_table(path, _COLUMNS, ("accuracy", "loss"))
-    # People add notes and totals below the table.
-    rows = [r for r in rows if (r.text("loss") or r.text(_ELEMENTS)) and not _is_total(r)]
+    rows = _rows(path)
     if len(rows) < 2:
         raise InputError(f"{path} needs a baseline row, and a row for each layer.")
-    unnamed = [row for row in rows if row.text("replaced layer") is None]
+    unnamed = [row for row in rows if not row.text("replaced layer")]
     if len(unnamed) > 1:
         raise unnamed[1].error("replaced layer", "a name")
     # A spreadsheet may have sorted the baseline away from the top.
@@ -99,32 +145,28 @@ def _read(path: Path, given: int | None) -> Sensitivities:
         raise InputError(f"{path} does not say which precision it is for. Give --precisions.")
     layers: dict[str, LayerTrials] = {}
     for row in rows:
-        name = str(row.text("replaced layer"))
+        name = row.text("replaced layer")
         if row.decimal_comma and re.fullmatch(r"\d+,\d+", name):
             name = name.replace(",", ".")
         if name in layers:
             raise row.error("replaced layer", "a layer that has no earlier row")
         macs = row.count("MACs") if row.text("MACs") else None
-        layers[name] = LayerTrials(name, row.count(_ELEMENTS), macs, {bits: _outcome(row)})
+        layers[name] = LayerTrials(name, row.count(_ELEMENTS), macs, {bits: row.outcome()})
     base = _precision([baseline, *rows], "base precision")
     if base == bits:
         raise InputError(f"{path} replaces the base precision, {base}, by itself.")
-    return Sensitivities(base, _outcome(baseline), tuple(layers.values()))
+    return Sensitivities(base, baseline.outcome(), tuple(layers.values()))
 
 
-def _is_total(row: Row) -> bool:
-    labelled = any(cell.lower().rstrip(":") in ("total", "sum") for cell in row.cells.values())
-    return labelled and not (row.text("base precision") or "").isdecimal()
+def _is_label(row: _Row) -> bool:
+    labelled = any(x.lower().rstrip(":") in ("total", "sum", "loss") for x in row.cells.values())
+    return labelled and not row.text("base precision").isdecimal()
 
 
-def _precision(rows: Sequence[Row], column: str) -> int:
+def _precision(rows: Sequence[_Row], column: str) -> int:
     filled = [row for row in rows if row.text(column)] or rows[:1]
     bits = filled[0].count(column)
     for row in filled:
         if row.count(column) != bits or not 1 <= bits <= 32:
             raise row.error(column, "one bit width, the same in every row")
     return bits
-
-
-def _outcome(row: Row) -> Outcome:
-    return Outcome(row.number("accuracy") if row.text("accuracy") else None, row.number("loss"))

@@ -134,6 +134,13 @@ def test_a_text_of_several_lines_with_commas_is_one_text(opened):
     assert rows_of(inputs.test) == [("good , a film the , plot a", 1), ("a , bad film", 0)]
 
 
+def test_lines_that_quotes_join_in_a_single_column_are_named(opened):
+    table = 'text\na\n"good\nfilm\nbad"\nthe\n'
+    with pytest.warns(UserWarning, match="line 3: quotes make one text of several lines"):
+        inputs = opened({"train.csv": table, "test.csv": table}, "encoder")
+    assert [text for text, _ in rows_of(inputs.test)] == ["a", "good film bad", "the"]
+
+
 def test_reading_makes_no_copy_that_a_kill_could_leave(opened, tmp_path, monkeypatch):
     datasets.Dataset.from_dict({"text": ["a"], "label": [1]}).to_parquet(tmp_path / "test.parquet")
     opened({"train.tsv": reviews(4)})

@@ -7,7 +7,14 @@ from mlbase.io.text import read_text
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     "text",
-    ["", "\u00d7", "\u2122", "name: café µJ\n", "# coding: cp1252\nœuf\n", "a,b\n" * 900 + "€"],
+    [
+        "",
+        "\u00d7",
+        "\u2122",
+        "name: café µJ\n",
+        "# coding: cp1252\nœuf\n",
+        "a,b\n" * 900 + "€",
+    ],
     ids=range(6),
 )
 def test_even_the_shortest_text_reads_as_it_was_written(text, encoding, tmp_path):
@@ -43,13 +50,27 @@ def test_english_with_a_few_accents_is_western(words, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("кошка\nсобака\n", "cp1251"),  # noqa: RUF001
+        ("γάτα\nσκύλος\n", "cp1253"),  # noqa: RUF001
+        ("חתול\nכלב\n", "cp1255"),
+        ("żółw\nkoń\n", "cp1250"),
+    ],
+)
+def test_two_words_of_another_alphabet_are_not_western(text, encoding, tmp_path):
+    (tmp_path / "file").write_text(text, encoding)
+    assert read_text(tmp_path / "file") == text
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         ("café\n".encode() * 9 + "naïve\n".encode("cp1252") + b"end\n", "line 10 is not UTF-8"),
         ("café\n".encode() + "déjà vu\n".encode("cp1252"), "line 2 is not UTF-8"),
         ("cafe\n".encode("utf-8-sig") + "déjà\n".encode("cp1252"), "line 2 is not UTF-8"),
         ("très où là ".encode() + "é ".encode("cp1252"), "line 1 is not UTF-8"),
-        (ROWS["gbk"].encode()[:-4], "line 2: the file ends inside a UTF-8 character"),
+        (ROWS["gbk"].encode()[:-4], "line 2 is not UTF-8"),
         (ROWS["gbk"].encode()[1:], "line 1 is not UTF-8"),
     ],
 )

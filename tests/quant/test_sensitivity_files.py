@@ -60,7 +60,7 @@ def test_the_precision_may_stand_in_the_name_and_the_macs_may_be_missing(tmp_pat
         ("2304", "2304.5", "a whole number"),
         ("=fc", "0.1", "no earlier row"),
         ("8,-,91.5,0.25,-,-\n", "", "the baseline"),
-        ("0.375", "0,375", "more cells than columns"),
+        ("0.375", "0,375", "line 3 has 7 cell"),
     ],
 )
 def test_a_damaged_file_names_the_cause(old, new, cause, tmp_path):

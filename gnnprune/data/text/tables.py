@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from gnnprune.data.libraries import reading_with
-from gnnprune.data.text.dialects import csv_columns
 from gnnprune.data.text.json_files import json_columns
 from gnnprune.settings.common import hub_id
 from mlbase.errors import InputError
+from mlbase.io.tables import parse_table
 from mlbase.io.text import read_text
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".txt")
@@ -108,8 +108,11 @@ def _from_files(shards: Sequence[Path]) -> Table:
 
 def _read(path: Path) -> dict[str, list[Any]]:
     text = read_text(path, _LARGEST_BYTES)
-    if not text.strip():
+    if not re.search(r'[^\s,;"]', text):
         raise InputError(f"{path} is empty.")
     if path.suffix.lower() == ".txt":
         return {"text": text.removesuffix("\n").split("\n")}
-    return (csv_columns if path.suffix.lower() in (".csv", ".tsv") else json_columns)(text, path)
+    if path.suffix.lower() in (".json", ".jsonl"):
+        return json_columns(text, path)
+    names, rows = parse_table(text, path)
+    return {name: [cells[index] for cells in rows.values()] for index, name in enumerate(names)}
