@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from gnnprune import bundled
 from gnnprune.commands.terminal import warn
-from gnnprune.data.images import ImageBatches, Preprocessing, image_batch
+from gnnprune.data.images import ImageBatches, image_batch
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.rows import RowBatches
 from gnnprune.data.sources import open_dataset
-from gnnprune.data.splits import Dataset, Split
+from gnnprune.data.splits import Dataset
 from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.opening import open_texts
 from gnnprune.data.text.tables import TEXT_SUFFIXES
@@ -23,9 +23,7 @@ from gnnprune.pipeline.prune_stage import analyse_model
 from gnnprune.pipeline.sample import Sample
 from gnnprune.results.saved import Origin
 from gnnprune.settings.common import IMAGE_OPTIONS, TEXT_OPTIONS, Common, hub_id, is_user_code
-from gnnprune.settings.options import flag
 from gnnprune.zoo.catalog import Architecture, NetworkSpec, find_architecture
-from gnnprune.zoo.hub import HubModel
 from gnnprune.zoo.preprocessing import choose_preprocessing, input_channels
 from gnnprune.zoo.sizing import spec_from_weights
 from gnnprune.zoo.text_models import text_use
@@ -43,6 +41,8 @@ from mlbase.tasks.task import Task
 from pruning.methods.channels.analysis import Analysis
 
 Samples = TypeVar("Samples", bound=RowBatches)
+Weights = tuple[Checkpoint | None, str]
+"""The user's or bundled weights, or None for published ones, and where they came from."""
 
 _CHECKED_SAMPLES = 128
 _VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES = 5, 5000
@@ -155,15 +155,11 @@ class NetworkAndData(Generic[Samples]):
 
 
 def open_inputs(settings: Common, *, random_weights: bool = False) -> NetworkAndData:
-    device = pick_device(settings.device)
-    architecture = find_architecture(str(settings.net))
-    hub = architecture.hub
-    _check_options(settings, reads_text=bool(hub and hub.reads_text))
-    checkpoint, weights = (None, None) if random_weights else _checkpoint(architecture, settings)
-    if hub and hub.reads_text:
-        inputs: NetworkAndData = _with_text(hub, checkpoint, weights, settings, random_weights)
-    else:
-        inputs = _with_images(architecture, checkpoint, weights, settings, random_weights)
+    device, architecture = pick_device(settings.device), find_architecture(str(settings.net))
+    reads_text = bool(architecture.hub and architecture.hub.reads_text)
+    _check_options(settings, reads_text=reads_text)
+    weights = None if random_weights else _find_weights(architecture, settings)
+    inputs = (_with_text if reads_text else _with_images)(architecture, weights, settings)
     inputs.model.to(device)
     if settings.test_samples and settings.test_samples < len(inputs.test.rows):
         test = inputs.test.apart(settings.test_samples, settings.split_seed or 0)
@@ -174,7 +170,7 @@ def open_inputs(settings: Common, *, random_weights: bool = False) -> NetworkAnd
 
 def _check_options(settings: Common, *, reads_text: bool) -> None:
     reads, unused = ("text", IMAGE_OPTIONS) if reads_text else ("images", TEXT_OPTIONS)
-    if given := [flag(name) for name in unused if getattr(settings, name)]:
+    if given := settings.changed(unused):
         raise InputError(f"{given[0]} has no use: {settings.net} reads {reads}.")
     data = str(settings.data)
     if not reads_text and (hub_id(data) or Path(data).suffix.lower() in TEXT_SUFFIXES):
@@ -184,24 +180,46 @@ def _check_options(settings: Common, *, reads_text: bool) -> None:
         )
 
 
+def _find_weights(architecture: Architecture, settings: Common) -> Weights:
+    if path := settings.weights:
+        return Checkpoint.read(Path(path), allow_pickle=settings.allow_pickle), path
+    if found := bundled.WEIGHTS.get((architecture.name, str(settings.data))):
+        return Checkpoint.read(found[0]), found[1]
+    return None, f"published for {architecture.name}"
+
+
+def _build(
+    architecture: Architecture, spec: NetworkSpec, weights: Weights | None, seed: int
+) -> tuple[nn.Module, str | None]:
+    """The network, and where its weights came from, unless they are random."""
+    checkpoint, source = weights or (None, None)
+    with seeded(seed):
+        if checkpoint:
+            checkpoint.load_into(model := architecture.build(spec))
+            return model, source
+        if not (source and architecture.fetch and architecture.published_classes == spec.classes):
+            return architecture.build(spec), None
+        try:
+            return architecture.fetch(), source
+        except (OSError, RuntimeError) as error:
+            raise InputError(
+                f"The published weights of {architecture.name} could not be downloaded: "
+                f"{explain(error)}. Give them as --weights."
+            ) from error
+
+
 def _with_text(
-    hub: HubModel,
-    checkpoint: Checkpoint | None,
-    weights: str | None,
-    settings: Common,
-    random: bool,
-) -> NetworkAndData[TextBatches]:
-    with seeded(settings.seed):
-        model = hub.build() if checkpoint or random else hub.fetch()
-    if checkpoint:
-        checkpoint.load_into(model)
-    elif not random:
-        weights = f"published for {hub.name}"
+    architecture: Architecture, weights: Weights | None, settings: Common
+) -> NetworkAndData:
+    hub = architecture.hub
+    assert hub
+    spec = NetworkSpec(hub.name, len(hub.classes), ())
+    model, source = _build(architecture, spec, weights, settings.seed)
     use = text_use(hub, model, settings)
     train, test, place, third = open_texts(settings, use)
     # A model may read fewer tokens than its files say, and that must not show only at the test.
-    longest = max((train, test), key=lambda split: int(split.sequences.lengths.max()))
-    run_or_explain(model, longest.batch(longest.sequences.lengths.argmax()[None]))
+    longest = max((train, test), key=lambda split: split.longest)
+    run_or_explain(model, longest.batch(longest.samples.lengths.argmax()[None]))
     length = use.tokenizing.length
     spec = NetworkSpec(hub.name, len(use.classes), (int(length),) if length < math.inf else ())
     origin, task = Origin(spec, use.classes or None), use.task
@@ -209,85 +227,41 @@ def _with_text(
         # Only the data shows whether one score ranks, classifies or measures.
         task = find_task(model, list(test.apart(_CHECKED_SAMPLES, settings.seed)))
     return NetworkAndData(
-        model, weights, train, test, origin, settings, task, use.unit, place, third
+        model, source, train, test, origin, settings, task, use.unit, place, third
     )
 
 
 def _with_images(
-    architecture: Architecture,
-    checkpoint: Checkpoint | None,
-    weights: str | None,
-    settings: Common,
-    random_weights: bool,
-) -> NetworkAndData[ImageBatches]:
+    architecture: Architecture, weights: Weights | None, settings: Common
+) -> NetworkAndData:
     data_dir = Path(settings.data_dir or "data")
     dataset = open_dataset(str(settings.data), data_dir, settings.split_seed or 0, settings.classes)
 
-    published, hub = architecture.published, architecture.hub
-    classes = len(dataset.classes)
-    if hub or classes < 2:
-        classes = published.classes if published else 2
-    spec = _spec(
-        architecture, classes, dataset, choose_preprocessing(architecture, dataset, settings)
-    )
-    if checkpoint:
-        spec = spec_from_weights(architecture, spec, checkpoint)
-    with seeded(settings.seed):
-        model = architecture.build(spec)
-        if checkpoint:
-            checkpoint.load_into(model)
-        elif published and published.classes == classes and not random_weights:
-            model, weights = _download(architecture), f"published for {spec.name}"
+    def prepared(channels: int | None) -> tuple[Dataset, Batch, tuple[int, ...]]:
+        """With two images as the network gets them, and the shape of one."""
+        preprocessing = choose_preprocessing(architecture, dataset, settings, channels)
+        ready = dataset.prepared(preprocessing, keyword=architecture.keyword)
+        images = ready.train.batch(torch.zeros(2, dtype=torch.long))
+        return ready, images, tuple(images.inputs[0].shape[1:])
 
-    preprocessing = choose_preprocessing(architecture, dataset, settings, input_channels(model))
-    spec = _spec(architecture, spec.classes, dataset, preprocessing)
-    images = image_batch(_first_image(dataset, preprocessing), architecture.keyword)
+    hub, classes = architecture.hub, len(dataset.classes)
+    if hub or classes < 2:
+        classes = architecture.classes(2)
+    spec = NetworkSpec(architecture.name, classes, prepared(None)[2])
+    if weights and weights[0]:
+        spec = spec_from_weights(architecture, spec, weights[0])
+    model, source = _build(architecture, spec, weights, settings.seed)
+    dataset, images, shape = prepared(input_channels(model))
+    spec = replace(spec, input_shape=shape)
     task, names = _task_and_classes(model.float().eval(), images, dataset, spec, settings.task)
-    if hub and names and not settings.classes:
+    if not names:
+        dataset = dataset.map(lambda split: replace(split, labels=None))
+    elif hub and not settings.classes:
         names, own = hub.classes, dataset.classes if len(dataset.classes) > 1 else ()
         dataset = dataset.renumbered(ModelClasses(names).of_ordered(own, str(settings.data)), names)
-
-    def batches(split: Split) -> ImageBatches:
-        own = dataset.batches_of(split, preprocessing)
-        return replace(own, labels=own.labels if names else None, keyword=architecture.keyword)
-
-    train, test = batches(dataset.train), batches(dataset.test)
-    third = (lambda: batches(opened())) if (opened := dataset.validation) else None
-    origin = Origin(None if is_user_code(spec.name) else spec, names, preprocessing)
-    return NetworkAndData(model, weights, train, test, origin, settings, task, third=third)
-
-
-def _checkpoint(
-    architecture: Architecture, settings: Common
-) -> tuple[Checkpoint, str] | tuple[None, None]:
-    """The user's weights or else bundled ones, and where they came from."""
-    if path := settings.weights:
-        return Checkpoint.read(Path(path), allow_pickle=settings.allow_pickle), path
-    if found := bundled.WEIGHTS.get((architecture.name, str(settings.data))):
-        return Checkpoint.read(found[0]), found[1]
-    return None, None
-
-
-def _download(architecture: Architecture) -> nn.Module:
-    assert architecture.published
-    try:
-        return architecture.published.fetch()
-    except (OSError, RuntimeError) as error:
-        raise InputError(
-            f"The published weights of {architecture.name} could not be downloaded: "
-            f"{explain(error)}. Give them as --weights."
-        ) from error
-
-
-def _first_image(dataset: Dataset, preprocessing: Preprocessing) -> Tensor:
-    return dataset.batches(preprocessing)[0].images(torch.zeros(2, dtype=torch.long))
-
-
-def _spec(
-    architecture: Architecture, classes: int, dataset: Dataset, preprocessing: Preprocessing
-) -> NetworkSpec:
-    channels, height, width = _first_image(dataset, preprocessing).shape[1:]
-    return NetworkSpec(architecture.name, classes, (channels, height, width))
+    train, test, third = dataset.train, dataset.test, dataset.validation
+    origin = Origin(None if is_user_code(spec.name) else spec, names, train.preprocessing)
+    return NetworkAndData(model, source, train, test, origin, settings, task, third=third)
 
 
 @torch.no_grad()
@@ -295,6 +269,7 @@ def _task_and_classes(
     model: nn.Module, images: Batch, dataset: Dataset, spec: NetworkSpec, named: str | None
 ) -> tuple[Task, tuple[str, ...]]:
     """An image's only label is its class, so no other task has labels or class names."""
+    images = replace(images, target=None)
     try:
         output = feed_copy(model, images)
     except Exception as error:  # The user's forward may raise anything.
@@ -306,10 +281,8 @@ def _task_and_classes(
     labels = torch.zeros(len(images), dtype=torch.long)
     has_scores = is_binary or class_logits(output, labels) is not None
     sample = [replace(images, target=labels if has_scores and not named else None)]
-    task, names = (
-        find_task(model, sample, named),
-        dataset.classes if len(dataset.classes) > 1 else (),
-    )
+    task = find_task(model, sample, named)
+    names = dataset.classes if len(dataset.classes) > 1 else ()
     if not isinstance(task, Classification):
         if names and not named:
             raise InputError(

@@ -28,15 +28,15 @@ _CLASSES = 10
 def saved_source(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     """The network and the preprocessing that a saved model was made with."""
     recipe = read_json(folder / RECIPE_FILE)
-    if not recipe.get("network") and "net" not in given:
+    if not (network := recipe.get("network") or {}) and "net" not in given:
         if recipe.get("transformers"):
             raise InputError(
                 f"{folder} holds no tokenizer or image processor. Name the model that it was made "
                 "from, with --net hf:ID_OR_FOLDER."
             )
         raise InputError(f"{folder} holds your own class. Name it with --net path/file.py:Class.")
-    source = {"net": recipe["network"]["name"]} if recipe.get("network") else {}
-    if len(shape := (recipe.get("network") or {}).get("input_shape", ())) == 1:
+    source = {"net": network["name"]} if network else {}
+    if len(shape := network.get("input_shape", ())) == 1:
         source["max_length"] = shape[0]
     if images := recipe.get("preprocessing"):
         source |= {"mean": images["mean"], "std": images["std"], "image_size": images["crop"]}
@@ -69,12 +69,9 @@ def open_stock(settings: ProfileSettings, samples: int) -> tuple[nn.Module, list
 def open_without_data(settings: InspectSettings, samples: int) -> tuple[nn.Module, list[Batch]]:
     """The network with `--weights` or random ones, and noise of `--input-shape`."""
     architecture, shape = find_architecture(str(settings.net)), settings.input_shape
-    classes = architecture.published.classes if architecture.published else _CLASSES
-    channels, height, width = (*shape, 1, 1)[:3]
+    spec = NetworkSpec(architecture.name, architecture.classes(_CLASSES), (*shape, 1, 1)[:3])
     with seeded(settings.seed):
-        model = architecture.build(
-            NetworkSpec(architecture.name, classes, (channels, height, width))
-        )
+        model = architecture.build(spec)
         if (hub := architecture.hub) and hub.reads_text:
             sample = [random_text(hub, model, samples, shape)]
         else:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gnnprune.data.splits import TEST_NAMES, Dataset, Split, hold_out
+from gnnprune.data.images import ImageBatches
+from gnnprune.data.splits import TEST_NAMES, Dataset
 from mlbase.errors import InputError
 
 _IMAGES, _LABELS = ("x", "images", "data"), ("y", "labels", "targets")
@@ -27,39 +28,36 @@ def read_npz(path: Path, seed: int = 0) -> Dataset:
         spellings = (key for kind in kinds for key in (kind + split, split + kind))
         return next((arrays[key] for key in spellings if key in arrays), None)
 
-    def present(options: tuple[str, ...]) -> list[str]:
-        return [name for name in options if find(_IMAGES, name) is not None]
-
-    if not (trained := present(("train", ""))):
+    if not (trained := [name for name in ("train", "") if find(_IMAGES, name) is not None]):
         raise InputError(f"{path} lacks x_train. It has {keys}.")
     # After the test split comes any validation split.
-    names, spare = [trained[0], *present(TEST_NAMES)[:1]], present(TEST_NAMES)[1:]
-    found = {name: (find(_IMAGES, name), find(_LABELS, name)) for name in names}
-    images = [np.asarray(x) for x, _ in found.values()]
-    top = _pixel_range(images, path)
-    splits = [
-        as_split(x, y, f"{path}, {name or 'only'} split", top)
-        for x, (name, (_, y)) in zip(images, found.items(), strict=True)
-    ]
-    train, test = splits if splits[1:] else hold_out(splits[0], seed, str(path))
-    if train.images[0].shape != test.images[0].shape:
+    names = [trained[0], *(name for name in TEST_NAMES if find(_IMAGES, name) is not None)]
+    images = [np.asarray(find(_IMAGES, name)) for name in names]
+    white = _pixel_range(images[:2], path)
+
+    def split(index: int) -> ImageBatches:
+        where = f"{path}, {names[index] or 'only'} split"
+        return as_split(images[index], find(_LABELS, names[index]), where, white)
+
+    def count(split: ImageBatches) -> int:
+        return 0 if split.labels is None else int(split.labels.max()) + 1
+
+    train, test = (split(0), split(1)) if names[1:] else split(0).hold_out(seed, str(path))
+    if train.samples[0].shape != test.samples[0].shape:
         raise InputError(f"{path}: the training and the test images differ in shape.")
-    count = max((int(s.labels.max()) + 1 for s in splits if s.labels is not None), default=0)
-    classes = tuple(np.asarray(arrays.get("classes", range(count))).astype(str).ravel().tolist())
-    if len(classes) < count:
-        raise InputError(f"{path} has {len(classes)} class names, but labels up to {count - 1}.")
+    most = max(count(train), count(test))
+    classes = tuple(np.asarray(arrays.get("classes", range(most))).astype(str).ravel().tolist())
+    if len(classes) < most:
+        raise InputError(f"{path} has {len(classes)} class names, but labels up to {most - 1}.")
 
-    def validation() -> Split:
-        where, pixels = f"{path}, {spare[0]} split", np.asarray(find(_IMAGES, spare[0]))
-        split = as_split(pixels, find(_LABELS, spare[0]), where, top)
-        if _pixel_range([*images, pixels], path) != top:
-            raise InputError(f"{where}: its pixels have another range than the training split's.")
-        if split.labels is not None and 0 < len(classes) <= split.labels.max():
-            raise InputError(f"{where}: its labels go beyond the {len(classes)} classes.")
-        return split
+    def validation() -> ImageBatches:
+        if _pixel_range(images[:3], path) != white:
+            raise InputError(f"{path}, {names[2]} split: its pixels have another range.")
+        if 0 < len(classes) < count(third := split(2)):
+            raise InputError(f"{path}, {names[2]} split: its labels go beyond the classes.")
+        return third
 
-    third = validation if spare else None
-    return Dataset(train, test, classes, normalised=top is None, validation=third)
+    return Dataset(train, test, classes, white is None, False, validation if names[2:] else None)
 
 
 def _pixel_range(images: list[np.ndarray], path: Path) -> int | None:
@@ -79,7 +77,7 @@ def _pixel_range(images: list[np.ndarray], path: Path) -> int | None:
 
 def as_split(
     images: np.ndarray, labels: np.ndarray | None, where: str, white: int | None = 255
-) -> Split:
+) -> ImageBatches:
     """From images (N, H, W), (N, H, W, C) or (N, C, H, W), and labels (N,), (N, 1) or one-hot."""
     shape = images.shape
     if images.ndim == 3:
@@ -92,9 +90,8 @@ def as_split(
         pixels = torch.from_numpy(images[:, :3].astype(np.float32)).mul_(255 / (white or 1))
     else:
         pixels = torch.from_numpy(images[:, :3].astype(np.uint8, copy=False))
-    return Split(
-        pixels, len(pixels), None if labels is None else _labels(labels, len(pixels), where)
-    )
+    classes = None if labels is None else _labels(labels, len(pixels), where)
+    return ImageBatches(pixels, classes, torch.arange(len(pixels)))
 
 
 def _labels(labels: np.ndarray, count: int, where: str) -> torch.Tensor:

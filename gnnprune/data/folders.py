@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from gnnprune.data.splits import TEST_NAMES, Dataset, Split, hold_out
+from gnnprune.data.images import ImageBatches
+from gnnprune.data.splits import TEST_NAMES, Dataset
 from mlbase.errors import InputError
 from mlbase.progress import track
 
@@ -25,6 +26,9 @@ _ORIENTATION = 0x0112
 _GREY_MODES = ("1", "L", "LA", "I", "I;16")
 # Up to this size every image is decoded at the start. Beyond it, only the headers are read.
 _DECODED_BYTES = 2**29
+
+Listing = dict[str, list[Path]]
+"""A split's images by class. With no class folders they are unlabelled, and listed under ''."""
 
 
 @dataclass(frozen=True)
@@ -48,31 +52,26 @@ def read_folder(root: Path, seed: int = 0, order: Sequence[str] = ()) -> Dataset
     """Classes are the training split's subfolders, sorted, unless `order` lists them."""
     parts = {path.name.lower(): path for path in _subfolders(root)}
     # The test split comes first, and then any validation split.
-    others = [name for name in TEST_NAMES if name in parts]
-    test_name = next(iter(others), None)
-    if test_name and "train" not in parts:
-        raise InputError(f"{root} has the folder {parts[test_name].name}, but none called train.")
-    folders = [parts.get("train", root), *(parts[name] for name in others[:1])]
-    listings = [_list_images(folder) for folder in folders]
-    classes = tuple(order or sorted(name for name in listings[0] if name))
-    if not classes and test_name and any(listings[1]):
-        classes = tuple(sorted(listings[1]))
+    others = [parts[name] for name in TEST_NAMES if name in parts]
+    if others and "train" not in parts:
+        raise InputError(f"{root} has the folder {others[0].name}, but none called train.")
+    listings = {folder: _list_images(folder) for folder in (parts.get("train", root), *others[:1])}
+    named = next((listing for listing in listings.values() if "" not in listing), {})
+    classes = tuple(order or sorted(named))
+    mode, mixed_sizes = _check_images(listings.values())
 
-    paths = [[path for found in listing.values() for path in found] for listing in listings]
-    mode, mixed_sizes = _check_images([path for part in paths for path in part])
-    splits = [
-        Split(_Files(part, mode), len(part), _labels(listing, classes, folder))
-        for part, listing, folder in zip(paths, listings, folders, strict=True)
-    ]
-    train, test = splits if test_name else hold_out(splits[0], seed, str(root))
+    def split(folder: Path, listing: Listing) -> ImageBatches:
+        files = _Files([path for found in listing.values() for path in found], mode)
+        labels = _labels(listing, classes, folder)
+        return ImageBatches(files, labels, torch.arange(len(files.paths)))
 
-    def validation() -> Split:
-        listing = _list_images(folder := parts[others[1]])
-        _check_images(own := [path for found in listing.values() for path in found])
-        return Split(_Files(own, mode), len(own), _labels(listing, classes, folder))
+    def validation() -> ImageBatches:
+        _check_images([listing := _list_images(others[1])])
+        return split(others[1], listing)
 
-    third = validation if others[1:] else None
-    return Dataset(train, test, classes, mixed_sizes=mixed_sizes, validation=third)
+    splits = [split(folder, listing) for folder, listing in listings.items()]
+    train, test = splits if others else splits[0].hold_out(seed, str(root))
+    return Dataset(train, test, classes, False, mixed_sizes, validation if others[1:] else None)
 
 
 def _is_stray(name: str) -> bool:
@@ -93,8 +92,7 @@ def images_under(folder: Path) -> Iterator[Path]:
             yield Path(entry)
 
 
-def _list_images(split: Path) -> dict[str, list[Path]]:
-    """By class. With no class folders the images are unlabelled, and listed under ''."""
+def _list_images(split: Path) -> Listing:
     listing = {f.name: found for f in _subfolders(split) if (found := list(images_under(f)))}
     if listing:
         return listing
@@ -103,7 +101,7 @@ def _list_images(split: Path) -> dict[str, list[Path]]:
     raise InputError(f"{split} has no images.")
 
 
-def _labels(listing: dict[str, list[Path]], classes: tuple[str, ...], split: Path) -> Tensor | None:
+def _labels(listing: Listing, classes: tuple[str, ...], split: Path) -> Tensor | None:
     if "" in listing or len(classes) == 1:
         return None
     indices = {name.lower(): index for index, name in enumerate(classes)}
@@ -116,9 +114,10 @@ def _labels(listing: dict[str, list[Path]], classes: tuple[str, ...], split: Pat
     return torch.tensor(labels)
 
 
-def _check_images(paths: list[Path]) -> tuple[str, bool]:
+def _check_images(listings: Iterable[Listing]) -> tuple[str, bool]:
     """Name a broken image now, and not in an hour. Returns the mode, and whether sizes differ."""
     modes, sizes, decoded = set(), set(), 0
+    paths = [path for listing in listings for found in listing.values() for path in found]
     for path in track(paths, "checking the images"):
         with _opened(path) as image:
             modes.add(image.mode)

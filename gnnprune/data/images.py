@@ -1,9 +1,8 @@
 """Labelled images, and normalised batches of them."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch.nn import functional as F
 
 from gnnprune.data.rows import RowBatches
 from mlbase.batches import Batch
-from mlbase.ranks import own_rows
+from mlbase.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -30,55 +29,63 @@ class Preprocessing:
     stretch: bool = False
     pad: bool = False
 
+    def resized(self, image: Tensor) -> Tensor:
+        """An image (C, H, W) that already has the crop's size is taken as prepared."""
+        resize, crop = self.resize, self.crop
+        if resize is None or crop is None or image.shape[1:] == (crop, crop):
+            return image
+        from torchvision.transforms.v2 import InterpolationMode, functional
+
+        mode = InterpolationMode(self.interpolation)
+        size = [resize, resize] if self.stretch else [resize]
+        if not self.pad:
+            return functional.center_crop(functional.resize(image, size, mode), [crop])
+        size = [max(1, round(side * resize / max(image.shape[1:]))) for side in image.shape[1:]]
+        fill = (255 * torch.tensor(self.mean)).round().view(-1, 1, 1)
+        # The crop pads with zeros.
+        return functional.center_crop(functional.resize(image, size, mode) - fill, [crop]) + fill
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        mean, std = (torch.tensor(x).view(-1, 1, 1) for x in (self.mean, self.std))
+        # The layout of the stored pixels would otherwise change how sums are rounded.
+        return ((pixels / 255 - mean) / std).contiguous()
+
 
 # For networks that bring none of their own: Fashion-MNIST's statistics, and ImageNet's.
 GREY = Preprocessing(mean=(0.286,), std=(0.353,))
 COLOUR = Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
-
-
-class Pixels(Protocol):
-    """A tensor (N, C, H, W) with white at 255, or something that reads such rows on demand."""
-
-    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
+_LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
 class ImageBatches(RowBatches):
-    """Without `labels`, the `labeller` gives them. Augmentation uses torch's seed. The network
-    takes the images as its first argument, or by `keyword`."""
+    """`samples[row]` is an image (C, H, W) with white at 255. Sizes may differ.
+
+    Without `labels`, the `labeller` gives them. `mirror` says that a mirrored image is known to
+    keep its class. Augmentation uses torch's seed. The network takes the images as its first
+    argument, or by `keyword`, and in `grey` if it has one channel.
+    """
 
     unit: ClassVar[str] = "images"
 
-    pixels: Pixels
-    labels: Tensor | None
-    rows: Tensor
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing = GREY
     mirror: bool = False
-    batch_size: int = 64
-    training: bool = False
     labeller: Callable[[Tensor], Tensor] | None = None
-    keyword: str | None = field(default=None, kw_only=True)
+    keyword: str | None = None
+    grey: bool = False
 
-    def __len__(self) -> int:
-        return math.ceil(len(self.rows) / self.batch_size)
-
-    def __iter__(self) -> Iterator[Batch]:
-        rows = self.rows[torch.randperm(len(self.rows))] if self.training else self.rows
-        # Even sizes, because batch norm cannot train on a last batch of one.
-        for chosen in rows.tensor_split(len(self)) if len(rows) else ():
-            chosen = chosen[own_rows(len(chosen), at_least=2)] if self.training else chosen
-            images = self.images(chosen)
-            if self.labels is not None:
-                yield image_batch(images, self.keyword, self.labels[chosen])
-            else:
-                yield image_batch(images, self.keyword, self.labeller and self.labeller(images))
-
-    def images(self, rows: Tensor) -> Tensor:
-        pixels = augment(self.pixels[rows], self.mirror) if self.training else self.pixels[rows]
-        mean = torch.tensor(self.preprocessing.mean).view(-1, 1, 1)
-        std = torch.tensor(self.preprocessing.std).view(-1, 1, 1)
-        # The layout of the stored pixels would otherwise change how sums are rounded.
-        return ((pixels / 255 - mean) / std).contiguous()
+    def batch(self, rows: Tensor) -> Batch:
+        resized = [self.preprocessing.resized(self.samples[row]) for row in rows.tolist()]
+        if len({image.shape for image in resized}) > 1:
+            raise InputError("The images differ in size. Give --image-size.")
+        pixels = torch.stack(resized)
+        if self.grey and pixels.shape[1] == 3:
+            pixels = (pixels * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+        pixels = augment(pixels, self.mirror) if self.training else pixels
+        images = self.preprocessing.normalised(pixels)
+        if self.labels is None:
+            return image_batch(images, self.keyword, self.labeller and self.labeller(images))
+        return image_batch(images, self.keyword, self.labels[rows])
 
 
 def image_batch(images: Tensor, keyword: str | None, labels: Tensor | None = None) -> Batch:

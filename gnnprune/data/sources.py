@@ -49,14 +49,15 @@ def open_dataset(data: str, data_dir: Path, seed: int = 0, classes: Sequence[str
     if name not in _NAMES and path.is_dir():
         return read_folder(path, seed, order)
     if name == "demo":
-        dataset = replace(read_npz(DEMO_DATA), mirror=True)
+        dataset = read_npz(DEMO_DATA)
     elif name in _TORCHVISION:
         dataset = _from_torchvision(name, data_dir)
     elif path.is_file():
         dataset = read_npz(path, seed)
     else:
-        hint = did_you_mean(path.name, _NAMES) or f" The names are {', '.join(_NAMES)}."
+        hint = did_you_mean(path.name, _NAMES, f"The names are {', '.join(_NAMES)}.")
         raise InputError(f"--data {data} is not a file, a folder or a known name.{hint}")
+    dataset = dataset.map(lambda split: replace(split, mirror=name in _NAMES and name != "mnist"))
     return _in_order(dataset, order) if order else dataset
 
 
@@ -94,4 +95,4 @@ def _from_torchvision(name: str, data_dir: Path) -> Dataset:
             "Give --data-dir, or --data with a folder or an .npz."
         ) from error
     train, test = (as_split(np.asarray(s.data), np.asarray(s.targets), name) for s in stored)
-    return Dataset(train, test, tuple(stored[0].classes), mirror=name != "mnist")
+    return Dataset(train, test, tuple(stored[0].classes))

@@ -5,8 +5,10 @@ import math
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -22,6 +24,7 @@ from gnnprune.zoo.wrn import WideResNet
 from mlbase.errors import InputError, explain
 
 _CIFAR_RESNETS = {f"resnet{depth}": (depth - 2) // 6 for depth in (20, 32, 44, 56, 110)}
+_SMALL_SIDE = 32
 # About a billion parameters.
 _DEEPEST_WRN, _LARGEST_WRN = 2000, 60_000
 # torchvision builds these two differently when it loads their weights.
@@ -42,17 +45,10 @@ class NetworkSpec:
 
 
 @dataclass(frozen=True)
-class Published:
-    """Weights that a library downloads, and the number of classes that they are for."""
-
-    classes: int
-    fetch: Callable[[], nn.Module]
-
-
-@dataclass(frozen=True)
 class Architecture:
     """`name` is the one spelling under which runs and saved files know it.
 
+    `fetch` downloads any published weights, which are for `published_classes`.
     A network with no preprocessing of its own takes images as they are. If their sizes differ, or
     exceed `largest_side`, they are brought to its `usual_side`. A model from the `hub` has the
     sizes of its config, whatever `build` is asked for.
@@ -61,10 +57,14 @@ class Architecture:
     name: str
     build: Callable[[NetworkSpec], nn.Module]
     preprocessing: Preprocessing | None = None
-    published: Published | None = None
+    published_classes: int | None = None
+    fetch: Callable[[], nn.Module] | None = None
     usual_side: int | None = None
     largest_side: float = math.inf
-    hub: HubModel | None = field(default=None, kw_only=True)
+    hub: HubModel | None = None
+
+    def classes(self, unpublished: int) -> int:
+        return unpublished if self.published_classes is None else self.published_classes
 
     @property
     def keyword(self) -> str | None:
@@ -100,30 +100,24 @@ def find_architecture(name: str) -> Architecture:
             raise InputError(
                 f"{name} is too large: the limits are d {_DEEPEST_WRN} and d k^2 {_LARGEST_WRN}."
             )
-        return Architecture(
-            f"WRN_{depth}_{width}",
-            lambda s: WideResNet(depth, width, s.classes, s.input_shape[0]),
-            usual_side=32,
-        )
+        return _small(f"WRN_{depth}_{width}", lambda n, c, _: WideResNet(depth, width, n, c))
     if key == "lenet5":
-        return Architecture(
-            "LeNet5",
-            lambda s: LeNet5(s.classes, s.input_shape[0], (s.input_shape[1], s.input_shape[2])),
-            usual_side=32,
-        )
-    if key in _CIFAR_RESNETS:
-        return Architecture(
-            key.replace("resnet", "ResNet"),
-            lambda s: CifarResNet(_CIFAR_RESNETS[key], s.classes, s.input_shape[0]),
-            usual_side=32,
-            largest_side=32,
-        )
+        return _small("LeNet5", LeNet5)
+    if blocks := _CIFAR_RESNETS.get(key):
+        resnet = _small(key.replace("resnet", "ResNet"), lambda n, c, _: CifarResNet(blocks, n, c))
+        return replace(resnet, largest_side=_SMALL_SIDE)
     return _from_torchvision(name)
 
 
+def _small(name: str, make: Callable[[int, int, Any], nn.Module]) -> Architecture:
+    """`make` takes the classes, the channels and the size."""
+    return Architecture(
+        name, lambda s: make(s.classes, s.input_shape[0], s.input_shape[1:]), usual_side=_SMALL_SIDE
+    )
+
+
 def _unknown(name: str, known: list[str], advice: str) -> InputError:
-    hint = did_you_mean(name, known) or f" {advice}"
-    return InputError(f"There is no network called '{name}'.{hint}")
+    return InputError(f"There is no network called '{name}'.{did_you_mean(name, known, advice)}")
 
 
 def _from_torchvision(name: str) -> Architecture:
@@ -131,33 +125,21 @@ def _from_torchvision(name: str) -> Architecture:
 
     key, known = name.lower(), models.list_models(module=models)
     if key not in known:
-        ours = ["wrn_40_2", "lenet5", *_CIFAR_RESNETS]
-        raise _unknown(
-            name,
-            [*ours, *known],
-            "Others are named as timm:NAME, hf:ID_OR_FOLDER or path/file.py:Class.",
-        )
+        advice = "Others are named as timm:NAME, hf:ID_OR_FOLDER or path/file.py:Class."
+        raise _unknown(name, ["wrn_40_2", "lenet5", *_CIFAR_RESNETS, *known], advice)
     weights = models.get_model_weights(key).DEFAULT
     preset = weights.transforms()
-    preprocessing = Preprocessing(
-        tuple(preset.mean),
-        tuple(preset.std),
-        preset.resize_size[0],
-        preset.crop_size[0],
-        preset.interpolation.value,
-    )
+    sizes = preset.resize_size[0], preset.crop_size[0], preset.interpolation.value
+    preprocessing = Preprocessing(tuple(preset.mean), tuple(preset.std), *sizes)
 
     def build(spec: NetworkSpec) -> nn.Module:
         # A vision transformer has a table of positions for one size of image.
         sized = {"image_size": spec.input_shape[-1]} if key.startswith("vit_") else {}
-        return models.get_model(
-            key, num_classes=spec.classes, **sized, **_AS_PUBLISHED.get(key, {})
-        )
+        options = sized | _AS_PUBLISHED.get(key, {})
+        return models.get_model(key, num_classes=spec.classes, **options)
 
-    published = Published(
-        len(weights.meta["categories"]), lambda: models.get_model(key, weights=weights)
-    )
-    return Architecture(key, build, preprocessing, published)
+    fetch = partial(models.get_model, key, weights=weights)
+    return Architecture(key, build, preprocessing, len(weights.meta["categories"]), fetch)
 
 
 def _from_timm(name: str) -> Architecture:
@@ -177,15 +159,12 @@ def _from_timm(name: str) -> Architecture:
 
     if config is None:
         return Architecture(f"timm:{name}", build)
-    side = config.input_size[1]
-    resize = int(side / config.crop_pct)
-    preprocessing = Preprocessing(config.mean, config.std, resize, side, config.interpolation)
-    mode = config.crop_mode
-    preprocessing = replace(preprocessing, stretch=mode == "squash", pad=mode == "border")
-    published = Published(config.num_classes, lambda: timm.create_model(name, pretrained=True))
-    return Architecture(
-        f"timm:{name}", build, preprocessing, published if config.has_weights else None
-    )
+    side, mode = config.input_size[1], config.crop_mode
+    sizes = int(side / config.crop_pct), side, config.interpolation
+    images = Preprocessing(config.mean, config.std, *sizes, mode == "squash", mode == "border")
+    classes = config.num_classes if config.has_weights else None
+    fetch = partial(timm.create_model, name, pretrained=True)
+    return Architecture(f"timm:{name}", build, images, classes, fetch)
 
 
 def _from_hub(hub: HubModel) -> Architecture:
@@ -193,8 +172,8 @@ def _from_hub(hub: HubModel) -> Architecture:
     if not hub.reads_text:
         channels = getattr(hub.config, "num_channels", 3)
         preprocessing = preprocessing_of(hub.image_processor(), hub.name, channels)
-    published = Published(len(hub.classes), hub.fetch)
-    return Architecture(hub.name, lambda _: hub.build(), preprocessing, published, hub=hub)
+    classes = len(hub.classes)
+    return Architecture(hub.name, lambda _: hub.build(), preprocessing, classes, hub.fetch, hub=hub)
 
 
 def _from_file(name: str) -> Architecture:

@@ -9,7 +9,6 @@ from PIL import Image
 from torch import Tensor
 
 from gnnprune.data.images import Preprocessing
-from gnnprune.data.splits import Dataset, Split
 from mlbase.errors import InputError
 
 _TOLERANCE = 0.02
@@ -43,8 +42,7 @@ def gives_same_colours(processor: Any, preprocessing: Preprocessing) -> bool:
 
 
 def _prepared(preprocessing: Preprocessing, image: Tensor) -> Tensor:
-    split = Split(image[None], 1, None)
-    return Dataset(split, split, ()).batches(preprocessing)[0].images(torch.tensor([0]))
+    return preprocessing.normalised(preprocessing.resized(image)[None])
 
 
 def _error(preprocessing: Preprocessing, image: Tensor, expected: Tensor) -> float:

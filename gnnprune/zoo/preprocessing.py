@@ -21,7 +21,7 @@ def choose_preprocessing(
     architecture: Architecture, dataset: Dataset, settings: Common, channels: int | None = None
 ) -> Preprocessing:
     """Images get as many channels as there are means."""
-    own, stored = architecture.preprocessing, dataset.train.images[0].shape
+    own, stored = architecture.preprocessing, dataset.train.samples[0].shape
     is_stated = dataset.normalised or (settings.mean and settings.std)
     hub = None if is_stated else architecture.hub
     if hub and own and not gives_same_colours(hub.image_processor(), own):
@@ -37,11 +37,8 @@ def choose_preprocessing(
     if dataset.normalised:
         own = replace(own, mean=(0.0,), std=(1.0,))
     side = settings.image_size
-    if (
-        not side
-        and not own.crop
-        and (dataset.mixed_sizes or max(stored[1:]) > architecture.largest_side)
-    ):
+    needs_side = dataset.mixed_sizes or max(stored[1:]) > architecture.largest_side
+    if needs_side and not (side or own.crop):
         if architecture.usual_side is None:
             raise InputError(f"The images of {settings.data} differ in size. Give --image-size.")
         side = architecture.usual_side

@@ -3,8 +3,6 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gnnprune.zoo.stages import stage
-
 
 class ResidualBlock(nn.Module):
     """Two 3x3 convolutions beside a shortcut that subsamples, and pads channels with zeros."""
@@ -24,6 +22,12 @@ class ResidualBlock(nn.Module):
             x = x[:, :, :: self.stride, :: self.stride]
             x = F.pad(x, (0, 0, 0, 0, self.padding, self.padding))
         return F.relu(branch + x)
+
+
+def stage(block: type, inputs: int, outputs: int, stride: int, blocks: int) -> nn.Sequential:
+    """Blocks at one width. Only the first changes the width and the resolution."""
+    rest = [block(outputs, outputs, 1) for _ in range(blocks - 1)]
+    return nn.Sequential(block(inputs, outputs, stride), *rest)
 
 
 class CifarResNet(nn.Module):

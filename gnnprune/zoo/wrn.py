@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gnnprune.zoo.stages import stage
+from gnnprune.zoo.resnet import stage
 from mlbase.errors import InputError
 
 

@@ -11,7 +11,6 @@ from torch import nn
 from torchvision import models
 
 from gnnprune.cli import main
-from gnnprune.data.splits import Dataset, Split
 from gnnprune.parser import COMMANDS
 from gnnprune.runs.config import with_config
 from gnnprune.zoo.catalog import NetworkSpec, find_architecture
@@ -28,11 +27,10 @@ def test_images_are_prepared_as_timm_does(mode, monkeypatch):
     monkeypatch.setattr(timm, "get_pretrained_cfg", lambda _: config)
     image = nn.functional.interpolate(255 * torch.rand(1, 3, 6, 9), (200, 340), mode="bilinear")
     image = image[0].byte()
-    split, ours = Split([image], 1, None), find_architecture("timm:resnet18").preprocessing
-    [batch] = Dataset(split, split, ()).batches(ours)[1]
+    ours = find_architecture("timm:resnet18").preprocessing
     theirs = timm.data.create_transform(**timm.data.resolve_data_config(config.to_dict()))
     expected = theirs(Image.fromarray(image.permute(1, 2, 0).numpy()))
-    assert (batch.inputs[0][0] - expected).abs().mean() < 0.01
+    assert (ours.normalised(ours.resized(image)) - expected).abs().mean() < 0.01
 
 
 def test_a_vision_transformer_is_built_for_the_size_of_its_weights():

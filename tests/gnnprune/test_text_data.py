@@ -295,7 +295,7 @@ def test_an_encoder_reads_lines_and_says_how_many_are_blank(opened):
 
 def test_batches_hold_every_text_once_with_little_padding(opened):
     train = opened({"train.tsv": reviews(600), "test.tsv": reviews(2)}).train
-    tokens = int(train.sequences.lengths.sum())
+    tokens = int(train.samples.lengths.sum())
     for split in (train, train.for_training(16)):
         with seeded(0):
             masks = [batch.kwargs["attention_mask"] for batch in split]

@@ -2,17 +2,16 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from gnnprune.data.rows import RowBatches, shuffled
+from gnnprune.data.rows import HELD_OUT, RowBatches, shuffled
 from mlbase.batches import Batch
-from mlbase.ranks import own_rows
 
 NO_TAG = -100
 # Training sorts only this many batches' worth at a time, so that each epoch mixes them anew.
@@ -49,24 +48,18 @@ class TextBatches(RowBatches):
 
     unit: ClassVar[str] = "texts"
 
-    sequences: Sequences
-    labels: Tensor | None
-    rows: Tensor
+    samples: Sequences
     tagged: bool = False
     queries: Tensor | None = None
     largest_batch: float = math.inf
-    batch_size: int = 32
-    training: bool = False
+    batch_size: int = field(default=32, kw_only=True)
 
     def __len__(self) -> int:
-        return math.ceil(len(self.rows) / self._size)
+        return math.ceil(len(self.rows) / min(self.batch_size, self.largest_batch))
 
-    def __iter__(self) -> Iterator[Batch]:
-        batches = self._by_length() if len(self.rows) else []
-        # Whoever reads only the first batches must not get only the shortest texts.
-        order = torch.randperm(len(batches)) if self.training else shuffled(len(batches), 0)
-        for rows in (batches[index] for index in order):
-            yield self.batch(rows[own_rows(len(rows), at_least=2)] if self.training else rows)
+    @property
+    def longest(self) -> int:
+        return int(self.samples.lengths.max())
 
     def apart(self, size: int, seed: int) -> Self:
         if self.queries is None:
@@ -74,32 +67,32 @@ class TextBatches(RowBatches):
         _, queries, sizes = self.queries[self.rows].unique(return_inverse=True, return_counts=True)
         order = shuffled(len(sizes), seed)
         chosen = order[sizes[order].cumsum(0) - sizes[order] < size]
-        return self._with(rows=self.rows[torch.isin(queries, chosen)])
+        return replace(self, rows=self.rows[torch.isin(queries, chosen)])
+
+    def hold_out(self, seed: int, where: str, unit: str = "") -> tuple[Self, Self]:
+        if self.queries is None or not self.queries.any():
+            return super().hold_out(seed, where, unit)
+        return self.without(test := self.apart(round(HELD_OUT * len(self.rows)), seed)), test
 
     def batch(self, rows: Tensor) -> Batch:
-        texts, labels = self.sequences, self.labels
+        texts, labels = self.samples, self.labels
         inputs = {n: texts.padded(x, rows, texts.padding[n]) for n, x in texts.inputs.items()}
         if labels is not None:
             labels = texts.padded(labels, rows, NO_TAG) if self.tagged else labels[rows]
         return Batch((), inputs, labels)
 
-    @cached_property
-    def _size(self) -> float:
+    def _arranged(self, batches: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.training and self.largest_batch < self.batch_size:
             warnings.warn(
                 f"A training batch holds {self.largest_batch} samples and not {self.batch_size}, "
                 "so that the model's outputs for all their tokens fit in memory.",
                 stacklevel=2,
             )
-        return min(self.batch_size, self.largest_batch)
-
-    def _by_length(self) -> list[Tensor]:
-        rows = self.rows[torch.randperm(len(self.rows))] if self.training else self.rows
-        even, step = rows.tensor_split(len(self)), _SORTED_BATCHES if self.training else len(self)
-        batches: list[Tensor] = []
-        for start in range(0, len(even), step):
-            pool = torch.cat(together := even[start : start + step])
-            batches += pool[self.sequences.lengths[pool].argsort(stable=True)].tensor_split(
-                len(together)
-            )
-        return batches
+        step, alike = _SORTED_BATCHES if self.training else len(batches), list[Tensor]()
+        for start in range(0, len(batches), step):
+            pool = torch.cat(together := list(batches[start : start + step]))
+            order = self.samples.lengths[pool].argsort(stable=True)
+            alike += pool[order].tensor_split(len(together))
+        # Whoever reads only the first batches must not get only the shortest texts.
+        order = torch.randperm(len(alike)) if self.training else shuffled(len(alike), 0)
+        return [alike[index] for index in order]

@@ -62,7 +62,7 @@ def _named(table: Table, name: str, option: str) -> str:
         return name
     if len(found := [column for column in columns if column_key(column) == column_key(name)]) == 1:
         return found[0]
-    hint = did_you_mean(name, columns) or f" It has {_listed(table)}."
+    hint = did_you_mean(name, columns, f"It has {_listed(table)}.")
     raise InputError(f"{table.where} has no column '{name}' for {option}.{hint}")
 
 

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from gnnprune.data.labels import ModelClasses
@@ -14,14 +14,16 @@ from mlbase.errors import InputError
 _NO_LABEL = re.compile(r"|-1(\.0*)?([eE]\+?0+)?")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
+Labels = list[list[Any]]
+
 
 @dataclass(frozen=True)
 class Examples:
-    """`texts` has one column or two. A row's `labels` are its class, or a tag for each of its
-    words, and then a single space lies between the words."""
+    """`texts` has one column or two. A row's `labels` are its class, its score, or a tag for each
+    of its words, and then a single space lies between the words."""
 
     texts: tuple[list[str], ...]
-    labels: list[list[int]] | None = None
+    labels: Labels | None = None
 
 
 def has_labels(table: Table, column: str) -> bool:
@@ -42,21 +44,29 @@ def read_examples(
     table: Table,
     columns: Sequence[str],
     label: str | None,
-    classes: ModelClasses,
-    *,
+    classes: ModelClasses | None,
     tagged: bool,
 ) -> Examples:
+    """Without `classes`, a label is a number: a relevance, a value, or 0 or 1 for a class."""
     texts = tuple(_texts(table, column, tagged) for column in columns)
-    rows = _rows_with_text(table, columns, texts)
-    if label is None:
-        return Examples(tuple([column[row] for row in rows] for column in texts))
+    rows, labels = _rows_with_text(table, columns, texts), None
+    if label and classes:
+        rows, labels = _classes(table, label, rows, classes, tagged)
+    elif label:
+        labels = _scores(table, label, rows)
+    if labels and tagged:
+        return _with_words(table, columns, rows, labels)
+    return Examples(tuple([column[row] for row in rows] for column in texts), labels)
 
+
+def _classes(
+    table: Table, label: str, rows: list[int], classes: ModelClasses, tagged: bool
+) -> tuple[list[int], Labels]:
     cells = [_labels_in(cell, tagged) for cell in table.column(label)]
     if names := table.class_names.get(label):
         # Beside stored names, -1 is the library's mark for a row whose label is unknown.
         rows = _leave_out(table, rows, [r for r in rows if cells[r] == ["-1"]], "have no label")
-        numbers = dict(enumerate(classes.of_ordered(names, table.where)))
-        known = {str(stored): number for stored, number in numbers.items()}
+        known = {str(n): own for n, own in enumerate(classes.of_ordered(names, table.where))}
     else:
         known = classes.numbers({x for row in rows for x in cells[row]}, table.where)
     for row in rows:
@@ -66,26 +76,20 @@ def read_examples(
             raise InputError(f"{table.place(row)} has several labels, and the model gives one.")
         if unknown := [x for x in cells[row] if x not in known]:
             raise classes.lacks(unknown[0], table.place(row))
-    found = Examples(
-        tuple([column[row] for row in rows] for column in texts),
-        [[known[x] for x in cells[row]] for row in rows],
-    )
-    return _with_words(found, table, columns, rows) if tagged else found
+    return rows, [[known[x] for x in cells[row]] for row in rows]
 
 
-def read_scored(table: Table, columns: Sequence[str], label: str) -> tuple[Examples, list[float]]:
-    """With a number for each row: its relevance, its value, or 0 or 1 for its class."""
-    texts, cells = tuple(_texts(table, column, False) for column in columns), table.column(label)
-    rows, scores = _rows_with_text(table, columns, texts), []
+def _scores(table: Table, label: str, rows: list[int]) -> Labels:
+    cells, scores = table.column(label), []
     for row in rows:
         try:
-            scores.append(float(cells[row]))
+            scores.append([float(cells[row])])
         except (TypeError, ValueError):
             raise InputError(
                 f"{table.place(row)}: '{label}' holds {cells[row]!r:.40}, and the model gives one "
                 "score. Give a number there, or --no-labels."
             ) from None
-    return Examples(tuple([column[row] for row in rows] for column in texts)), scores
+    return scores
 
 
 def _texts(table: Table, column: str, tagged: bool) -> list[str]:
@@ -138,15 +142,13 @@ def _leave_out(table: Table, rows: Sequence[int], unwanted: Sequence[int], why: 
     return kept
 
 
-def _with_words(
-    found: Examples, table: Table, columns: Sequence[str], rows: Sequence[int]
-) -> Examples:
+def _with_words(table: Table, columns: Sequence[str], rows: list[int], given: Labels) -> Examples:
     """The examples with one word for each tag. The further parts of a word such as "New York"
     get the tag -1, which does not count."""
     if len(columns) > 1:
         raise InputError("Tags belong to the words of one --text-column, and not to a pair.")
     cells, texts, labels = table.column(columns[0]), [], []
-    for row, tags in zip(rows, found.labels or (), strict=True):
+    for row, tags in zip(rows, given, strict=True):
         words = cells[row].split() if isinstance(cells[row], str) else cells[row]
         if len(words) != len(tags):
             raise InputError(
@@ -160,4 +162,4 @@ def _with_words(
         ]
         texts.append(" ".join(part for part, _ in parts))
         labels.append([tag for _, tag in parts])
-    return replace(found, texts=(texts,), labels=labels)
+    return Examples((texts,), labels)

@@ -78,5 +78,5 @@ def _given(names: Collection[str], given: str | None, option: str, settings: Com
         return None
     if len(found := [name for name in names if given in (name, name.rpartition(".")[0])]) == 1:
         return found[0]
-    hint = did_you_mean(given, names) or f" It holds {', '.join(names)}."
+    hint = did_you_mean(given, names, f"It holds {', '.join(names)}.")
     raise InputError(f"{settings.data} has no one split '{given}' for {option}.{hint}")

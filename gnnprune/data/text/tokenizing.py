@@ -65,7 +65,7 @@ class Tokenizing:
         sequences = self._checked(Sequences(inputs, torch.tensor(lengths), self.padding, left))
         if examples.labels is None:
             return sequences, None
-        return sequences, torch.cat(tags) if tagged else _end_to_end(examples.labels).long()
+        return sequences, torch.cat(tags) if tagged else torch.tensor(examples.labels)[:, 0]
 
     def windows(self, lines: Sequence[str], where: str) -> Sequences:
         """Windows of `length` tokens that do not overlap. The last may be shorter. Each starts
