@@ -36,20 +36,14 @@ def accuracy_against_costs(record: Record) -> Figure:
     panels = figure.subplots(1, len(record.costs), sharey=True, squeeze=False)[0]
     for axes, (label, (cost, unit)) in zip(panels, record.costs.items(), strict=True):
         for name, stages in lines.items():
-            if points := [
-                (getattr(s, cost) / unit, s.accuracy) for s in stages if getattr(s, cost)
-            ]:
-                axes.plot(
-                    *zip(*points, strict=True), "o-", color=_COLOURS[name], label=name, markersize=4
-                )
-        axes.set_xlabel(label)
-        _scale_costs(axes)
-        axes.grid(color="#e8e8e8")
-        axes.spines[["top", "right"]].set_visible(False)
+            shown = [stage for stage in stages if getattr(stage, cost)]
+            if shown:
+                x, y = [getattr(s, cost) / unit for s in shown], [s.accuracy for s in shown]
+                axes.plot(x, y, "o-", color=_COLOURS[name], label=name, markersize=4)
+        _finish(axes, label)
     panels[0].set_ylabel(f"Test {record.measure}, {record.unit}".removesuffix(", "))
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
-    )
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 
@@ -75,29 +69,23 @@ def quality_against_cost(search: Search) -> Figure:
             if x.bound is not None:
                 axes.vlines(point[0], point[1], after(x.bound), color=colour, alpha=0.5)
             if place == search.chosen:
-                axes.plot(
-                    *point,
-                    "o",
-                    markersize=15,
-                    color=_CANDIDATES["chosen"][1],
-                    fillstyle="none",
-                    label="chosen",
-                )
+                ring = _CANDIDATES["chosen"][1]
+                axes.plot(*point, "o", ms=15, color=ring, fillstyle="none", label="chosen")
             axes.annotate(str(place), point, (8, 5), textcoords="offset points", fontsize=8)
-    axes.set_xlabel(f"{search.minimize.capitalize()}, {unit}")
     axes.set_ylabel(f"Validation {original.name}{', %' * original.in_percent}")
     axes.margins(y=0.12)
-    _scale_costs(axes)
-    axes.grid(color="#e8e8e8")
-    axes.spines[["top", "right"]].set_visible(False)
+    _finish(axes, f"{search.minimize.capitalize()}, {unit}")
     handles, labels = axes.get_legend_handles_labels()
     once = dict(zip(labels, handles, strict=True))
     figure.legend(once.values(), once, loc="outside right upper", frameon=False)
     return figure
 
 
-def _scale_costs(axes: Axes) -> None:
-    """From zero, unless that would crowd most of a sweep against the axis."""
+def _finish(axes: Axes, cost: str) -> None:
+    """Costs run from zero, unless that would crowd most of a sweep against the axis."""
+    axes.set_xlabel(cost)
+    axes.grid(color="#e8e8e8")
+    axes.spines[["top", "right"]].set_visible(False)
     least, most = axes.dataLim.intervalx
     if most > _WIDEST_LINEAR * least:
         axes.set_xscale("log")
@@ -108,11 +96,9 @@ def _scale_costs(axes: Axes) -> None:
 
 
 def inline_svg(figure: Figure) -> str:
-    text = StringIO()
+    text, no_metadata = StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
     with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        figure.savefig(text, format="svg", metadata=no_metadata)
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 

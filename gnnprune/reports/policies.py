@@ -4,16 +4,14 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gnnprune.reports.text import align
 from mlbase.io.tables import write_table
 from quant.bits.sensitivity import Outcome
 
 POLICIES_FILE = "results.tsv"
-_COLUMNS = (
-    *("target", "experiment", "saved path", "achieved compression", "expected accuracy"),
-    *("expected loss", "measured accuracy", "measured loss", "policy", "configuration"),
-)
+_TEXTS = ("saved path", "policy", "configuration")
 
 
 @dataclass(frozen=True)
@@ -30,38 +28,29 @@ class PolicyRow:
     path: str | None = None
     others: Mapping[str, float] = field(default_factory=dict)
 
-    def cells(self) -> list[object]:
+    def cells(self) -> dict[str, Any]:
+        cells: dict[str, Any] = {"target": self.target, "experiment": self.experiment}
+        cells |= {"saved path": self.path, "achieved compression": self.achieved}
+        for kind, outcome in (("expected", self.expected), ("measured", self.measured)):
+            for name in ("accuracy", "loss"):
+                cells[f"{kind} {name}"] = _rounded(getattr(outcome, name, None))
         widths = sorted(set(self.bits.values()), reverse=True)
-        configuration = {w: [name for name, bits in self.bits.items() if bits == w] for w in widths}
-        figures = [
-            None if value is None else f"{value:.6g}"
-            for outcome in (self.expected, self.measured)
-            for value in ((outcome.accuracy, outcome.loss) if outcome else (None, None))
-        ]
-        return [
-            *(self.target, self.experiment, self.path, self.achieved),
-            *(figure and float(figure) for figure in figures),
-            *(json.dumps(list(self.bits.values())), json.dumps(configuration)),
-            *(float(f"{value:.6g}") for value in self.others.values()),
-        ]
+        layers = {w: [name for name, bits in self.bits.items() if bits == w] for w in widths}
+        cells |= {"policy": json.dumps([*self.bits.values()]), "configuration": json.dumps(layers)}
+        return cells | {f"measured {name}": _rounded(x) for name, x in self.others.items()}
 
 
-def _table(rows: Sequence[PolicyRow]) -> list[Sequence[object]]:
-    others = (f"measured {name}" for row in rows[:1] for name in row.others)
-    return [(*_COLUMNS, *others), *(row.cells() for row in rows)]
+def _rounded(value: float | None) -> float | None:
+    return value and float(f"{value:.6g}")
 
 
 def write_policies(folder: Path, rows: Sequence[PolicyRow]) -> None:
-    write_table(folder / POLICIES_FILE, _table(rows), "\t")
+    table = [row.cells() for row in rows]
+    write_table(folder / POLICIES_FILE, [[*table[0]], *([*x.values()] for x in table)], "\t")
 
 
 def policies_table(rows: Sequence[PolicyRow]) -> str:
     """The columns that hold figures."""
-    table = _table(rows)
-    figures = (0, 1, 3, 4, 5, 6, 7, *range(len(_COLUMNS), len(table[0])))
-    shown = [i for i in figures if any(cells[i] is not None for cells in table[1:])]
-
-    def text(cell: object) -> str:
-        return "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell)
-
-    return align([[text(cells[i]) for i in shown] for cells in table])
+    table = [row.cells() for row in rows]
+    shown = [n for n in table[0] if n not in _TEXTS and any(x[n] is not None for x in table)]
+    return align([shown, *(["" if x[n] is None else f"{x[n]:.4g}" for n in shown] for x in table)])

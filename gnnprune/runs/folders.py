@@ -1,12 +1,11 @@
 """Run folders: making one, finding an earlier one, and resuming it."""
 
-import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, fields, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -32,18 +31,11 @@ ORIGINAL_FILE = "original.safetensors"
 _LOCK_FILE = ".lock"
 # A run takes these up as its own when it finds them, so a new one must find none.
 _OWN_ENTRIES = (
-    RUN_FILE,
-    CONFIG_FILE,
-    SCORER_FILE,
-    ORIGINAL_FILE,
-    "results.json",
-    "results.tsv",
-    "report.html",
-    "tensorboard",
-    "checkpoints",
-    "sensitivity-*bit.csv",
-    INPUTS_FILE,
+    *(RUN_FILE, CONFIG_FILE, SCORER_FILE, ORIGINAL_FILE, INPUTS_FILE, "tensorboard", "checkpoints"),
+    *("results.json", "results.tsv", "report.html", "sensitivity-*bit.csv"),
 )
+_PATHS = ("weights", "data_dir", "run", "overrides", "model", "latency_table")
+_NAMES_OR_PATHS = ("scorer", "init", "hardware")
 
 
 @dataclass(frozen=True)
@@ -62,14 +54,10 @@ class Run:
             raise InputError(f"{folder} is not a run's folder: it has no {RUN_FILE}.")
         content = read_json(folder / RUN_FILE)
         with reading(folder / RUN_FILE):
-            return cls(
-                folder, *(content[k] for k in ("command", "settings", "started", "finished"))
-            )
+            return cls(folder, *(content[item.name] for item in fields(cls)[1:]))
 
     def write(self) -> None:
-        content = asdict(self)
-        del content["folder"]
-        write_json(self.folder / RUN_FILE, content)
+        write_json(self.folder / RUN_FILE, {k: v for k, v in vars(self).items() if k != "folder"})
 
     def finish(self) -> None:
         replace(self, finished=time.time()).write()
@@ -88,24 +76,15 @@ class Run:
 def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options with one spelling for names, and paths that hold from any working directory."""
 
-    def absolute(path: str) -> str:
-        return str(Path(path).expanduser().resolve())
+    def spelled(name: str, value: Any) -> Any:
+        if name in _PATHS or (name in _NAMES_OR_PATHS and Path(value).is_file()):
+            return str(Path(value).expanduser().resolve())
+        if name == "others":
+            return [canonical(other) for other in value]
+        rule = {"net": canonical_network, "data": canonical_name}.get(name)
+        return rule(value) if rule else value
 
-    rules: dict[str, Callable[[Any], Any]] = {
-        "net": canonical_network,
-        "data": canonical_name,
-        **dict.fromkeys(
-            ("scorer", "init", "hardware"), lambda n: absolute(n) if Path(n).is_file() else n
-        ),
-        "others": lambda others: [canonical(other) for other in others],
-        **dict.fromkeys(
-            ("weights", "data_dir", "run", "overrides", "model", "latency_table"), absolute
-        ),
-    }
-    return {
-        name: rules[name](value) if name in rules and value else value
-        for name, value in given.items()
-    }
+    return {name: value and spelled(name, value) for name, value in given.items()}
 
 
 def check_out(out: str | None, names: Sequence[str]) -> None:
@@ -153,9 +132,8 @@ def hold_run(
     with ExitStack() as stack:
 
         def claim() -> Run:
-            folder = (
-                earlier.folder if earlier else Path(out or new_folder(command, str(settings.net)))
-            )
+            named = earlier.folder if earlier else out
+            folder = Path(named or new_folder(command, str(settings.net)))
             check_writable(folder, [_LOCK_FILE, RUN_FILE, *outputs])
             folder.mkdir(parents=True, exist_ok=True)
             try:
@@ -180,14 +158,12 @@ def hold_run(
 def new_folder(command: str, net: str) -> Path:
     label = re.sub(r"[^\w.-]", "_", re.split("[:/]", net)[-1])
     stem = f"{command}-{label}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for attempt in itertools.count(1):
-        folder = RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
+    folder, attempt = RUNS / stem, 1
+    while True:
+        with suppress(FileExistsError):
             folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        return folder
-    raise AssertionError
+            return folder
+        folder = RUNS / f"{stem}-{(attempt := attempt + 1)}"
 
 
 def runs_of(command: str) -> list[Run]:

@@ -48,10 +48,6 @@ def _named_run(given: Mapping[str, Any]) -> Run:
 
 
 def _newest_fitting(given: Mapping[str, Any]) -> Run | None:
-    for run in runs_of("train"):
-        supplied = _supplied_by(run)
-        if run.finished and all(
-            given.get(name, supplied[name]) == supplied[name] for name in PER_NETWORK
-        ):
-            return run
-    return None
+    stated = {name: given[name] for name in PER_NETWORK if name in given}
+    finished = (run for run in runs_of("train") if run.finished)
+    return next((run for run in finished if stated.items() <= _supplied_by(run).items()), None)
