@@ -112,9 +112,9 @@ class Guards:
         return [axis for axis, node in self._sizes.items() if not node.expr.is_number]
 
     def tied_to(self, axes: set[Axis]) -> set[Axis]:
-        """With those that the trace found to be of one size with them."""
-        symbols = {self._sizes[axis].expr for axis in axes}
-        return {axis for axis, node in self._sizes.items() if node.expr in symbols}
+        """With those whose size the trace found to follow theirs, as offsets follow their bags."""
+        symbols = set().union(*(self._sizes[axis].expr.free_symbols for axis in axes))
+        return axes | {axis for axis, x in self._sizes.items() if x.expr.free_symbols & symbols}
 
     def largest_value(self, shapes: list[list[int]]) -> int:
         """The most elements in one tensor, for inputs of these shapes."""
