@@ -1,5 +1,6 @@
 """A program as a module."""
 
+import copy
 import re
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,13 @@ class ProgramModule(nn.Module):
             else:
                 self.register_buffer(attribute, own)
         self.eval()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ProgramModule":
+        """Operators never change, so copies share them. They are most of the work of copying."""
+        memo[id(self._operators)] = self._operators
+        memo[id(self)] = copied = object.__new__(type(self))
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
 
     @property
     def program(self) -> Program:

@@ -19,6 +19,7 @@ from graphs.ir.tracing.decisions import DataDependence, check_far_out
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
 from graphs.ir.tracing.limits.guards import Guards
 from graphs.runtime.operators import OPSET, exportable
+from graphs.runtime.shortcuts import exporter_shortcuts
 from mlbase.batches import Batch, tensors_in
 from mlbase.errors import InputError, explain
 from mlbase.graph_inputs import OpenGraph
@@ -50,7 +51,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> tuple[ir.Mod
     )
     inputs = input_names(example)
     try:
-        with quiet_tracing():
+        with quiet_tracing(), exporter_shortcuts():
             flat = FlatNetwork(network, signature, example, exportable, list(outputs))
             check_far_out(network, example, flat.decisions)
             exported = torch.onnx.export(

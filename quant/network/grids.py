@@ -93,7 +93,7 @@ def dequantize(codes: Tensor, scale: Tensor, axis: int) -> Tensor:
         return torch.onnx.ops.symbolic(
             "DequantizeLinear", operands, {"axis": axis}, dtype=scale.dtype, shape=codes.shape
         )
-    return codes * scale.view(-1, *[1] * (codes.ndim - 1 - axis))
+    return codes.to(scale.dtype, copy=True).mul_(scale.view(-1, *[1] * (codes.ndim - 1 - axis)))
 
 
 def round_bias(bias: Tensor, bits: int, accumulator_step: Tensor | None) -> Tensor:
@@ -125,17 +125,17 @@ def quantize(x: Tensor, scale: Tensor, zero_point: Tensor, bits: int = ACTIVATIO
 
     The gradient passes straight through, within the grid's range.
     """
-    offset = zero_point.to(x.dtype)
     bottom, top = code_range(bits) if zero_point.dtype == torch.int8 else (0, 2**bits - 1)
     if _is_being_exported(x):
         symbolic, dtype = torch.onnx.ops.symbolic, zero_point.dtype
         if bits < ACTIVATION_BITS:
-            x = (x.clamp_min(bottom * scale) if bottom else x).clamp_max((top - offset) * scale)
+            highest = (top - zero_point.to(x.dtype)) * scale
+            x = (x.clamp_min(bottom * scale) if bottom else x).clamp_max(highest)
         codes = symbolic("QuantizeLinear", (x, scale, zero_point), dtype=dtype, shape=x.shape)
         return symbolic(
             "DequantizeLinear", (codes, scale, zero_point), dtype=x.dtype, shape=x.shape
         )
-    low, high = bottom - float(offset), top - float(offset)
+    low, high = bottom - float(zero_point), top - float(zero_point)
     if not x.requires_grad:
         return (x / scale).round_().clamp_(low, high).mul_(scale)
     clipped = F.hardtanh(x, low * float(scale), high * float(scale))

@@ -220,7 +220,7 @@ def _integer_product(
         return _integer_product((x, torch.tensor(1.0), zero_point), codes, scale, None, kind) * step
     return symbolic(
         "com.microsoft::MatMulIntegerToFloat",
-        (x, codes if kind == "linear_t" else codes.T, step, scale, zero_point, None, bias),
+        (x, codes if kind == "linear_t" else codes.t(), step, scale, zero_point, None, bias),
         dtype=scale.dtype,
         shape=(*x.shape[:-1], len(scale)),
         version=1,

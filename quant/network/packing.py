@@ -9,12 +9,16 @@ from torch import Tensor
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """int8 codes to ceil(n * bits / 8) bytes: two's complement, least significant bit first."""
+    if bits == 8:
+        return codes.cpu().flatten().view(torch.uint8)
     columns = codes.cpu().numpy().view(np.uint8).reshape(-1, 1)
     digits = np.unpackbits(columns, axis=1, count=bits, bitorder="little")
     return torch.from_numpy(np.packbits(digits, bitorder="little"))
 
 
 def unpack(packed: Tensor, bits: int, shape: Sequence[int]) -> Tensor:
+    if bits == 8:
+        return packed.view(torch.int8).reshape(tuple(shape))
     count = torch.Size(shape).numel()
     digits = np.unpackbits(packed.numpy(), count=count * bits, bitorder="little")
     unsigned = np.packbits(digits.reshape(count, bits), axis=1, bitorder="little")

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.export import _trace
+from torch.fx import config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only
 from torch.utils._sympy.functions import Mod, PythonMod
 
 from graphs.ir.calls import KeyedCalls
+from graphs.ir.module import ProgramModule
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.decisions import DataDependence, DataSizes, find_decisions
+from graphs.ir.tracing.decisions import DataDependence, DataSizes, Decisions, find_decisions
 from graphs.ir.tracing.lengths import FreeLengths, runs_at_other_sizes
 from graphs.ir.tracing.limits.guards import Guards
 from graphs.ir.tracing.limits.state import find_state
@@ -53,11 +55,14 @@ class FlatNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.network = stand_in = clone(network, share_tensors=True)
-        stale = _make_caches_stale(stand_in, signature, example)
+        stale, decisions, runs = set[int](), Decisions(), []
+        # A program has no Python of its own that could cache, decide or take a length.
+        if not isinstance(network, ProgramModule):
+            stale = _make_caches_stale(stand_in, signature, example)
+            decisions = find_decisions(network, example)
+            runs = runs_at_other_sizes(network, signature, example, decisions.forced)
         skip_size_checks(stand_in)
-        self.training = network.training
-        self.decisions = decisions = find_decisions(network, example)
-        runs = runs_at_other_sizes(network, signature, example, decisions.forced)
+        self.training, self.decisions = network.training, decisions
         traces: list[tuple[TreeSpec, bool, Guards]] = []
         can_narrow = signature.can_narrow
 
@@ -176,6 +181,7 @@ def quiet_tracing() -> Iterator[None]:
         exclusive(),
         muted("torch", "onnxscript", "onnx_ir"),
         patch.object(_trace, "_ignore_backend_decomps", _without_backends),
+        patch.object(config, "do_not_emit_stack_traces", True, create=True),
         patch.object(FakeTensor, "tolist", listed),
     ):
         yield

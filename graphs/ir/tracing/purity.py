@@ -40,7 +40,7 @@ def is_plain(graph: fx.Graph) -> bool:
                 harmless = isinstance(source, fx.Node) and last_read[base[source]] <= position[node]
                 if not (harmless and pure_twin(target) and _has_one_dtype(node)):
                     return False
-            elif shares := _may_share_memory(target):
+            elif shares := may_share_memory(target):
                 if target.__name__.split(".")[0] not in _FAMILIAR_VIEWS:
                     return False
                 shares = target is not torch.ops.aten.batch_norm.default
@@ -53,7 +53,7 @@ def is_plain(graph: fx.Graph) -> bool:
     return True
 
 
-def _may_share_memory(target: Any) -> bool:
+def may_share_memory(target: Any) -> bool:
     declared = any(item.alias_info for item in target._schema.arguments)
     return declared or torch.Tag.maybe_aliasing_or_mutating in target.tags
 

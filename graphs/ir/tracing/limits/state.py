@@ -38,6 +38,8 @@ def describe_state(model: nn.Module, state: list[str]) -> str:
 
 @torch.no_grad()
 def _written(model: nn.Module, example: Batch) -> tuple[list[str], list[str]]:
+    if isinstance(model, ProgramModule):
+        return [], []
     stand_in = clone(model, share_tensors=True)
     fresh = _fingerprints(stand_in)
     expected = output_in_place(stand_in, example)
