@@ -7,9 +7,7 @@ from pathlib import Path
 from gnnprune.pipeline.measure_stage import MeasureStage
 from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.results.saved import ONNX_FILE
-from graphs.runtime.kit import time_interleaved
-from graphs.runtime.onnx_files import export_onnx
-from graphs.runtime.timing import onnx_stopwatch
+from graphs.runtime.onnx_files import Runtime
 
 
 def with_cpu_times(record: Record, folder: Path, measuring: MeasureStage) -> Record:
@@ -20,11 +18,10 @@ def with_cpu_times(record: Record, folder: Path, measuring: MeasureStage) -> Rec
 
     with tempfile.TemporaryDirectory() as temporary:
         original = Path(temporary) / ONNX_FILE
-        export_onnx(measuring.analysis.model, measuring.analysis.signature, original)
+        Runtime.write(measuring.analysis.model, measuring.analysis.signature, original)
         files = [original, *dict.fromkeys(file_of(r, s) for r in record.runs for s in r.stages)]
         batch = measuring.typical.example.resized(measuring.latency_batch)
-        stopwatches = [onnx_stopwatch(file, batch) for file in files]
-        times = dict(zip(files, time_interleaved(stopwatches), strict=True))
+        times = dict(zip(files, Runtime.time(files, batch), strict=True))
 
     def timed(stage: Stage, file: Path) -> Stage:
         return replace(stage, cpu_ms=times[file].median, cpu_ms_spread=times[file].spread)

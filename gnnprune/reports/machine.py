@@ -2,10 +2,10 @@
 
 import platform
 
-import onnxruntime
 import torch
 
 from graphs.runtime.kit import describe_processor
+from graphs.runtime.onnx_files import Runtime
 
 
 def describe_machine(device: torch.device) -> str:
@@ -15,6 +15,6 @@ def describe_machine(device: torch.device) -> str:
         *([torch.cuda.get_device_name(device)] if device.type == "cuda" else []),
         platform.system(),
         f"torch {torch.__version__}",
-        f"ONNX Runtime {onnxruntime.__version__}",
+        f"ONNX Runtime {Runtime.version}",
     ]
     return ", ".join(parts)

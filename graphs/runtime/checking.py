@@ -1,32 +1,23 @@
-"""Running an exported file beside its module."""
+"""Comparing what a file gives with what its module gives."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-import onnxruntime
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_structure
 
 from graphs.ir.module import ProgramModule
-from graphs.ir.program import Program, Ref
-from graphs.ir.signature import Condition, Signature
+from graphs.ir.program import Op, Ref
+from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import difference, output_if_it_runs
 from graphs.ir.tracing.capture import capture
-from graphs.ir.tracing.free_axes import other_batches
-from graphs.ir.tracing.limits.conditions import find_conditions
-from graphs.ir.tracing.limits.guards import Guards
-from graphs.runtime.conversion import convert, save
-from graphs.runtime.running import output_names, run_session
 from mlbase.batches import Batch, tensors_in
 from mlbase.devices import full_float32, seeded
 from mlbase.errors import explain
 from mlbase.modules import clone, feed_copy
-from mlbase.tasks.evidence import Evidence
+from mlbase.tasks.evidence import Evidence, Padding
 from mlbase.tasks.kinds.outputs import Outputs
-from mlbase.tasks.task import Task
 
 _TOLERANCE = 1e-3
 # One rounding that falls the other way moves a small network's output by this much.
@@ -36,115 +27,67 @@ _NOISE_MARGIN = 4
 
 
 class Mismatch(Exception):
-    """ONNX Runtime and the module disagree on the `batch`. The message says how."""
+    """A file and its module disagree on the `batch`, first at the `output` of this name."""
 
-    def __init__(self, batch: Batch, problem: str) -> None:
+    def __init__(self, batch: Batch, problem: str, output: str = "") -> None:
         super().__init__(problem)
-        self.batch = batch
+        self.batch, self.output = batch, output
 
 
-def check_file(
-    path: Path, network: nn.Module, signature: Signature, guards: Guards
-) -> tuple[Condition, ...]:
-    """The conditions on its inputs' sizes, within which the file has passed. Raises `Mismatch`."""
-    example = signature.example
-    try:
-        session = _open(path)
-    except Exception as error:  # The runtime's errors share no base class.
-        raise Mismatch(example, f"ONNX Runtime cannot open it: {explain(error)}") from error
-    task = _positions(network, example)
+class Checker:
+    """Holds a file to its `network`. `run` gives the file's outputs, which have these `names`."""
 
-    def compare(batch: Batch) -> bool | None:
-        if (output := output_if_it_runs(network, batch)) is None:
-            return None
-        where = "on inputs of shape " + ", ".join(str(tuple(x.shape)) for x in batch.inputs)
+    def __init__(
+        self,
+        run: Callable[[Batch], list[Tensor]],
+        names: Sequence[str],
+        network: nn.Module,
+        padding: Padding | None,
+    ) -> None:
+        self._run, self._names, self._network = run, names, network
+        programs = [x.program for x in network.modules() if isinstance(x, ProgramModule)]
+        rounds = any(op.kind == "quantize" for program in programs for op in program.ops)
+        self._tolerance = _ROUNDED_TOLERANCE if rounds else _TOLERANCE
+        # What a program refuses for a condition of its own, the file must refuse too.
+        self._is_strict = any(program.signature.conditions for program in programs)
+        self._task = Outputs(padding=padding)
+
+    def agrees(self, batch: Batch) -> bool | None:
+        """None if the module refuses the batch, which then shows nothing against the file."""
         try:
-            actual = run_session(session, batch)
-        except Exception as error:  # As above.
-            raise Mismatch(batch, f"{where} it fails: {explain(error)}") from error
-        for index, off in _errors(actual, tensors_in(output), network, batch, task):
-            size = "has another shape, or NaN" if off == torch.inf else f"is off by {off:.1%}"
-            raise Mismatch(batch, f"{where}, '{output_names(session)[index]}' {size}")
-        return True
-
-    # What a program refuses for a condition of its own, the file must refuse too.
-    is_strict = any(program.signature.conditions for program in _programs(network))
-
-    def agrees(batch: Batch) -> bool | None:
-        try:
-            return compare(batch) or (False if is_strict else None)
+            return self.compare(batch) or (False if self._is_strict else None)
         except Mismatch:
             return False
 
-    compare(example)
-    conditions = find_conditions(guards, example, agrees)
-    for batch in other_batches(replace(signature, conditions=conditions)):
-        compare(batch)
-    return conditions
+    def compare(self, batch: Batch) -> bool:
+        """Whether the module takes the batch. Raises `Mismatch` if an output differs by more than
+        the module's own noise explains, padding aside."""
+        if (output := output_if_it_runs(self._network, batch)) is None:
+            return False
+        where = "on inputs of shape " + ", ".join(str(tuple(x.shape)) for x in batch.inputs)
+        try:
+            pairs = list(zip(self._run(batch), tensors_in(output), strict=True))
+        except Exception as error:  # The runtime's errors share no base class.
+            raise Mismatch(batch, f"{where} it fails: {explain(error)}") from error
+        nudged: list[Tensor] = []
+        for index, (actual, expected) in enumerate(pairs):
+            if (off := self._difference(actual, expected, batch)) <= self._tolerance:
+                continue
+            nudged = nudged or _nudged_outputs(self._network, batch)
+            noise = self._difference(nudged[index], expected, batch)
+            if off > _NOISE_MARGIN * noise or off == torch.inf:
+                name = self._names[index]
+                size = "has another shape, or NaN" if off == torch.inf else f"is off by {off:.1%}"
+                raise Mismatch(batch, f"{where}, '{name}' {size}", name)
+        return True
+
+    def _difference(self, actual: Tensor, expected: Tensor, batch: Batch) -> float:
+        return difference(self._task.counted(actual, batch), self._task.counted(expected, batch))
 
 
-def first_to_differ(network: nn.Module, signature: Signature, batch: Batch) -> str:
-    """A sentence that names the operator, from an export of every value. Empty if none shows."""
-    try:
-        whole = network if isinstance(network, ProgramModule) else None
-        program = whole.program if whole else capture(network, signature)
-        lowered = whole.for_runtime() if whole else program
-        ops = [
-            op
-            for op in program.ops
-            if op.name in program.activations
-            and op.name in lowered.position
-            and isinstance(program.examples[op.name], Tensor)
-        ]
-        outputs = tuple(Ref(op.name) for op in ops)
-        structure = tree_structure((0,) * len(ops))
-        module, exported = (
-            ProgramModule(replace(x, outputs=outputs, output_structure=structure))
-            for x in (program, lowered)
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            save(convert(exported, signature, "")[0], path := Path(folder) / "values.onnx")
-            actual = run_session(_open(path), batch)
-    except Exception:  # The caller reports the mismatch itself, with or without its place.
-        return ""
-    expected = tensors_in(output_if_it_runs(module, batch))
-    for index, _ in _errors(actual, expected, module, batch, _positions(network, batch)):
-        return f" The first operator to differ is {ops[index]}."
-    return ""
-
-
-def _programs(network: nn.Module) -> list[Program]:
-    """Its own, or those of its quantized parts."""
-    return [module.program for module in network.modules() if isinstance(module, ProgramModule)]
-
-
-def _positions(network: nn.Module, example: Batch) -> Task:
+def padding_of(network: nn.Module, example: Batch) -> Padding | None:
     """Runtimes differ on what a token gets that may attend to nothing."""
-    return Outputs(padding=Evidence(clone(network, share_tensors=True), [example]).find_padding())
-
-
-def _errors(
-    actual: Sequence[Tensor],
-    expected: Sequence[Tensor],
-    network: nn.Module,
-    batch: Batch,
-    task: Task,
-) -> Iterator[tuple[int, float]]:
-    """The outputs that differ by more than the module's own noise explains, padding aside."""
-
-    def differences(outputs: Sequence[Tensor]) -> list[float]:
-        return [
-            difference(task.counted(new, batch), task.counted(old, batch))
-            for new, old in zip(outputs, expected, strict=True)
-        ]
-
-    rounds = any(op.kind == "quantize" for program in _programs(network) for op in program.ops)
-    noise: list[float] = []
-    for index, error in enumerate(differences(actual)):
-        if error > (_ROUNDED_TOLERANCE if rounds else _TOLERANCE):
-            noise = noise or differences(_nudged_outputs(network, batch))
-            if error > _NOISE_MARGIN * noise[index] or error == torch.inf:
-                yield index, error
+    return Evidence(clone(network, share_tensors=True), [example]).find_padding()
 
 
 @torch.no_grad()
@@ -157,9 +100,23 @@ def _nudged_outputs(network: nn.Module, batch: Batch) -> list[Tensor]:
         return tensors_in(feed_copy(nudged, batch))
 
 
-def _open(path: Path) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    # Without it, weights that fill all 8 bits saturate on some CPUs, which is no fault of the file.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+def with_every_value(
+    network: nn.Module, signature: Signature
+) -> tuple[list[Op], nn.Module, nn.Module]:
+    """Its operators, and two modules that return their results: one to run, and one to export."""
+    whole = network if isinstance(network, ProgramModule) else None
+    program = whole.program if whole else capture(network, signature)
+    lowered = whole.for_runtime() if whole else program
+    ops = [
+        op
+        for op in program.ops
+        if op.name in program.activations
+        and op.name in lowered.position
+        and isinstance(program.examples[op.name], Tensor)
+    ]
+    outputs, structure = tuple(Ref(op.name) for op in ops), tree_structure((0,) * len(ops))
+    module, exported = (
+        ProgramModule(replace(x, outputs=outputs, output_structure=structure))
+        for x in (program, lowered)
+    )
+    return ops, module, exported

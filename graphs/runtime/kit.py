@@ -51,12 +51,16 @@ def describe_processor() -> str:
     return model[1] if model else platform.processor() or platform.machine()
 
 
-def open_session(model: Path | bytes, threads: int = 1, **settings: Any) -> Any:
+def open_session(
+    model: Path | bytes, threads: int = 1, *, exact: bool = False, **settings: Any
+) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 3
+    # Every error that it would log is raised too.
+    options.log_severity_level = 4
     # An idle session's threads would spin on the cores of the one whose turn it is.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     for name, value in settings.items():
         setattr(options, name, value)
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -12,19 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import nn
 
-from energy.counts import metering_batch
 from graphs.ir.program import Program
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
 from graphs.runtime import kit
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from graphs.runtime.probes import Probe, probes_of
 from graphs.runtime.timing import Bench, device_clock
 from mlbase.batches import Batch
+from mlbase.data.sampling import with_largest_samples
 from mlbase.errors import InputError
 from mlbase.io.files import read_json, reading, write_json
 from mlbase.io.ownership import check_writable
@@ -35,6 +34,7 @@ from mlbase.progress import track
 KIT_FILES = ("kit.py", kit.PROBES_FILE, kit.ORIGINAL_FILE, kit.SAMPLE_FILE)
 _TORCH_RUNS = 12
 _PROBES_AT_ONCE = 16
+_COMPARED_SAMPLES = 16
 
 WidthCost = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From input and output widths to milliseconds."""
@@ -91,10 +91,10 @@ def measure_table(
     program: Program, bench: Bench, whole: kit.Stopwatch, integer: bool = False
 ) -> LatencyTable:
     """Probes that this machine has timed before come from the user's cache folder."""
-    library = onnxruntime if bench.runtime == "onnxruntime" else torch
+    version = Runtime.version if bench.runtime == "onnxruntime" else torch.__version__
     on_gpu = bench.device.type == "cuda"
     processor = torch.cuda.get_device_name(bench.device) if on_gpu else kit.describe_processor()
-    machine = f"{processor}, {bench}, version {library.__version__}"
+    machine = f"{processor}, {bench}, version {version}"
     known: dict[str, float] = {}
     with _optional_cache():
         if (path := _cache_file(machine)).exists():
@@ -146,7 +146,7 @@ def write_kit(folder: Path, model: nn.Module, sample: Sequence[Batch], batch: in
     }
     batches = {
         "timed": program.signature.example.resized(batch),
-        "compared": metering_batch(sample),
+        "compared": with_largest_samples(sample).take(slice(_COMPARED_SAMPLES)),
     }
     arrays = {
         f"{use}_{index}": tensor.cpu().numpy()
@@ -154,7 +154,7 @@ def write_kit(folder: Path, model: nn.Module, sample: Sequence[Batch], batch: in
         for index, tensor in enumerate(inputs.inputs)
     }
     with staged(folder, KIT_FILES[0]) as scratch:
-        export_onnx(model, program.signature, scratch / kit.ORIGINAL_FILE)
+        Runtime.write(model, program.signature, scratch / kit.ORIGINAL_FILE)
         write_json(scratch / kit.PROBES_FILE, {"batch": batch, "probes": probes})
         np.savez_compressed(scratch / kit.SAMPLE_FILE, allow_pickle=False, **arrays)
         (scratch / KIT_FILES[0]).write_bytes(Path(kit.__file__).read_bytes())

@@ -11,7 +11,6 @@ import torch
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from energy.macs import samples_in
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program
 from graphs.runtime.operators import OPSET
@@ -50,8 +49,7 @@ class Probe:
         if layout is None or op.name not in program.activations:
             return None
         shape, axis = program.example(op.args[0]).shape, layout.channel_axis
-        samples = samples_in(op, program, len(program.signature.example))
-        rows = max(1, math.prod(shape[:axis]) * batch // samples)
+        rows = max(1, math.prod(shape[:axis]) * batch // len(program.signature.example))
         probe = cls(shape[axis], program.examples[op.name].shape[axis], rows)
         # The runtime has no fast integer kernel for a transposed convolution.
         probe = replace(probe, integer=integer and not layout.transposed)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from graphs.ir.signature import Signature
-from graphs.runtime.kit import Stopwatch, open_session, session_stopwatch, wall_clock
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime import onnx_files
+from graphs.runtime.kit import Stopwatch, wall_clock
 from mlbase.batches import Batch
 from mlbase.errors import InputError
 from mlbase.modules import device_of, working_copy
@@ -45,11 +45,12 @@ class Bench:
     def stopwatch(self, model: nn.Module, signature: Signature) -> Stopwatch:
         batch = signature.example.resized(self.batch)
         if self.runtime == "torch":
-            return torch_stopwatch(working_copy(model).to(self.device), batch)
+            network, batch = working_copy(model).to(self.device), batch.to(self.device)
+            return device_clock(lambda: batch.feed(network), self.device, len(batch))
         # The file that a user gets: its free axes cost time. Its warnings come with that export.
         with tempfile.TemporaryDirectory() as folder, muted():
             try:
-                export_onnx(model, signature, path := Path(folder) / "timed.onnx")
+                onnx_files.Runtime.write(model, signature, path := Path(folder) / "timed.onnx")
             except InputError as error:
                 raise InputError(f"{error} The runtime 'torch' needs no export.") from error
             return onnx_stopwatch(path, batch)
@@ -64,14 +65,7 @@ class Bench:
 
 def onnx_stopwatch(path: Path, batch: Batch) -> Stopwatch:
     """Times an ONNX file in ONNX Runtime, on one CPU thread."""
-    inputs = [tensor.cpu().numpy() for tensor in batch.inputs]
-    return session_stopwatch(open_session(path), inputs, len(batch))
-
-
-def torch_stopwatch(model: nn.Module, batch: Batch) -> Stopwatch:
-    """Times a module in its present mode on its own device."""
-    batch = batch.to(device_of(model))
-    return device_clock(lambda: batch.feed(model), device_of(model), len(batch))
+    return onnx_files.Runtime(path).stopwatch(batch)
 
 
 def device_clock(call: Callable[[], object], device: torch.device, samples: int) -> Stopwatch:

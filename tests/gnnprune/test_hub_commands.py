@@ -44,9 +44,12 @@ def timed(monkeypatch):
     """The batches that files would be timed on. Exports would take half of these tests' time."""
     batches, times = [], SimpleNamespace(median=1.0, spread=0.0)
     monkeypatch.setattr(Result, "export_onnx", lambda *_: None)
-    monkeypatch.setattr(file_times, "export_onnx", lambda *_: None)
-    monkeypatch.setattr(file_times, "onnx_stopwatch", lambda _, batch: batches.append(batch))
-    monkeypatch.setattr(file_times, "time_interleaved", lambda files: [times] * len(files))
+
+    def time(files, batch):
+        batches.extend([batch] * len(files))
+        return [times] * len(files)
+
+    monkeypatch.setattr(file_times, "Runtime", SimpleNamespace(write=lambda *_: None, time=time))
     return batches
 
 

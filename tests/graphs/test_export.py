@@ -1,6 +1,7 @@
 """A file keeps its names, frees its axes, and takes its name only if it equals the module."""
 
 import json
+from collections import Counter
 
 import onnx
 import onnxruntime
@@ -10,12 +11,13 @@ from timm.models import beit
 from torch import nn
 
 import gnnprune
+from gnnprune.zoo.resnet import CifarResNet
 from graphs.ir.signature import Signature
-from graphs.runtime import conversion
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime import conversion, shortcuts
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch
 from mlbase.errors import InputError
-from tests.helpers import relative_error, run_onnx
+from tests.helpers import as_if_trained, relative_error, run_onnx
 
 
 class Around(nn.Module):
@@ -28,7 +30,7 @@ class Around(nn.Module):
 
 
 def export(model, path):
-    export_onnx(model, Signature.of([Batch((), {"tokens": torch.randn(2, 6, 4)})]), path)
+    Runtime.write(model, Signature.of([Batch((), {"tokens": torch.randn(2, 6, 4)})]), path)
 
 
 def fixed_axes(path):
@@ -58,7 +60,7 @@ def test_an_axis_that_the_trace_cannot_follow_is_fixed_aloud(tmp_path):
 
 def test_a_file_holds_none_of_the_exporters_notes(tmp_path):
     model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-    export_onnx(model, Signature.of([Batch((torch.randn(3, 4),), {})]), tmp_path / "model.onnx")
+    Runtime.write(model, Signature.of([Batch((torch.randn(3, 4),), {})]), tmp_path / "model.onnx")
     assert b"pkg.torch" not in (tmp_path / "model.onnx").read_bytes()
 
 
@@ -87,8 +89,7 @@ def test_a_file_that_differs_names_the_operator_and_replaces_nothing(tmp_path, m
 
     export(Around(torch.tanh), path := tmp_path / "model.onnx")
     before = path.read_bytes()
-    for module in ("onnx_files", "checking"):
-        monkeypatch.setattr(f"graphs.runtime.{module}.convert", with_a_fault)
+    monkeypatch.setattr("graphs.runtime.onnx_files.convert", with_a_fault)
     with pytest.raises(InputError, match=r"'scores' is off by.*first operator to differ is sin in"):
         export(Around(lambda x: x.tanh().sin()), path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
@@ -111,5 +112,23 @@ def test_attention_of_any_rank_is_exported(shape, tmp_path):
             return nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos(), mask)
 
     x = torch.randn(3, *shape)
-    export_onnx(Attends(), Signature.of([Batch((x,))]), tmp_path / "model.onnx")
+    Runtime.write(Attends(), Signature.of([Batch((x,))]), tmp_path / "model.onnx")
     assert relative_error(run_onnx(tmp_path / "model.onnx", input=x), Attends()(x)) < 1e-5
+
+
+@pytest.mark.parametrize("bits", [False, True])
+def test_one_trace_gives_the_file_that_two_would(bits, tmp_path, monkeypatch):
+    def operators(name):
+        Runtime.write(model, signature, tmp_path / name)
+        return Counter(node.op_type for node in onnx.load(tmp_path / name).graph.node)
+
+    model, x = as_if_trained(CifarResNet(1)), torch.randn(8, 3, 8, 8)
+    signature = Signature.of([Batch((x,))])
+    if bits:
+        tiny = gnnprune.quantize(model, [x] * 8, precisions=(8,), no_reconstruction=True)
+        model, signature = tiny.model, tiny.signature
+    with monkeypatch.context() as patch:
+        patch.setattr(shortcuts, "_DECOMPOSE", lambda *_: pytest.fail("It was traced again."))
+        once = operators("once.onnx")
+    monkeypatch.setattr(shortcuts, "_decomposed", shortcuts._DECOMPOSE)
+    assert once <= operators("twice.onnx")

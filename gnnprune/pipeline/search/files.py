@@ -13,9 +13,8 @@ from gnnprune.pipeline.measure_stage import typical_signature
 from gnnprune.pipeline.search.aims import Aim, Meters
 from gnnprune.results.networks import Result
 from gnnprune.results.profiling import count_costs
-from graphs.runtime.kit import Timing, open_session, time_interleaved
-from graphs.runtime.running import run_session
-from graphs.runtime.timing import onnx_stopwatch
+from graphs.runtime.kit import Timing
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch, tensors_in, with_tensors
 from mlbase.progress import check_time
 from mlbase.quality.comparison import Comparison
@@ -44,10 +43,10 @@ class FileJudge:
 
     def quality(self, file: Path, meter: QualityMeter | None = None) -> Comparison:
         """With the runtime's default settings, as a user would open it."""
-        session = open_session(file, torch.get_num_threads())
+        opened = Runtime(file, torch.get_num_threads())
 
         def run(batch: Batch, reference: Any) -> Any:
-            pairs = zip(run_session(session, batch), tensors_in(reference), strict=True)
+            pairs = zip(opened.run(batch), tensors_in(reference), strict=True)
             return with_tensors(reference, [new.to(old.device) for new, old in pairs])
 
         return (meter or self.meter).of_runner(run, "judging the file")
@@ -62,7 +61,7 @@ class FileJudge:
     def timings(self, file: Path) -> list[Timing]:
         """Of the original's file, and of this one."""
         batch = typical_signature(self.sample).example.resized(self.latency_batch)
-        return time_interleaved([onnx_stopwatch(one, batch) for one in (self.original, file)])
+        return Runtime.time([self.original, file], batch)
 
     def milliseconds(self, file: Path) -> float:
         before, after = (timing.median for timing in self.timings(file))
