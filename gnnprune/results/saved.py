@@ -13,6 +13,7 @@ from gnnprune.data.images import Preprocessing
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.stock import states_sizes
 from gnnprune.results.attributes import attribute_tensors, describe_attributes, restore_attributes
+from gnnprune.results.programs import NotStorable, describe_program, rebuild_program
 from gnnprune.zoo.catalog import NetworkSpec, build_network
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import lifelike
@@ -33,7 +34,7 @@ from mlbase.modules import (
 )
 from pruning.methods.channels.surgery import replace_tensors
 from pruning.stubs import put_stubs, stubs_in
-from quant.network.folding import fold
+from quant.network.folding import fold, fold_affine
 from quant.network.module import QuantizedNetwork
 from quant.network.parts import Alone, put_parts, quantized_parts
 from quant.network.placement import Plan
@@ -102,12 +103,9 @@ def _describe_modules(model: nn.Module) -> dict[str, Any]:
 def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
     tensors = stored_tensors(model)
     if isinstance(model, QuantizedNetwork):
-        recipe = {**recipe, "quantization": asdict(model.plan)}
+        recipe = recipe | _describe_quantized(model)
     elif parts := quantized_parts(model):
-        described = {
-            name: {"inputs": part.program.signature.to_json(), "quantization": asdict(part.plan)}
-            for name, part in parts.items()
-        }
+        described = {name: _describe_quantized(part) for name, part in parts.items()}
         recipe = {**_as_it_is_now(recipe, model, parts), "parts": described}
     if not isinstance(model, QuantizedNetwork) and attribute_tensors(model):
         network = working_copy(model)
@@ -117,6 +115,20 @@ def save_model(folder: Path, model: nn.Module, recipe: dict[str, Any]) -> None:
         tensors |= attribute_tensors(model, skipped=records)
     write_tensors(folder / WEIGHTS_FILE, "model", tensors)
     write_json(folder / RECIPE_FILE, recipe)
+
+
+def _describe_quantized(network: QuantizedNetwork) -> dict[str, Any]:
+    try:
+        program, why_traced = describe_program(network.folded), None
+    except NotStorable as reason:
+        program, why_traced = None, str(reason)
+    return {
+        "inputs": network.folded.signature.to_json(),
+        "quantization": asdict(network.plan),
+        "float_params": network.float_params,
+        "program": program,
+        "why_traced": why_traced,
+    }
 
 
 def _as_it_is_now(
@@ -141,8 +153,11 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
     """The saved network, in eval mode.
 
     `model` is an instance of the original class, with any weights, and is left unchanged. A stock
-    `transformers` model needs none, nor does a zoo network that the command line saved.
+    `transformers` model needs none, nor does a zoo network that the command line saved, nor a
+    quantized network that holds its program. The result is on the instance's device.
     """
+    if not isinstance(model, nn.Module | None):
+        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     folder = Path(folder)
     recipe = read_json(folder / RECIPE_FILE)
     tensors, _ = read_tensors(folder / WEIGHTS_FILE, "model")
@@ -167,7 +182,8 @@ def _instance(folder: Path, recipe: dict[str, Any], model: nn.Module | None) -> 
             return build_network(NetworkSpec(**recipe["network"]))
     raise InputError(
         f"{folder} holds your own class, or a model that its config does not describe. "
-        "Pass an instance as `model=`."
+        + (f"It has to be traced, since {why}. " if (why := recipe.get("why_traced")) else "")
+        + "Pass an instance as `model=`."
     )
 
 
@@ -175,6 +191,8 @@ def _rebuild(
     folder: Path, recipe: dict[str, Any], tensors: dict[str, Tensor], model: nn.Module | None
 ) -> nn.Module:
     shapes, parts = recipe["shapes"], recipe.get("parts", {})
+    if recipe.get("program"):
+        return _quantized(model, recipe, tensors)
     given = _instance(folder, recipe, model)
     model = _wrapped_like(given, next(iter(shapes), ""))
     put_stubs(model, recipe.get("stubs", {}))
@@ -205,12 +223,18 @@ def _rebuild(
 
 
 def _quantized(
-    model: nn.Module, recipe: dict[str, Any], packed: dict[str, Tensor]
+    model: nn.Module | None, recipe: dict[str, Any], packed: dict[str, Tensor]
 ) -> QuantizedNetwork:
-    plan, params = Plan.from_json(recipe["quantization"]), count_parameters(model)
-    signature = Signature.from_json(recipe["inputs"])
-    program = fold(capture(working_copy(model), signature, rewrites=plan.rewrites))
-    return QuantizedNetwork.from_packed(program, plan, packed, params)
+    """A recipe with no program, as of formats 1 and 2, names the operators of a trace."""
+    plan, signature = Plan.from_json(recipe["quantization"]), Signature.from_json(recipe["inputs"])
+    if recipe.get("program"):
+        program, params = rebuild_program(recipe["program"], signature), recipe["float_params"]
+    else:
+        assert model is not None
+        program = fold(capture(working_copy(model), signature, rewrites=plan.rewrites))
+        program, params = fold_affine(program) if plan.affine else program, count_parameters(model)
+    network = QuantizedNetwork.from_packed(program, plan, packed, params)
+    return network if model is None else network.to(device_of(model))
 
 
 def _wrapped_like(model: nn.Module, saved_name: str) -> nn.Module:

@@ -28,3 +28,19 @@ REARRANGEMENTS = {
     *("split", "split_with_sizes", "chunk", "unbind", "getitem", "stack", "repeat", "roll"),
     *("slice_scatter", "select_scatter", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 }
+RESIZES = {
+    *(
+        f"{mode}{rank}d"
+        for mode in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in "123"
+    ),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+}
+# torch does not tag these as pointwise.
+UNTAGGED_POINTWISE = {
+    *("where", "masked_fill", "copy", "fill", "zero", "floor_divide", "threshold", "square"),
+    *("hardshrink", "softshrink", "rsub", "clip", "__and__", "__or__", "isclose"),
+    *("dropout", "feature_dropout", "true_divide", "multiply", "divide", "subtract"),
+    *("negative", "absolute", "special_expit", "expand_as", "nan_to_num"),
+}

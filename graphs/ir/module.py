@@ -40,7 +40,7 @@ class ProgramModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ProgramModule":
         """Operators never change, so copies share them. They are most of the work of copying."""
-        memo[id(self._operators)] = self._operators
+        memo.update({id(x): x for x in vars(self).values() if isinstance(x, Program)})
         memo[id(self)] = copied = object.__new__(type(self))
         copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return copied

@@ -1,6 +1,7 @@
 """The quantized network, as a module."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -9,7 +10,6 @@ from graphs.ir.kinds import ACTIVATIONS, COPIES, NORMS, RESHAPES
 from graphs.ir.module import ProgramModule
 from graphs.ir.program import Program
 from mlbase.errors import InputError
-from quant.network.folding import fold_affine
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.lowering import lower
 from quant.network.meters import codes_of
@@ -30,6 +30,7 @@ class QuantizedNetwork(ProgramModule):
         """`tensors` add to the float program's, or replace them, as `place_quantizers` says."""
         placed = place_quantizers(with_smoothing(folded, plan.smoothed), plan).with_tensors(tensors)
         super().__init__(placed.with_tensors({n: t.clone() for n, t in placed.tensors.items()}))
+        self.folded = replace(folded, tensors={})
         self.plan = plan
         self.float_params = float_params
 
@@ -66,15 +67,20 @@ class QuantizedNetwork(ProgramModule):
     def from_packed(
         cls, folded: Program, plan: Plan, packed: Mapping[str, Tensor], float_params: int
     ) -> "QuantizedNetwork":
-        folded = fold_affine(folded) if plan.affine else folded
+        """On the CPU. Only the names and shapes of the `folded` program's tensors count."""
         named = {*plan.weight_bits, *plan.input_bits, *plan.own_inputs, *plan.smoothed}
         named |= {name.removesuffix(":smoothed") for name in plan.activations}
         unknown = named - folded.examples.keys()
-        if unknown := unknown or folded.tensors.keys() - plan.weight_bits.keys() - packed.keys():
+        in_float = {n: x for n, x in folded.tensors.items() if n not in plan.weight_bits}
+        unknown |= {n for n, x in in_float.items() if n not in packed or packed[n].shape != x.shape}
+        if unknown:
             raise InputError(f"The model differs from the saved one at {min(unknown)}.")
         tensors = dict(packed)
         for name, bits in plan.weight_bits.items():
             shape = folded.tensors[name].shape
             tensors[f"{name}:codes"] = unpack(packed[f"{name}:codes"], bits, shape)
-        device = next(iter(folded.tensors.values())).device
-        return cls(folded, plan, tensors, float_params).to(device)
+        network = cls(folded, plan, tensors, float_params)
+        program = network.program
+        if lost := program.users.keys() - {*program.inputs, *program.position, *program.tensors}:
+            raise InputError(f"The saved model lacks the tensor {min(lost)}.")
+        return network

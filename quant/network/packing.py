@@ -1,5 +1,6 @@
 """Weight codes at their true width on disk."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,9 +18,11 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack(packed: Tensor, bits: int, shape: Sequence[int]) -> Tensor:
+    count = torch.Size(shape).numel()
+    if packed.shape != (math.ceil(count * bits / 8),):
+        raise ValueError(f"{packed.numel()} bytes are not {count} codes of {bits} bits")
     if bits == 8:
         return packed.view(torch.int8).reshape(tuple(shape))
-    count = torch.Size(shape).numel()
     digits = np.unpackbits(packed.numpy(), count=count * bits, bitorder="little")
     unsigned = np.packbits(digits.reshape(count, bits), axis=1, bitorder="little")
     # Shifting up and back down extends the sign.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphs.channels.stated import first_stated
 from graphs.channels.tracker import Axes, NoRule, Rule, Tracker, untracked
-from graphs.ir.kinds import ACTIVATIONS, COPIES, POOLS
+from graphs.ir.kinds import ACTIVATIONS, COPIES, POOLS, RESIZES, UNTAGGED_POINTWISE
 from graphs.ir.program import Op, Ref
 from graphs.ir.sizes import origin_of
 
@@ -115,30 +115,15 @@ def _first_result(op: Op, tracker: Tracker, axes: Axes) -> Axes | list[Axes]:
     return [axes] + [untracked(x.shape) for x in tracker.program.examples[op.name][1:]]
 
 
-_RESIZES = {
-    *(
-        f"{mode}{rank}d"
-        for mode in ("upsample_nearest", "_upsample_nearest_exact")
-        for rank in "123"
-    ),
-    *("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"),
-    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
-}
 _LIKE = {f"{start}_like" for start in ("zeros", "ones", "empty", "full", "rand", "randn")}
-_UNTAGGED = {
-    *("where", "masked_fill", "copy", "fill", "zero", "floor_divide", "threshold", "square"),
-    *("hardshrink", "softshrink", "rsub", "clip", "__and__", "__or__", "isclose"),
-    *("dropout", "feature_dropout", "true_divide", "multiply", "divide", "subtract"),
-    *("negative", "absolute", "special_expit", "expand_as", "nan_to_num"),
-}
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys({*ACTIVATIONS, *_LIKE, *_UNTAGGED}, elementwise),
+    **dict.fromkeys({*ACTIVATIONS, *_LIKE, *UNTAGGED_POINTWISE}, elementwise),
     **dict.fromkeys(COPIES, unchanged),
     **dict.fromkeys({"mul", "div"}, scaling),
     **dict.fromkeys({"batch_norm", "_native_batch_norm_legit", "instance_norm"}, per_channel),
     **dict.fromkeys(
-        {*POOLS, *(f"{pool}_with_indices" for pool in POOLS), *_RESIZES},
+        {*POOLS, *(f"{pool}_with_indices" for pool in POOLS), *RESIZES},
         spatial,
     ),
     **dict.fromkeys({"roll", "flip", "cumsum", "cumprod", "sort", "topk", "tril", "triu"}, along),

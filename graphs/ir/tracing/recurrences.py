@@ -22,12 +22,13 @@ from graphs.ir.kinds import RECURRENCES
 
 # Of the tensors of a trace: by `batch_sizes` the lengths, and by packed rows their padded form.
 _LENGTHS, _PADDED = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+_GATES = {"lstm": 4, "gru": 3}
 
 
 @dataclass(frozen=True)
-class WithLengths:
-    """ATen's recurrence of this `kind`, on sequences (T, N, C) that end at `lengths` (N,), which
-    do not rise. Its outputs past an end are zero."""
+class Recurrence:
+    """ATen's recurrence of this `kind`. With `lengths` (N,), which do not rise, the sequences
+    (T, N, C) end there, and the outputs past an end are zero."""
 
     kind: str
 
@@ -39,19 +40,33 @@ class WithLengths:
     def _schema(self) -> Any:
         return getattr(torch.ops.aten, self.kind).input._schema
 
-    def __call__(self, x: Tensor, *args: Any, lengths: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, x: Tensor, *args: Any, lengths: Tensor | None = None) -> tuple[Tensor, ...]:
+        self._check_sizes(x, *args)
+        if lengths is None:
+            return getattr(torch.ops.aten, self.kind).input(x, *args)
         rows, batch_sizes = torch._pack_padded_sequence(x, lengths.cpu(), False)
         rows, *states = getattr(torch, self.kind)(rows, batch_sizes, *args[:-1])
         return torch._pad_packed_sequence(rows, batch_sizes, False, 0.0, x.shape[0])[0], *states
+
+    def _check_sizes(self, x: Tensor, hx: Any, params: list[Tensor], *options: Any) -> None:
+        """ATen leaves this to the module, and would read past the end of a tensor."""
+        has_biases, layers, _, _, bidirectional, batch_first = options
+        states, directions = hx if self.kind == "lstm" else [hx], 1 + bidirectional
+        hidden, cell = states[0].shape[-1], states[-1].shape[-1]
+        rows = _GATES.get(self.kind, 1) * cell
+        others = [(rows, hidden), *[(rows,)] * 2 * has_biases, *[(hidden, cell)] * (hidden != cell)]
+        widths = [x.shape[-1], *[hidden * directions] * (layers - 1)]
+        shapes = [shape for n in widths for shape in [(rows, n), *others] * directions]
+        leading = (layers * directions, x.shape[0 if batch_first else 1])
+        if [p.shape for p in params] != shapes or any(s.shape[:-1] != leading for s in states):
+            raise RuntimeError(f"The weights or states of a {self.kind} do not fit its input.")
 
 
 def recurrent_call(args: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """What a program runs for these arguments of `recurrence`: a function and its own."""
     kind, lengths, x, states, *others = args
     own = (x, states if kind == "lstm" else states[0], *others)
-    if lengths is None:
-        return getattr(torch.ops.aten, kind).input, own, {}
-    return WithLengths(kind), own, {"lengths": lengths}
+    return Recurrence(kind), own, {} if lengths is None else {"lengths": lengths}
 
 
 @torch.library.custom_op("gnnprune::recurrence", mutates_args=())

@@ -46,10 +46,10 @@ def canonical_call(node: fx.Node) -> tuple[str, Any, tuple[Any, ...], dict[str, 
         omitted = [item for item in target._schema.arguments[len(args) :] if not item.kwarg_only]
         args = (*args, *(kwargs.pop(item.name, item.default_value) for item in omitted))
     kind = target.__name__.split(".")[0]
-    return kind, _copy if target is aten.copy.default else target, args, kwargs
+    return kind, copy_into if target is aten.copy.default else target, args, kwargs
 
 
-def _copy(destination: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
+def copy_into(destination: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     """What an in-place write leaves behind. ATen's own pure `copy` has no gradient."""
     return source.to(destination.dtype).expand_as(destination)
 
@@ -73,7 +73,7 @@ def _as_layer(op: Op, program: Program) -> Op:
     if maker and _transposes(maker):
         args = (x, maker.args[0], bias)
         return replace(op, kind="linear", target=aten.linear.default, args=args)
-    return replace(op, kind="linear_t", target=_linear_t, args=(x, weight, bias))
+    return replace(op, kind="linear_t", target=linear_t, args=(x, weight, bias))
 
 
 def _transposes(op: Op) -> bool:
@@ -81,6 +81,6 @@ def _transposes(op: Op) -> bool:
     return swaps or op.kind == "t" or (op.kind == "permute" and op.args[1][0] % 2 == 1)
 
 
-def _linear_t(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_t(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer whose weight is stored as (in, out)."""
     return x @ weight if bias is None else x @ weight + bias
