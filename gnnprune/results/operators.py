@@ -53,7 +53,7 @@ _ON_SIZES = (
     *(operator.lt, operator.le, operator.gt, operator.ge, math.floor, math.ceil, math.trunc, round),
     *(torch.sym_max, torch.sym_min, torch.sym_int, torch.sym_float, torch.sym_not, torch.sym_ite),
 )
-_WITH_ZEROS = {
+_WITH_ZEROS: dict[Any, Any] = {
     torch.ops.aten.empty_like.default: torch.ops.aten.zeros_like.default,
     torch.ops.aten.new_empty.default: torch.ops.aten.new_zeros.default,
 }

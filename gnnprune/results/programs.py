@@ -7,6 +7,7 @@ import warnings
 from collections import OrderedDict, namedtuple
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import fields
 from importlib import import_module
 from typing import Any
 
@@ -176,4 +177,4 @@ def _is_stock_output(kind: Any, keys: Any) -> bool:
     if not (isinstance(kind, type) and _STOCK_OUTPUTS.fullmatch(kind.__module__)):
         return False
     base = import_module("transformers.utils").ModelOutput
-    return issubclass(kind, base) and kind.__dataclass_fields__.keys() >= set(keys)
+    return issubclass(kind, base) and {field.name for field in fields(kind)} >= set(keys)

@@ -82,6 +82,9 @@ class KeyedCalls(TorchFunctionMode):
     def count(self) -> int:
         return self._seen.total()
 
+    def made(self, function: str) -> bool:
+        return any(place[2] == function for place in self._seen)
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.multi_head_attention_forward:
             # Its reshapes are the ones that use `num_heads`.

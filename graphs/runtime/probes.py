@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 import torch
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx.parser import parse_model
 from torch import Tensor
 
 from graphs.ir.layers import weight_layout
@@ -17,7 +16,6 @@ from graphs.runtime.operators import OPSET
 
 _WIDEST_BLOCK = 16
 _GRID_POINTS = 4
-_IR_VERSION = 10
 
 
 def natural_step(width: int) -> int:
@@ -101,39 +99,21 @@ class Probe:
 
     def to_onnx(self) -> bytes:
         """The weights are a constant that the runtime expands, so the file is tiny."""
-        fill = numpy_helper.from_array(np.ones(1, np.int8 if self.integer else np.float32))
-        attributes: dict[str, Any] = {}
+        layer = "ConvTranspose" if self.transposed else "Conv" if self.kernel else "MatMul"
         if self.kernel:
-            attributes = {"strides": self.stride, "pads": self.padding * 2, "group": self.groups}
-            attributes["dilations"] = self.dilation
-        constants: dict[str, np.ndarray] = {"shape": np.array(self._weight_shape, np.int64)}
-        if self.integer:
-            constants |= {"step": np.ones((), np.float32), "u0": np.zeros((), np.uint8)}
-            constants["s0"] = np.zeros((), np.int8)
-        graph = helper.make_graph(
-            [
-                helper.make_node("ConstantOfShape", ["shape"], ["w"], value=fill),
-                *self._nodes(attributes),
-            ],
-            "probe",
-            [helper.make_tensor_value_info("x", TensorProto.FLOAT, self._input_shape)],
-            [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
-            [numpy_helper.from_array(value, name) for name, value in constants.items()],
-        )
-        opsets = [helper.make_opsetid("", OPSET)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-        return model.SerializeToString()
-
-    def _nodes(self, attributes: dict[str, Any]) -> list[NodeProto]:
-        kind = "ConvTranspose" if self.transposed else "Conv" if self.kernel else "MatMul"
-        if not self.integer:
-            return [helper.make_node(kind, ["x", "w"], ["y"], **attributes)]
-        operands = ["codes", "step", "u0", "w", "step", "s0", "step", "u0"]
-        return [
-            helper.make_node("QuantizeLinear", ["x", "step", "u0"], ["codes"]),
-            helper.make_node(f"QLinear{kind}", operands, ["sums"], **attributes),
-            helper.make_node("DequantizeLinear", ["sums", "step", "u0"], ["y"]),
-        ]
+            layer += f"""<strides = {list(self.stride)}, pads = {list(self.padding * 2)},
+                dilations = {list(self.dilation)}, group = {self.groups}>"""
+        in_integers = f"""codes = QuantizeLinear(x, step, u0)
+            sums = QLinear{layer}(codes, step, u0, w, step, s0, step, u0)
+            y = DequantizeLinear(sums, step, u0)"""
+        text = f"""<ir_version: 10, opset_import: ["": {OPSET}]>
+            probe (float{list(self._input_shape)} x) => (float[] y)
+            <float step = {{1}}, uint8 u0 = {{0}}, int8 s0 = {{0}}> {{
+                shape = Constant<value_ints = {list(self._weight_shape)}>()
+                w = ConstantOfShape<value = {"int8" if self.integer else "float"}[1] {{1}}>(shape)
+                {in_integers if self.integer else f"y = {layer}(x, w)"}
+            }}"""
+        return parse_model(text).SerializeToString()
 
     def to_torch(self, device: torch.device) -> Callable[[], Tensor]:
         x, weight = (torch.ones(s, device=device) for s in (self._input_shape, self._weight_shape))

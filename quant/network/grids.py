@@ -25,17 +25,10 @@ def best_scales(rows: Tensor, bits: int, importance: Tensor | float = 1.0) -> Te
     scales = torch.stack(
         [unclipped * part for part in torch.linspace(1, 0.2, _CLIPPING_CANDIDATES)]
     )
-    errors = [
-        (rows / s)
-        .round_()
-        .clamp_(low, high)
-        .mul_(s)
-        .sub_(rows)
-        .square_()
-        .mul_(importance)
-        .sum(-1, True)
-        for s in scales
-    ]
+    errors = []
+    for scale in scales:
+        rounded = (rows / scale).round_().clamp_(low, high).mul_(scale)
+        errors.append(rounded.sub_(rows).square_().mul_(importance).sum(-1, True))
     return scales.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
 

@@ -96,7 +96,7 @@ def lower(program: Program, plan: Plan) -> Program:
         elif weight_layout(op, program) and op.args[1].name not in plan.weight_bits:
             if is_rounded(op.args[0]) and not plan.symmetric:
                 name = f"{op.args[0].name}:apart"
-                ops.setdefault(name, Op(name, "alias", _apart, op.args[:1]))
+                ops.setdefault(name, Op(name, "alias", _sum, op.args[:1]))
                 op = op.with_argument(0, Ref(name))
         elif op.kind in LOOK_UPS and op.args[0].name in plan.weight_bits:
             op = look_up(op, program.op(op.args[0].name))
@@ -117,10 +117,8 @@ def _with_room_for_biases(program: Program, plan: Plan) -> dict[str, Tensor]:
     for op in program.ops:
         if not (weight_layout(op, program) and op.args[1].name in plan.weight_bits and op.args[2]):
             continue
-        rounding, (codes, scale, axis) = (
-            program.producer(op.args[0].name),
-            program.op(op.args[1].name).args,
-        )
+        rounding = program.producer(op.args[0].name)
+        codes, scale, axis = program.op(op.args[1].name).args
         bias, old = tensors.get(op.args[2].name), tensors[scale.name]
         if (
             rounding
@@ -179,12 +177,6 @@ def _widened(codes: Tensor, scale: Tensor, axis: int) -> Tensor:
     )
 
 
-def _apart(x: Tensor) -> Tensor:
-    """The same value. The runtime would round the float weights of a layer that stands right
-    between two quantizers."""
-    return symbolic("Sum", (x,), dtype=x.dtype, shape=x.shape)
-
-
 def _static_codes(x: Tensor, step: Tensor, zero_point: Tensor) -> Any:
     codes = symbolic("QuantizeLinear", (x, step, zero_point), dtype=torch.uint8, shape=x.shape)
     return codes, step, zero_point
@@ -209,6 +201,12 @@ _CODES: dict[str | int, Callable[..., Any]] = {
 }
 
 
+def _contributed(name: str, operands: Any, attributes: dict[str, Any], width: int) -> Tensor:
+    """An operator of ONNX Runtime's own, which gives `width` floats for each row of its input."""
+    name, shape = f"com.microsoft::{name}", (*operands[0].shape[:-1], width)
+    return symbolic(name, operands, attributes, dtype=torch.float32, shape=shape, version=1)
+
+
 def _integer_product(
     rounded: Any, codes: Tensor, scale: Tensor, bias: Tensor | None, kind: str
 ) -> Tensor:
@@ -218,13 +216,8 @@ def _integer_product(
         return _integer_product(rounded, codes, scale, None, kind) + bias
     if step.ndim:
         return _integer_product((x, torch.tensor(1.0), zero_point), codes, scale, None, kind) * step
-    return symbolic(
-        "com.microsoft::MatMulIntegerToFloat",
-        (x, codes if kind == "linear_t" else codes.t(), step, scale, zero_point, None, bias),
-        dtype=scale.dtype,
-        shape=(*x.shape[:-1], len(scale)),
-        version=1,
-    )
+    operands = (x, codes if kind == "linear_t" else codes.t(), step, scale, zero_point, None, bias)
+    return _contributed("MatMulIntegerToFloat", operands, {}, len(scale))
 
 
 def _block_product(
@@ -237,14 +230,7 @@ def _block_product(
         "block_size": packed.shape[2] * 8 // width,
         "accuracy_level": accuracy,
     }
-    product = symbolic(
-        "com.microsoft::MatMulNBits",
-        (x, packed, scale),
-        attributes,
-        dtype=x.dtype,
-        shape=(*x.shape[:-1], len(packed)),
-        version=1,
-    )
+    product = _contributed("MatMulNBits", (x, packed, scale), attributes, len(packed))
     return product if bias is None else product + bias
 
 
@@ -279,14 +265,7 @@ def _fused_attention(
     attributes: dict[str, Any] = {"num_heads": heads, "unidirectional": int(causal)} | (
         {"scale": scale} if scale else {}
     )
-    output = symbolic(
-        "com.microsoft::MultiHeadAttention",
-        operands,
-        attributes,
-        dtype=query.dtype,
-        shape=operands[0].shape,
-        version=1,
-    )
+    output = _contributed("MultiHeadAttention", operands, attributes, operands[0].shape[-1])
     return output.unflatten(2, (heads, -1)).transpose(1, 2)
 
 
@@ -295,12 +274,9 @@ def _feeds_a_norm(op: Op, program: Program) -> bool:
     return normed and is_residual(op, program)
 
 
-def _sum(left: Tensor, right: Tensor) -> Tensor:
-    """The runtime would fuse an Add into SkipLayerNormalization, whose CPU kernel takes four times
-    as long as the two apart."""
-    return symbolic(
-        "Sum",
-        (left, right),
-        dtype=left.dtype,
-        shape=torch.broadcast_shapes(left.shape, right.shape),
-    )
+def _sum(*terms: Tensor) -> Tensor:
+    """An operator that the runtime fuses with none. Of one term, it keeps the runtime from rounding
+    the float weights of a layer between two quantizers. Of two, it stands for an Add, which would
+    go into SkipLayerNormalization, whose CPU kernel takes four times as long as the two apart."""
+    shape = torch.broadcast_shapes(*(term.shape for term in terms))
+    return symbolic("Sum", terms, dtype=terms[0].dtype, shape=shape)

@@ -88,10 +88,7 @@ def embedding(op: Op, tracker: Tracker) -> Axes:
 
 
 def embedding_bag(op: Op, tracker: Tracker) -> list[Axes]:
-    rows, width = tracker.axes(op.args[0])
-    tracker.pin(f"{op} looks them up by position", rows)
-    tracker.write(op, op.args[0], 1, width)
-    bags: Axes = [None, width]
+    bags: Axes = [None, embedding(op, tracker)[-1]]
     return [bags] + [untracked(x.shape) for x in tracker.program.examples[op.name][1:]]
 
 

@@ -1,5 +1,6 @@
 """Comparing a trace with the module that it was made from."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,20 +31,21 @@ def lifelike(model: nn.Module, example: Batch) -> Batch:
     return example if output_if_it_runs(model, other) is None else other
 
 
-def output_if_it_runs(model: nn.Module, batch: Batch) -> Any:
-    """None if forward refuses the batch. Whatever forward caches stays on a stand-in."""
+def output_if_it_runs(model: nn.Module, batch: Batch, mode: Any = None) -> Any:
+    """None if forward refuses the batch. Whatever forward caches stays on a stand-in. A `mode` of
+    torch's sees its calls."""
     stand_in = clone(model, share_tensors=True)
     for module in stand_in.modules():
         if isinstance(module, nn.LSTM):
             module.register_forward_pre_hook(_check_packed_width)
-    return output_in_place(stand_in, batch)
+    return output_in_place(stand_in, batch, mode)
 
 
 @torch.no_grad()
-def output_in_place(stand_in: nn.Module, batch: Batch) -> Any:
+def output_in_place(stand_in: nn.Module, batch: Batch, mode: Any = None) -> Any:
     """As `output_if_it_runs`, but the module keeps what forward writes."""
     try:
-        with seeded(0), full_float32():
+        with seeded(0), full_float32(), mode or nullcontext():
             return feed_copy(stand_in, batch)
     except Exception:  # The user's forward may raise anything.
         return None
@@ -68,7 +70,8 @@ def difference(actual: Tensor, expected: Tensor) -> float:
 
 def are_alike(actual: Any, expected: Any) -> bool:
     new, old = float_outputs(actual), float_outputs(expected)
-    return len(new) == len(old) and all(x <= _TOLERANCE for x in map(difference, new, old))
+    fits = actual is not None and len(new) == len(old)
+    return fits and all(x <= _TOLERANCE for x in map(difference, new, old))
 
 
 @torch.no_grad()

@@ -16,11 +16,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.fx.node import map_aggregate
 
 from graphs.ir.calls import KeyedCalls, Place
-from graphs.ir.tracing.agreement import are_alike
+from graphs.ir.tracing.agreement import are_alike, output_if_it_runs
 from mlbase.batches import Batch, tensors_in
-from mlbase.devices import full_float32, seeded
 from mlbase.errors import short_source
-from mlbase.modules import clone, feed_copy
 
 _SPARE_CALLS = 1000
 _FAR = 1000
@@ -36,11 +34,13 @@ class DataDependence(RuntimeError):
 @dataclass(frozen=True)
 class Decisions:
     """The `forced` truth of a tensor at each place, and the places whose selections are traced as
-    `filled`. No place is reached more than `most_calls` times."""
+    `filled`. No place is reached more than `most_calls` times. Forward `takes_len` if it
+    calls `len` on any tensor."""
 
     forced: Mapping[Place, bool] = field(default_factory=dict)
     filled: frozenset[Place] = frozenset()
     most_calls: int = _SPARE_CALLS
+    takes_len: bool = False
 
 
 def probes(example: Batch) -> Iterator[Batch]:
@@ -64,7 +64,7 @@ def far_probes(example: Batch) -> list[Batch]:
 def check_far_out(network: nn.Module, example: Batch, decisions: Decisions) -> None:
     """Raises if the forced sides give other outputs than forward, on the `far_probes`."""
     for batch in far_probes(example) if decisions.forced else ():
-        forced, own = (_Outcomes(x).output(network, batch) for x in (decisions, None))
+        forced, own = (output_if_it_runs(network, batch, x) for x in (_Outcomes(decisions), None))
         if own is not None and not are_alike(forced, own):
             places = ", ".join(short_source(*place[:2]) for place in decisions.forced)
             raise DataDependence(f"its forward takes a path that depends on the data (at {places})")
@@ -91,16 +91,6 @@ class _Outcomes(KeyedCalls):
             self.outcomes[key[:3]].add(tensors_in(result)[0].numel() > 0)
         return result
 
-    @torch.no_grad()
-    def output(self, network: nn.Module, batch: Batch) -> Any:
-        """None if forward fails."""
-        stand_in = clone(network, share_tensors=True)
-        try:
-            with seeded(0), full_float32(), self:
-                return feed_copy(stand_in, batch)
-        except Exception:  # The user's forward may raise anything.
-            return None
-
 
 def _selects(function: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if function == "__getitem__":
@@ -111,11 +101,11 @@ def _selects(function: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def find_decisions(network: nn.Module, example: Batch) -> Decisions:
     seen: dict[Place, set[bool]] = defaultdict(set)
-    runs, calls = [], 0
+    runs, calls, takes_len = [], 0, False
     for batch in probes(example):
-        if (output := (run := _Outcomes()).output(network, batch)) is not None:
+        if (output := output_if_it_runs(network, batch, run := _Outcomes())) is not None:
             runs.append((batch, output))
-            calls = max(calls, run.count)
+            calls, takes_len = max(calls, run.count), takes_len or run.made("__len__")
             for place, outcomes in run.outcomes.items():
                 seen[place] |= outcomes
         if not seen:
@@ -125,11 +115,11 @@ def find_decisions(network: nn.Module, example: Batch) -> Decisions:
     for place in (place for place in two_sided if place[2] == "__bool__"):
         for side in (True, False):
             trial = Decisions(forced | {place: side}, most_calls=most_calls)
-            outputs = ((_Outcomes(trial).output(network, batch), old) for batch, old in runs)
-            if all(new is not None and are_alike(new, old) for new, old in outputs):
+            if all(are_alike(output_if_it_runs(network, x, _Outcomes(trial)), y) for x, y in runs):
                 forced[place] = side
                 break
-    return Decisions(forced, frozenset(x for x in two_sided if x[2] != "__bool__"), most_calls)
+    filled = frozenset(place for place in two_sided if place[2] != "__bool__")
+    return Decisions(forced, filled, most_calls, takes_len)
 
 
 class DataSizes:

@@ -1,7 +1,7 @@
 """What capture and ONNX export share: a flat view of a module, and torch's complaints tamed."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +19,7 @@ from torch.utils._sympy.functions import Mod, PythonMod
 from graphs.ir.calls import KeyedCalls
 from graphs.ir.module import ProgramModule
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.agreement import output_in_place
 from graphs.ir.tracing.decisions import DataDependence, DataSizes, Decisions, find_decisions
 from graphs.ir.tracing.lengths import FreeLengths, runs_at_other_sizes
 from graphs.ir.tracing.limits.guards import Guards
@@ -27,7 +28,7 @@ from graphs.ir.tracing.recurrences import listed, skip_size_checks
 from graphs.ir.tracing.resizing import with_size
 from graphs.ir.tracing.rewrites import Rewrite
 from mlbase.batches import Batch, tensors_in
-from mlbase.devices import seeded, switched_off
+from mlbase.devices import switched_off
 from mlbase.modules import clone, integer_attributes
 from mlbase.threads import exclusive, muted
 
@@ -60,6 +61,7 @@ class FlatNetwork(nn.Module):
         if not isinstance(network, ProgramModule):
             stale = _make_caches_stale(stand_in, signature, example)
             decisions = find_decisions(network, example)
+        if decisions.takes_len:
             runs = runs_at_other_sizes(network, signature, example, decisions.forced)
         skip_size_checks(stand_in)
         self.training, self.decisions = network.training, decisions
@@ -94,7 +96,6 @@ class FlatNetwork(nn.Module):
         return self._call(tensors)
 
 
-@torch.no_grad()
 def _make_caches_stale(stand_in: nn.Module, signature: Signature, example: Batch) -> set[int]:
     """Show it other sizes, and return those that it cached. Had it cached a grid for the example's,
     it would be traced with that grid, and with those sizes, as constants."""
@@ -108,10 +109,9 @@ def _make_caches_stale(stand_in: nn.Module, signature: Signature, example: Batch
     for index, axis in signature.other_free_axes:
         size = example.inputs[index].shape[axis]
         half = with_size(half, [(index, axis)], max(1, size // 2))
+    # Forward may refuse the size, and then its cache is none of ours to refresh.
     for batch in (half, example):
-        # Forward may refuse the size, and then its cache is none of ours to refresh.
-        with suppress(Exception), seeded(0):
-            batch.resized(len(example) + 1).map(torch.clone).feed(stand_in)
+        if output_in_place(stand_in, batch.resized(len(example) + 1)) is not None:
             break
     return {number for _, number in _integers(stand_in) - before}
 

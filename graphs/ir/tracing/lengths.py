@@ -10,16 +10,14 @@ from dataclasses import dataclass
 from math import isclose
 from typing import Any
 
-import torch
 from torch import SymFloat, SymInt, Tensor, nn
 from torch.fx.node import map_aggregate
 
 from graphs.ir.calls import KeyedCalls, Place
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.agreement import output_if_it_runs
 from graphs.ir.tracing.resizing import axis_groups, with_size
 from mlbase.batches import Batch
-from mlbase.devices import seeded
-from mlbase.modules import clone
 
 # Two points fit any line, so a third has to confirm it.
 _POINTS = 3
@@ -49,25 +47,13 @@ class _Numbers(KeyedCalls):
 def runs_at_other_sizes(
     network: nn.Module, signature: Signature, example: Batch, forced: Mapping[Place, bool]
 ) -> list[_Numbers]:
-    """The example's run, then those that make the same calls. None, if forward takes no `len`."""
-
-    @torch.no_grad()
-    def run(batch: Batch) -> _Numbers:
-        stand_in, batch = clone(network, share_tensors=True), batch.map(torch.clone)
-        with seeded(0), _Numbers(batch, forced) as numbers:
-            batch.feed(stand_in)
-        return numbers
-
-    runs = [run(example)]
-    if not runs[0].lengths:
-        return []
-    for batch in _other_sizes(example, signature):
-        try:
-            other = run(batch)
-        except Exception:  # Forward refuses this size, so the trace is right to fix it.
-            continue
-        if other.path == runs[0].path:
-            runs.append(other)
+    """The example's run, then those that make the same calls. The trace is right to fix a size
+    that forward refuses to change."""
+    runs: list[_Numbers] = []
+    for batch in (example, *_other_sizes(example, signature)):
+        ran = output_if_it_runs(network, batch, run := _Numbers(batch, forced)) is not None
+        if not runs or (ran and run.path == runs[0].path):
+            runs.append(run)
     return runs
 
 
