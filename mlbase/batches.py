@@ -1,6 +1,7 @@
 """One form for the many ways in which users spell a batch."""
 
 import copy
+import hashlib
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -174,6 +175,14 @@ def bytes_held(value: Any, seen: set[int] | None = None) -> int:
             elif hasattr(leaf, "__dict__"):
                 size += bytes_held(vars(leaf), seen)
     return size
+
+
+def digest(tensors: Iterable[Tensor]) -> bytes:
+    """A hash of their values."""
+    hashed = hashlib.blake2b(digest_size=8)
+    for tensor in tensors:
+        hashed.update(tensor.detach().cpu().to_dense().numpy().tobytes())
+    return hashed.digest()
 
 
 def squeezed(shape: Sequence[int]) -> list[int]:

@@ -40,11 +40,6 @@ def device_of(module: nn.Module) -> torch.device:
     return next((tensor.device for tensor in named_tensors(module).values()), torch.device("cpu"))
 
 
-def dtype_of(module: nn.Module) -> torch.dtype:
-    floats = (t.dtype for t in named_tensors(module).values() if t.is_floating_point())
-    return next(floats, torch.float32)
-
-
 def count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
@@ -172,6 +167,12 @@ def prefer_channels_last(module: nn.Module, example: Batch) -> None:
     except RuntimeError:
         # A `view` in forward needs the default layout. Any other fault shows in the next run.
         _store_weights(module, torch.contiguous_format)
+
+
+def fastest_copy(module: Module, example: Batch) -> Module:
+    """A `working_copy` in the layout that runs fastest."""
+    prefer_channels_last(copied := working_copy(module), example)
+    return copied
 
 
 def _store_weights(module: nn.Module, memory_format: torch.memory_format) -> None:

@@ -7,13 +7,14 @@ import math
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TypeVar
 
 from tqdm import tqdm
 
 from mlbase.ranks import is_leader
+from mlbase.threads import bound
 
 Item = TypeVar("Item")
 # The seconds that a loop runs before its bar shows, or None for no bars.
@@ -26,14 +27,9 @@ class OutOfTime(BaseException):
     """Like `KeyboardInterrupt`, it must pass the code that catches a network's own errors."""
 
 
-@contextmanager
-def deadline(moment: float) -> Iterator[None]:
+def deadline(moment: float) -> AbstractContextManager[None]:
     """After this `time.monotonic`, the block's loops raise `OutOfTime`. For one rank alone."""
-    token = _DEADLINE.set(moment)
-    try:
-        yield
-    finally:
-        _DEADLINE.reset(token)
+    return bound(_DEADLINE, moment)
 
 
 def check_time(needed: float = 0.0) -> None:
@@ -42,14 +38,9 @@ def check_time(needed: float = 0.0) -> None:
         raise OutOfTime
 
 
-@contextmanager
-def show_progress(delay: float | None = _USUAL_DELAY) -> Iterator[None]:
+def show_progress(delay: float | None = _USUAL_DELAY) -> AbstractContextManager[None]:
     """Draw a bar for each loop in this block that outlasts `delay` seconds. None draws no bars."""
-    token = _DELAY.set(delay)
-    try:
-        yield
-    finally:
-        _DELAY.reset(token)
+    return bound(_DELAY, delay)
 
 
 def progress_if(wanted: bool | None) -> AbstractContextManager[None]:

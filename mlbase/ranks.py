@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from importlib import import_module
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from mlbase.errors import InputError
+from mlbase.threads import bound
 
 Value = TypeVar("Value")
 # Not torch's own state: a user's process group must not turn our library calls into collectives.
@@ -106,19 +107,14 @@ def agreed(decide: Callable[[], Value]) -> Value:
     return outcome[0]
 
 
-@contextmanager
-def alone() -> Iterator[None]:
+def alone() -> AbstractContextManager[None]:
     """The block acts as one process, and waits for no other rank."""
-    token = _PLACE.set((0, 1))
-    try:
-        yield
-    finally:
-        _PLACE.reset(token)
+    return bound(_PLACE, (0, 1))
 
 
 def led(decide: Callable[[], Value]) -> Value:
     """As `agreed`, for work that would otherwise wait for the other ranks: it sees only its own."""
-    return agreed(alone()(decide))
+    return agreed(bound(_PLACE, (0, 1))(decide))
 
 
 @torch.no_grad()

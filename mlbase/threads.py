@@ -6,9 +6,20 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 _TURN = threading.RLock()
 _MUTED: ContextVar[bool] = ContextVar("muted", default=False)
+
+
+@contextmanager
+def bound(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """The variable has this value in the block, for this thread."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextmanager
@@ -50,11 +61,10 @@ def muted(*libraries: str) -> Iterator[None]:
     ignore = ("ignore", None, _MutedWarning, None, 0)
     filters: list[object] = warnings.filters  # type: ignore[assignment]
     filters.insert(0, ignore)
-    token = _MUTED.set(True)
     try:
-        yield
+        with bound(_MUTED, True):
+            yield
     finally:
-        _MUTED.reset(token)
         if ignore in filters:
             filters.remove(ignore)
         for handler in handlers:

@@ -1,7 +1,7 @@
 """What a result's quality is measured on, and measuring it."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,11 +12,11 @@ from gnnprune.results.networks import Result
 from graphs.ir.program import Part
 from graphs.ir.tracing.parts import as_captured, parts_inputs
 from mlbase.batches import Batch, Batches, Unpack
-from mlbase.data.loaders import varies_at_random
+from mlbase.data.loaders import Anew, varies_at_random
 from mlbase.data.readers import unpack_for
 from mlbase.data.streams import in_memory
 from mlbase.errors import InputError
-from mlbase.modules import prefer_channels_last, working_copy
+from mlbase.modules import fastest_copy
 from mlbase.quality.comparison import Comparison, Source
 from mlbase.quality.meter import QualityMeter, Validation
 from mlbase.quality.user_metrics import Accumulator, Metric, is_higher_better
@@ -147,12 +147,13 @@ def meter_for(
     validation: Validation,
     parts: Sequence[Part] = (),
 ) -> QualityMeter:
-    original = quick_copy(original, example)
-    if parts := _compared_parts(parts, task, validation):
-        batches = _PartsInputs(original, parts, validation.batches)
-        validation = replace(validation, batches=batches)
-        return QualityMeter(as_captured(original, parts), Outputs(task.unpack), validation)
-    return QualityMeter(original, task, validation, example)
+    if not (parts := _compared_parts(parts, task, validation)):
+        return QualityMeter(original, task, validation, example)
+    original = fastest_copy(original, example)
+    # Another stage may divide the network in another way, so it shares no outputs.
+    inputs = Anew(lambda: parts_inputs(original, parts, validation.batches))
+    of_parts = Validation(inputs, validation.source)
+    return QualityMeter(as_captured(original, parts), Outputs(task.unpack), of_parts)
 
 
 def _compared_parts(parts: Sequence[Part], task: Task, validation: Validation) -> Sequence[Part]:
@@ -161,21 +162,9 @@ def _compared_parts(parts: Sequence[Part], task: Task, validation: Validation) -
     return parts if isinstance(task, Outputs) and validation.metric is None else ()
 
 
-@dataclass(frozen=True)
-class _PartsInputs:
-    model: nn.Module
-    parts: Sequence[Part]
-    batches: Iterable[Batch]
-
-    def __iter__(self) -> Iterator[Batch]:
-        return parts_inputs(self.model, self.parts, self.batches)
-
-
 def quick_copy(model: nn.Module, example: Batch) -> nn.Module:
-    """In fp32 and eval mode, and in the layout that runs fastest."""
-    if not quantized_parts(model):
-        prefer_channels_last(model := working_copy(model), example)
-    return model
+    """To measure. A quantized network runs as it is."""
+    return model if quantized_parts(model) else fastest_copy(model, example)
 
 
 def with_quality(result: Measured, meter: QualityMeter, parts: Sequence[Part] = ()) -> Measured:

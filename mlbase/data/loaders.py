@@ -78,9 +78,9 @@ class Items:
             return whole(index) not in self.indices
 
         if type(sampler) is BatchSampler:
-            items = _Anew(lambda: filter(stays, sampler.sampler))
+            items = Anew(lambda: filter(stays, sampler.sampler))
             return with_groups(loader, BatchSampler(items, sampler.batch_size, sampler.drop_last))
-        groups = _Anew(lambda: filter(None, (list(filter(stays, group)) for group in sampler)))
+        groups = Anew(lambda: filter(None, (list(filter(stays, group)) for group in sampler)))
         return with_groups(loader, groups)
 
 
@@ -105,8 +105,8 @@ def _whole(dataset: Any) -> tuple[int, Callable[[int], int]]:
 
 
 @dataclass(frozen=True)
-class _Anew:
-    """A sampler that starts again for each epoch."""
+class Anew:
+    """An iterable that calls `start` each time that it is read."""
 
     start: Callable[[], Iterator[Any]]
 

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from mlbase.batches import Batch, Batches, Unpack, bytes_held
 from mlbase.errors import InputError
 from mlbase.progress import track
+from mlbase.threads import bound
 
 MOST_UNCOUNTED, _MOST_UNCOUNTED_BYTES = 100_000, 2**33
 # In shuffled data of two classes, a run of one label is two samples long on average.
@@ -22,16 +23,9 @@ _DRAWING_SHARE = 0.05
 _DRAWN_BY: ContextVar[float] = ContextVar("drawn_by", default=math.inf)
 
 
-@contextmanager
-def within(time_limit: float | None) -> Iterator[None]:
+def within(time_limit: float | None) -> AbstractContextManager[None]:
     """In this block, a draw that has its samples reads on for only a small share of the limit."""
-    token = _DRAWN_BY.set(
-        time.monotonic() + _DRAWING_SHARE * time_limit if time_limit else math.inf
-    )
-    try:
-        yield
-    finally:
-        _DRAWN_BY.reset(token)
+    return bound(_DRAWN_BY, time.monotonic() + _DRAWING_SHARE * (time_limit or math.inf))
 
 
 def to_its_end(data: Iterable[Any], unpack: Unpack | None) -> Iterator[Batch]:

@@ -2,29 +2,30 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from mlbase.batches import Batch, bytes_held, tensors_in
+from mlbase.batches import Batch, bytes_held, digest, tensors_in
 from mlbase.data.loaders import Items
 from mlbase.data.sampling import first_samples
 from mlbase.devices import seeded
 from mlbase.errors import InputError, explain
-from mlbase.modules import device_of, feed_copy, in_mode
+from mlbase.modules import device_of, fastest_copy, feed_copy, in_mode
 from mlbase.progress import track
 from mlbase.quality.comparison import Comparison, Source
+from mlbase.quality.references import References
 from mlbase.quality.user_metrics import METRIC_DRAWS, Accumulator, Metric, Scoring
 from mlbase.ranks import gathered
-from mlbase.tasks.measurement import Jackknife, Measurement
-from mlbase.tasks.task import Task
+from mlbase.tasks.measurement import Jackknife, Measurement, mean_over_samples
+from mlbase.tasks.task import Network, Task
 
-_REMEMBERED_BYTES = 2**29
+_HELD_INPUT_BYTES = 2**28
 # A comparison holds about ten copies of an output, which may score every word for every token.
 _OUTPUT_BYTES = 2**26
 # Generating takes many runs, so it gets this share of the samples.
@@ -37,7 +38,10 @@ Runner = Callable[[Batch, Any], Any]
 @dataclass(frozen=True)
 class Validation:
     """The `batches` that quality is measured on, and any `metric` to replace the task's measure.
-    No stage may fit a sample whose fingerprint is `reserved`, or a loader's `items`."""
+    No stage may fit a sample whose fingerprint is `reserved`, or a loader's `items`.
+
+    It serves one original, whose outputs go with it from stage to stage as its `references`.
+    """
 
     batches: Iterable[Batch]
     source: Source = "validation"
@@ -45,20 +49,20 @@ class Validation:
     higher_is_better: bool = True
     reserved: frozenset[bytes] = frozenset()
     items: Items | None = None
+    references: References = field(default_factory=References, repr=False, compare=False)
 
 
 class QualityMeter:
-    """The `original` is in eval mode. Its outputs are remembered if they are few enough. Under
-    `torchrun`, each rank has its own share of the batches. An `example` shows how large outputs
-    are, so that a batch with large ones runs in pieces. A function as metric gets whole batches."""
+    """Under `torchrun`, each rank has its own share of the batches. An `example` shows how large
+    outputs are, so that a batch with large ones runs in pieces. A function as metric gets whole
+    batches. Without an `example`, the `original` runs as it is, and must be in eval mode."""
 
     def __init__(
         self, original: nn.Module, task: Task, validation: Validation, example: Batch | None = None
     ) -> None:
         self.original, self.task, self.validation = original, task, validation
-        self._example = example
-        self._remembered: list[tuple[Batch, Any]] | None = None
-        self._reads_labels = True
+        self._example, self._reads_labels = example, True
+        self._held: list[Batch] | None = None
 
     def of_original(self, label: str = "testing the original") -> Comparison:
         return self.of_runner(_unchanged, label)
@@ -76,68 +80,89 @@ class QualityMeter:
 
     @torch.no_grad()
     def of_runner(self, runner: Runner, label: str) -> Comparison:
-        metric = self.validation.metric
+        task, metric, original = self.task, self.validation.metric, self._lazy_original()
         scorings = [] if metric is None else [Scoring(metric), Scoring(metric)]
-        seen, first = [], list[Batch]()
+        seen, first, reference = [], list[Batch](), None
+        pieces = partial(self._pieces, original=original, count=self._fewest_pieces)
         with seeded(0):
-            for batch, reference in self._pairs(label):
-                batch = batch if self._reads_labels else self.task.unlabelled(batch)
+            for place, batch in enumerate(chain.from_iterable(map(pieces, self._batches(label)))):
+                reference = self._once(place, batch, original)
+                batch = batch if self._reads_labels else task.unlabelled(batch)
                 seen.append(self._see(runner(batch, reference), reference, batch, scorings))
                 first += first_samples([batch], _MOST_GENERATING - sum(map(len, first)))
         if not (seen := gathered(seen)):
             raise InputError("The validation data gave no batches to measure quality on.")
         sizes, distances, observations = zip(*seen, strict=True)
-        samples = sum(sizes)
-        distance = sum(map(math.prod, zip(sizes, distances, strict=True))) / samples
+        samples, distance = sum(sizes), mean_over_samples(zip(sizes, distances, strict=True))
         if scorings:
             before, after = self._of_metric(samples, *(x.jackknife() for x in scorings))
-        else:
-            before, after = map(self.task.summarise, zip(*observations, strict=True))
-            if before.near_chance:
-                self.ignore_labels(
-                    f"The labels cannot show a loss: on them, the original's {before.name} is "
-                    f"{before.value:.4g}. Check their order and units, and the preprocessing."
-                )
-                return self.of_runner(runner, label)
-            few = first_samples(first, max(2, samples // _GENERATING_SHARE))
-            after = replace(
-                after, others={**after.others, **self._generated(runner, few, reference)}
+            return Comparison.of(before, after, samples, distance, self.validation.source)
+
+        before, after = map(task.summarise, zip(*observations, strict=True))
+        if before.near_chance:
+            self.ignore_labels(
+                f"The labels cannot show a loss: on them, the original's {before.name} is "
+                f"{before.value:.4g}. Check their order and units, and the preprocessing."
             )
+            return self.of_runner(runner, label)
+        few = first_samples(first, max(2, samples // _GENERATING_SHARE))
+        found = wanted = [self._once(task.name, x, partial(task.generate, original)) for x in few]
+        if runner is not _unchanged:
+            generate = partial(task.generate, lambda batch: runner(batch, reference))
+            found = list(map(generate, few, wanted))
+        after = replace(after, others={**after.others, **task.error_rates(found, wanted)})
         return Comparison.of(before, after, samples, distance, self.validation.source)
 
     def _of_metric(self, samples: int, old: Jackknife, new: Jackknife) -> list[Measurement]:
         # Batches that happen to agree do not show that no sample would differ.
         new = replace(new, step=float(old.standard_error) / math.sqrt(samples))
         how = {"higher_is_better": self.validation.higher_is_better, "in_percent": False}
-        return [Measurement("metric", float(x.values), math.nan, {}, x, **how) for x in (old, new)]
+        return [Measurement.of("metric", x, **how) for x in (old, new)]
 
-    def _generated(self, runner: Runner, batches: list[Batch], form: Any) -> dict[str, float]:
-        original = self._reference
-        network = original if runner is _unchanged else lambda batch: runner(batch, form)
-        return self.task.generated(network, original, batches)
+    def _lazy_original(self) -> Network:
+        """It is copied only if some output is not known yet."""
+        model, example = self.original, self._example
+        copy = cache(lambda: fastest_copy(model, example) if example else model)
 
-    def _pairs(self, label: str) -> Iterator[tuple[Batch, Any]]:
-        if self._remembered is not None:
-            yield from track(self._remembered, label)
+        def run(batch: Batch) -> Any:
+            try:
+                return feed_copy(copy(), batch)
+            except Exception as error:  # The user's forward may raise anything.
+                raise InputError(
+                    f"The {self.validation.source} data does not fit the network: {explain(error)}"
+                ) from error
+
+        return run
+
+    def _once(self, role: Hashable, batch: Batch, compute: Network) -> Any:
+        """Known by its inputs' values, since a loader may give other ones each time."""
+        key = role, device_of(self.original), digest(batch.inputs)
+        return self.validation.references.get(key, lambda: compute(batch))
+
+    def _batches(self, label: str) -> Iterator[Batch]:
+        """They are held if they are few enough, since a loader may be slow."""
+        if self._held is not None:
+            yield from track(self._held, label)
             return
-        pairs, size = [], 0
-        batches = filter(len, track(self.validation.batches, label))
-        for batch in chain.from_iterable(map(self._pieces, batches)):
+        held, size = [], 0
+        for batch in filter(len, track(self.validation.batches, label)):
             # A loader may reuse its buffers.
-            pairs.append((batch := batch.map(torch.clone), self._reference(batch)))
-            size += bytes_held(pairs[-1])
-            yield pairs[-1]
-            if size > _REMEMBERED_BYTES:
-                pairs.clear()
-        self._remembered = pairs if size <= _REMEMBERED_BYTES else None
+            held.append(batch := batch.map(torch.clone))
+            if (size := size + bytes_held(batch)) > _HELD_INPUT_BYTES:
+                held.clear()
+            yield batch
+        self._held = held or None
 
-    def _pieces(self, batch: Batch) -> list[Batch]:
-        """No piece is a lone sample, which breaks many a `squeeze()`."""
+    def _pieces(self, batch: Batch, original: Network, count: int) -> list[Batch]:
+        """At least `count` of them. No piece is a lone sample, which breaks many a `squeeze()`."""
         metric = self.validation.metric
         if metric is not None and not isinstance(metric, Accumulator):
             return [batch]
-        output_bytes = self._output_bytes_per_input * sum(x.numel() for x in batch.inputs)
-        count = max(math.ceil(output_bytes / _OUTPUT_BYTES), self._fewest_pieces)
+        if example := self._example:
+            growth = self.validation.references.get(
+                "output bytes per input", lambda: bytes_held(original(example)) / _size(example)
+            )
+            count = max(count, math.ceil(growth * _size(batch) / _OUTPUT_BYTES))
         if (count := min(count, len(batch) // 2)) < 2:
             return [batch]
         return list(filter(len, map(batch.take, torch.arange(len(batch)).tensor_split(count))))
@@ -145,44 +170,28 @@ class QualityMeter:
     @cached_property
     def _fewest_pieces(self) -> int:
         """An `Accumulator` needs a batch for each of its draws."""
-        if self.validation.metric is None:
+        if not isinstance(self.validation.metric, Accumulator):
             return 1
-        counted = zip(range(METRIC_DRAWS), self.validation.batches, strict=False)
-        return math.ceil(METRIC_DRAWS / max(1, sum(1 for _ in counted)))
-
-    @cached_property
-    def _output_bytes_per_input(self) -> float:
-        if not (example := self._example):
-            return 0.0
         with seeded(0):
-            return bytes_held(self._reference(example)) / sum(x.numel() for x in example.inputs)
-
-    def _reference(self, batch: Batch) -> Any:
-        try:
-            return feed_copy(self.original, batch)
-        except Exception as error:  # The user's forward may raise anything.
-            raise InputError(
-                f"The {self.validation.source} data does not fit the network: {explain(error)}"
-            ) from error
+            batches = sum(1 for _ in islice(self.validation.batches, METRIC_DRAWS))
+        return math.ceil(METRIC_DRAWS / max(1, batches))
 
     def _see(
         self, output: Any, reference: Any, batch: Batch, scorings: list[Scoring]
     ) -> tuple[int, float, list[Any]]:
         """The samples, their mean distance, and the observations, the original's first."""
         task, both = self.task, (reference, output)
-        if not scorings:
-            distance = float(task.distance(output, reference, batch))
-            return len(batch), distance, [task.observe(x, reference, batch) for x in both]
-        batch = batch.to(device_of(self.original))
-        for scoring, x in zip(scorings, both, strict=True):
-            scoring.add(x, batch.target, len(batch))
-        # With a metric, the outputs may be ones that cannot be compared.
+        for scoring, x in zip(scorings, both, strict=False):
+            scoring.add(x, batch.to(device_of(self.original)).target, len(batch))
         old, new = ([x.shape for x in tensors_in(one)] for one in both)
-        return (
-            len(batch),
-            float(task.distance(output, reference, batch)) if old == new else math.nan,
-            [],
-        )
+        # With a metric, the outputs may be ones that cannot be compared.
+        distance = math.nan if scorings and old != new else task.distance(output, reference, batch)
+        observations = [] if scorings else [task.observe(x, reference, batch) for x in both]
+        return len(batch), float(distance), observations
+
+
+def _size(batch: Batch) -> int:
+    return sum(x.numel() for x in batch.inputs)
 
 
 def _unchanged(batch: Batch, reference: Any) -> Any:

@@ -1,8 +1,9 @@
 """A measure of quality, and what its uncertainty is found from."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,6 +69,17 @@ class Measurement:
     in_percent: bool = True
     near_chance: bool = False
 
+    @classmethod
+    def of(cls, name: str, jackknife: Jackknife, **fields: Any) -> "Measurement":
+        """For a measure of which the lowest part is the worst, or that has one part."""
+        return cls(name, float(jackknife.values.min()), jackknife=jackknife, **fields)
+
+
+def mean_over_samples(batches: Iterable[tuple[int, float | Tensor]]) -> float:
+    """From each batch's size and mean."""
+    sizes, sums = zip(*((size, size * float(mean)) for size, mean in batches), strict=True)
+    return sum(sums) / sum(sizes)
+
 
 def is_near_chance(score: float, chance: float, error: float) -> bool:
     """For a score up to 1 and its standard error. Too few samples to tell give False."""
@@ -76,10 +88,12 @@ def is_near_chance(score: float, chance: float, error: float) -> bool:
     return is_low and score + 3 * error < chance + _WORKING * room
 
 
-def mean_recall(counts: Tensor) -> tuple[float, float, float]:
-    """The mean recall, chance's, and chance's standard error, from each class's right answers and
-    labels (2, C). Unlike accuracy, it gives nothing for always naming the commonest class."""
-    right, labels = counts[:, counts[1] > 0].double()
+def mean_recall(classes: Tensor, right: Tensor, labels: Tensor) -> tuple[float, float, float]:
+    """The mean recall, chance's, and chance's standard error, from counts (M,) of `right` answers
+    and of `labels` in some `classes`, which may repeat. Unlike accuracy, it gives nothing for
+    always naming the commonest class."""
+    places = classes.unique(return_inverse=True)[1]
+    right, labels = (places.bincount(x.double()) for x in (right, labels))
     chance = 1 / max(2, len(labels))
     error = math.sqrt(chance * (1 - chance) * float(labels.reciprocal().sum())) / len(labels)
     return float((right / labels).mean()), chance, error

@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from mlbase.batches import Batch, Batches, Unpack, float_outputs
+from mlbase.batches import Batch, Batches, Unpack
 from mlbase.errors import InputError
 from mlbase.modules import feed_copy, in_mode
 from mlbase.progress import track
 from mlbase.ranks import gathered
 from mlbase.tasks.evidence import Evidence, Padding
-from mlbase.tasks.measurement import Measurement
+from mlbase.tasks.measurement import Measurement, mean_over_samples
 
 Network = Callable[[Batch], Any]
 """From a batch to the output."""
@@ -30,7 +30,7 @@ class Task(ABC):
     """
 
     name: ClassVar[str]
-    hidden_weight: ClassVar[float] = 1.0
+    hidden_weight: ClassVar[float] = 5.0
     """In retraining, what the relative error of hidden states weighs beside `distance`."""
     shrinks_huge_tokens: ClassVar[bool] = False
     """Whether refit weighs a token far larger than the others as if it were not."""
@@ -70,17 +70,32 @@ class Task(ABC):
         summed over the samples. The square of its gradient estimates the Fisher information."""
 
     @abstractmethod
-    def observe(self, output: Any, reference: Any, batch: Batch) -> Any:
-        """What `summarise` needs of one batch, on the CPU."""
+    def tally(self, output: Any, reference: Any, batch: Batch) -> Any:
+        """What `score` needs of one batch, on the CPU. With labels, `reference` is None."""
 
     @abstractmethod
-    def summarise(self, observations: Sequence[Any]) -> Measurement:
+    def score(self, tallies: Sequence[Any], labelled: bool) -> Measurement:
         """With its `jackknife`, whose draws are the same for any network on these batches."""
 
-    def generated(
-        self, network: Network, original: Network, batches: Sequence[Batch]
-    ) -> dict[str, float]:
-        """Further measures by name, which take many runs of the networks on a few `batches`."""
+    def observe(self, output: Any, reference: Any, batch: Batch) -> tuple[bool, Any]:
+        """Whether the batch has labels, and its `tally`."""
+        labelled = not self.needs_reference(output, batch)
+        return labelled, self.tally(output, None if labelled else reference, batch)
+
+    def summarise(self, observations: Sequence[tuple[bool, Any]]) -> Measurement:
+        labelled, tallies = zip(*observations, strict=True)
+        if len(set(labelled)) > 1:
+            raise InputError("Some batches have labels and some have none, so no one measure fits.")
+        found = self.score(tallies, labelled[0])
+        return found if labelled[0] else replace(found, loss=math.nan, near_chance=False)
+
+    def generate(self, network: Network, batch: Batch, guess: Tensor | None = None) -> Any:
+        """An answer that takes many runs of the network, or None if the task has none. Another
+        network's, as a `guess`, may save runs."""
+        return None
+
+    def error_rates(self, found: Sequence[Tensor], wanted: Sequence[Tensor]) -> dict[str, float]:
+        """Measures by name, of what `generate` gave for some batches against the original's."""
         return {}
 
     def groups(self, batch: Batch) -> list[Hashable] | None:
@@ -92,16 +107,12 @@ class Task(ABC):
         return None
 
     def needs_reference(self, output: Any, batch: Batch) -> bool:
-        """Whether quality is measured against the original. If not, `observe` may get None."""
+        """Whether quality is measured against the original. If not, it is by the labels."""
         return True
 
     def hits(self, output: Any, reference: Any, batch: Batch) -> Tensor | None:
-        """Whether each answer is right, or None if the output holds no answers to choose among.
-        A lone (N, C) output may be the class scores of a network that came without labels."""
-        new, old = float_outputs(output), float_outputs(reference)
-        if len(new) > 1 or new[0].ndim != 2 or new[0].shape[1] < 2:
-            return None
-        return new[0].argmax(1) == old[0].argmax(1)
+        """Whether each answer is right, or None if the output holds no answers to choose among."""
+        return None
 
     def unlabelled(self, batch: Batch) -> Batch:
         return replace(batch, target=None)
@@ -118,6 +129,10 @@ class Task(ABC):
         real = self.padding.real(batch) if self.padding and value.ndim > 2 else None
         return real.to(value.device) if real is not None and real.shape == value.shape[:2] else None
 
+    def real_or_all(self, value: Tensor, batch: Batch) -> Tensor:
+        real = self.real_positions(value, batch)
+        return value.new_ones(value.shape[:2], dtype=torch.bool) if real is None else real
+
     def counted(self, value: Tensor, batch: Batch) -> Tensor:
         """The value, or only its real tokens (M, ...) if it has padding."""
         real = self.real_positions(value, batch)
@@ -127,10 +142,7 @@ class Task(ABC):
         self, outputs: Iterable[Any], references: Iterable[Any], batches: Sequence[Batch]
     ) -> float:
         triples = zip(outputs, references, batches, strict=True)
-        summed = sum(
-            len(batch) * float(self.distance(new, old, batch)) for new, old, batch in triples
-        )
-        return summed / sum(map(len, batches))
+        return mean_over_samples((len(x), self.distance(new, old, x)) for new, old, x in triples)
 
     @torch.no_grad()
     def measure(
@@ -158,16 +170,27 @@ class Task(ABC):
             raise InputError("The data gave no batches to measure quality on.")
         found = self.summarise(observations)
         if math.isnan(found.loss) and (distances := gathered(distances)):
-            summed = sum(samples * distance for samples, distance in distances)
-            return replace(found, loss=summed / sum(samples for samples, _ in distances))
+            return replace(found, loss=mean_over_samples(distances))
         return found
 
+    @classmethod
+    def _find_output(cls, evidence: Evidence, form: str, *ranks: int) -> tuple[int, Tensor]:
+        """The one that is named for logits or scores, or else the first that no other is made from,
+        since features may come first. `form` says in words what its `ranks` are."""
+        if (index := evidence.output_called("logit")) is None:
+            scores = evidence.output_called("score")
+            heads = evidence.final_heads if scores is None else [scores, *evidence.final_heads]
+            index = next((x for x in heads if evidence.outputs[x].ndim in ranks), 0)
+        if (output := evidence.outputs[index]).ndim not in ranks:
+            raise cls._misfit(form, output)
+        return index, output
 
-def one_way(labelled: Iterable[bool]) -> bool:
-    """Whether the batches have labels."""
-    if len(found := set(labelled)) > 1:
-        raise InputError("Some batches have labels and some have none, so no one measure fits.")
-    return found.pop()
+    @classmethod
+    def _misfit(cls, form: str, output: Tensor) -> InputError:
+        return InputError(
+            f"The task '{cls.name}' needs {form}. For 2 samples, the output has shape "
+            f"{tuple(output.shape)}."
+        )
 
 
 class AmbiguousTask(InputError):

@@ -1,13 +1,12 @@
 """Samples that neither refit nor retraining fits, so that they can judge both."""
 
-import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from mlbase.batches import Batch, tensors_in
+from mlbase.batches import Batch, digest, tensors_in
 from mlbase.loop import EpochBatches
 from mlbase.tasks.task import Task
 
@@ -24,7 +23,7 @@ def fingerprints(batch: Batch, task: Task) -> list[bytes]:
     """A hash of each sample's inputs, which is the same in any batch and with any padding."""
     tensors = tensors_in((batch.args, [batch.kwargs[name] for name in sorted(batch.kwargs)]))
     if batch.layout.is_whole:
-        return [_hash(tensors)] * len(batch)
+        return [digest(tensors)] * len(batch)
     real = task.padding.real(batch) if task.padding else None
 
     def own(x: Tensor, axis: int, row: int) -> Tensor:
@@ -33,14 +32,7 @@ def fingerprints(batch: Batch, task: Task) -> list[bytes]:
         return x.select(axis, row)[real.select(axis, row)]
 
     divided = [(x, axis) for x in tensors if (axis := batch.axis_of(x)) is not None]
-    return [_hash(own(x, axis, row) for x, axis in divided) for row in range(len(batch))]
-
-
-def _hash(tensors: Iterable[Tensor]) -> bytes:
-    hashed = hashlib.blake2b(digest_size=8)
-    for tensor in tensors:
-        hashed.update(tensor.detach().cpu().to_dense().numpy().tobytes())
-    return hashed.digest()
+    return [digest(own(x, axis, row) for x, axis in divided) for row in range(len(batch))]
 
 
 def all_fingerprints(batches: Iterable[Batch], task: Task) -> list[bytes]:

@@ -1,5 +1,6 @@
 """Every result says what it lost, on samples that no stage fitted."""
 
+import functools
 import itertools
 import json
 import math
@@ -12,14 +13,18 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import gnnprune
-from mlbase.batches import Batch, Batches
+from mlbase.batches import Batch, Batches, bytes_held
 from mlbase.data.sampling import draw_sample
+from mlbase.modules import feed_copy
 from mlbase.quality.comparison import Comparison
 from mlbase.quality.meter import QualityMeter, Validation
 from mlbase.tasks.finding import find_task
 from mlbase.tasks.kinds.classification import Classification
 from pruning.core.held_out import all_fingerprints
-from tests.helpers import convnet, images, trained_convnet
+from tests.helpers import convnet, images, same_weights
+from tests.helpers import trained_convnet as train_convnet
+
+trained_convnet = functools.cache(train_convnet)
 
 
 def hits(model, data):
@@ -343,3 +348,41 @@ def test_a_batch_with_large_outputs_is_measured_in_pieces(monkeypatch):
     assert set(sizes) == {2, 3} and pieces.samples == 33
     for name in ("before", "after", "interval", "distance"):
         assert getattr(pieces, name) == pytest.approx(getattr(whole, name), rel=1e-4)
+
+
+@pytest.mark.parametrize("metric", [None, error_rate, Precision()])
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_a_chain_runs_the_original_on_the_validation_data_once(metric, as_loader, monkeypatch):
+    data, dev = images(), [(x + 1, y) for x, y in images(batches=3, size=10)]
+    if as_loader:
+        dev = DataLoader(TensorDataset(*map(torch.cat, zip(*dev, strict=True))), 10, shuffle=True)
+        monkeypatch.setattr("mlbase.quality.meter._HELD_INPUT_BYTES", 0)
+    model, runs = convnet(), []
+
+    def feed(network, batch):
+        runs.append(len(batch) * same_weights(network, model))
+        return feed_copy(network, batch)
+
+    monkeypatch.setattr("mlbase.quality.meter.feed_copy", feed)
+    options = {"validation": dev, "metric": metric, "scorer": "l2"}
+    first, small = gnnprune.prune(model, data, ratio=[0.2, 0.4], **options)
+    tiny = gnnprune.quantize(gnnprune.retrain(small, data), data, precisions=(8,))
+    # Two more show how large the outputs are.
+    assert sum(runs) in (30, 32) and tiny.quality.before == first.quality.before
+
+
+def test_outputs_that_outgrow_the_bound_are_not_kept_and_none_are_pickled(monkeypatch):
+    model, validation = convnet(), Validation(list(Batches(images())))
+    kept = QualityMeter(model, Classification(), validation).of_original()
+    assert bytes_held(validation.references) == 64 * 4 * 4
+    copied = pickle.loads(pickle.dumps(validation))
+    monkeypatch.setattr("mlbase.quality.references._MOST_BYTES", 600)
+    assert QualityMeter(model, Classification(), copied).of_original() == kept
+    assert bytes_held(copied.references) == 0
+
+
+def test_validation_data_that_changes_gets_its_own_references():
+    model, data, dev = convnet(), images(), images(batches=1)
+    small = gnnprune.prune(model, data, ratio=0.3, validation=dev, scorer="l2")
+    dev[0] = (-dev[0][0], model(-dev[0][0]).argmax(1))
+    assert gnnprune.retrain(small, data).quality.before == 100

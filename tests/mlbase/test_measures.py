@@ -410,9 +410,9 @@ def test_the_error_rate_is_that_of_generating_token_by_token():
 
     old, new = generate(model), generate(changed)
     batches = list(Batches([batch], unpack_for(model, None)))
-    found = find_task(model, batches).generated(
-        lambda x: x.feed(changed), lambda x: x.feed(model), batches
-    )
+    task, [batch] = find_task(model, batches), batches
+    guess = task.generate(lambda x: x.feed(model), batch)
+    found = task.error_rates([task.generate(lambda x: x.feed(changed), batch, guess)], [guess])
     wanted = 100 * sum(map(edit_distance, new, old)) / sum(map(len, old))
     assert found == {"token error rate": pytest.approx(wanted)} and 0 < wanted < 100
     assert edit_distance("kitten", "sitting") == 3

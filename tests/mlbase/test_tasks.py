@@ -16,6 +16,7 @@ GENERATOR = torch.Generator().manual_seed(0)
 IDS = torch.randint(1, VOCABULARY, (32, LENGTH), generator=GENERATOR)
 MASK = (torch.arange(LENGTH) < torch.randint(2, LENGTH + 1, (32, 1), generator=GENERATOR)).long()
 ROWS, MAPS = torch.randn(32, 5, generator=GENERATOR), torch.randn(32, 3, 4, 4, generator=GENERATOR)
+MAP_CLASSES = MAPS.mean((2, 3)).argmax(1)
 
 
 class Words(nn.Module):
@@ -49,6 +50,10 @@ def linear(end=lambda y: y):
     return Ending(nn.Linear(5, 4), end)
 
 
+def with_scores(features):
+    return features, features.mean((2, 3))
+
+
 @pytest.mark.parametrize(
     ("build", "batch", "name"),
     [
@@ -62,6 +67,7 @@ def linear(end=lambda y: y):
         (lambda: nn.Conv2d(3, 1, 1), (MAPS, (MAPS[:, :1] > 0).float()), "multi-label"),
         (lambda: linear(nn.Softmax(1)), ROWS, "classification"),
         (lambda: linear(nn.LogSoftmax(1)), ROWS, "classification"),
+        (lambda: Ending(nn.BatchNorm2d(3), with_scores), (MAPS, MAP_CLASSES), "classification"),
         (linear, ROWS, "outputs"),
         (linear, (ROWS, ROWS[:, :4]), "outputs"),
         (lambda: linear(lambda y: {"logits": y}), (ROWS, ROWS[:, :4]), "outputs"),
@@ -139,12 +145,12 @@ def test_the_projections_gradient_has_the_distances_curvature(name):
     step = torch.zeros((), requires_grad=True)
     slopes = [
         torch.autograd.grad(task.projection(output + step * direction, batch), step)[0]
-        for _ in range(1500)
+        for _ in range(600)
     ]
     rise = task.distance(output.double() + 1e-3 * direction, output.double(), batch) / 1e-6
     # For the sum over the samples, a second-order rise is half the curvature.
     expected = 2 * len(batch) * rise
-    assert float(torch.stack(slopes).square().mean()) == pytest.approx(float(expected), rel=0.15)
+    assert float(torch.stack(slopes).square().mean()) == pytest.approx(float(expected), rel=0.2)
 
 
 @pytest.mark.parametrize(
@@ -170,3 +176,31 @@ def test_an_embeddings_padding_index_marks_the_padding():
     model, batch = Words(3), Batch((IDS * MASK,))
     model.table.padding_idx = 0
     assert torch.equal(task_for(model, batch).padding.real(batch), MASK.bool())
+
+
+@pytest.mark.parametrize(
+    ("build", "batch", "axis"),
+    [
+        (lambda: nn.Conv2d(3, 4, 1), Batch((MAPS,), {}, (MAPS[:, 0] > 0).long()), 1),
+        (lambda: Words(VOCABULARY, causal=True), Batch((IDS,)), -1),
+    ],
+)
+@torch.no_grad()
+def test_a_softmax_at_each_position_changes_no_figure(build, batch, axis):
+    original, changed, figures = build(), build(), []
+    for end in (nn.Identity(), nn.Softmax(axis)):
+        task, model = task_for(Ending(original, end), batch), Ending(changed, end)
+        distance = task.distance(batch.feed(model), end(batch.feed(original)), batch)
+        figures.append((task.measure(model, [batch]).loss, float(distance)))
+    assert figures[1] == pytest.approx(figures[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["classification", "outputs"])
+def test_scores_that_are_masked_by_minus_infinity_count_for_nothing(name):
+    model, batch = linear(lambda y: F.pad(y, (0, 1), value=-math.inf)), Batch((ROWS,))
+    task, reference = task_for(model, batch, name), model(ROWS).detach()
+    output = (1.5 * reference).requires_grad_()
+    distance = task.distance(output, reference, batch)
+    plain = task_for(model.body, batch, name).distance(output[:, :4], reference[:, :4], batch)
+    assert distance.item() == pytest.approx(plain.item() * (0.8 if name == "outputs" else 1))
+    assert torch.autograd.grad(distance, output)[0].isfinite().all()

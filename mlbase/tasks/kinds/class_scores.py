@@ -14,7 +14,7 @@ from mlbase.batches import Batch, float_outputs
 from mlbase.errors import InputError
 from mlbase.tasks.evidence import Evidence
 from mlbase.tasks.measurement import Jackknife, Measurement, is_near_chance, mean_recall
-from mlbase.tasks.task import Task, one_way
+from mlbase.tasks.task import Task
 
 DISTILLATION_TEMPERATURE = 4.0
 IGNORED = -100
@@ -56,9 +56,16 @@ def two_classes(scores: Tensor, *, probabilities: bool) -> Tensor:
 
 
 def summed_kl(logits: Tensor, reference: Tensor) -> Tensor:
-    """KL(softmax(reference) || softmax(logits)), summed over the rows of (..., C)."""
+    """KL(softmax(reference) || softmax(logits)), summed over the rows of (..., C). A class that the
+    reference masks by minus infinity adds nothing."""
     new, old = logits.log_softmax(-1), reference.log_softmax(-1)
-    return F.kl_div(new, old, reduction="sum", log_target=True)
+    return (old.exp() * (old - new).masked_fill_(old.isneginf(), 0)).sum()
+
+
+def are_distributions(evidence: Evidence, output: int, axis: int = -1) -> bool:
+    """Whether the output has been through a softmax."""
+    sums = evidence.outputs[output].sum(axis)
+    return bool(((sums - 1).abs() < 1e-3).all()) and evidence.are_probabilities(output)
 
 
 def kl_direction(logits: Tensor) -> Tensor:
@@ -70,10 +77,10 @@ def kl_direction(logits: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Tally:
-    """For each sample, its right answers, its positions and their summed cross-entropy (N, 3).
-    For each class, its right answers and its labels (2, C)."""
+    """For each sample (N, 4): its right answers, its positions, their summed cross-entropy, and its
+    right answers other than class 0. For each class that occurs (3, U): its number, its right
+    answers and its labels."""
 
-    labelled: bool
     samples: Tensor
     classes: Tensor
 
@@ -87,7 +94,7 @@ class ClassScores(Task):
     """
 
     temperature: ClassVar[float] = DISTILLATION_TEMPERATURE
-    hidden_weight: ClassVar[float] = 300.0
+    hidden_weight: ClassVar[float] = 1500.0
 
     output: int = 0
     axis: int = -1
@@ -152,37 +159,34 @@ class ClassScores(Task):
         is_plain = ((labels == target) | (labels == IGNORED)).all()
         return replace(batch, target=own.where(labels != IGNORED, target)) if is_plain else batch
 
-    def answers(self, logits: Tensor, reference: Any, batch: Batch) -> tuple[Tensor, bool]:
-        """What is right at each position, and whether labels say so or else the original does."""
-        if (labels := self._checked_labels(logits, batch)) is not None:
-            _check_classes(labels, logits.shape[-1])
-            return labels, True
-        labels, counts = self.logits(reference).argmax(-1), self.positions(logits, batch)
-        return labels if counts is None else labels.masked_fill(~counts, IGNORED), False
-
-    def observe(self, output: Any, reference: Any, batch: Batch) -> Any:
+    def tally(self, output: Any, reference: Any, batch: Batch) -> Any:
         logits = self.logits(output)
-        labels, labelled = self.answers(logits, reference, batch)
+        if (labels := self._checked_labels(logits, batch)) is None:
+            labels, counts = self.logits(reference).argmax(-1), self.positions(logits, batch)
+            labels = labels if counts is None else labels.masked_fill(~counts, IGNORED)
+        _check_classes(labels, logits.shape[-1])
         known, right = labels != IGNORED, logits.argmax(-1) == labels
         own = logits.gather(-1, labels.clamp_min(0)[..., None])[..., 0]
-        terms = torch.stack([right, known, (logits.logsumexp(-1) - own).where(known, 0)], -1)
-        counts = [labels[x].cpu().bincount(minlength=logits.shape[-1]) for x in (right, known)]
-        samples = terms.cpu().double().reshape(len(logits), -1, 3).sum(1)
-        return Tally(labelled, samples, torch.stack(counts))
+        losses = (logits.logsumexp(-1) - own).where(known, 0)
+        terms = torch.stack([right, known, losses, right & (labels > 0)], -1).cpu().double()
+        hits, seen = (labels[x].cpu().bincount(minlength=logits.shape[-1]) for x in (right, known))
+        classes = torch.stack([torch.arange(len(seen)), hits, seen])[:, seen > 0]
+        return Tally(terms.reshape(len(logits), -1, 4).sum(1), classes)
 
-    def summarise(self, observations: Sequence[Any]) -> Measurement:
-        labelled = one_way(tally.labelled for tally in observations)
-        right, positions, loss = torch.cat([tally.samples for tally in observations]).T
-        if not positions.any():
+    def score(self, tallies: Sequence[Any], labelled: bool) -> Measurement:
+        sums = torch.cat([tally.samples for tally in tallies])
+        _, positions, loss, _ = sums.sum(0).tolist()
+        if not positions:
             raise InputError("Every position is padding or has an ignored label.")
-        accuracy = Jackknife.of_percent(right, positions)
-        return Measurement(
-            "accuracy" if labelled else "top-1 agreement",
-            float(accuracy.values),
-            float(loss.sum() / positions.sum()) if labelled else math.nan,
-            jackknife=accuracy,
-            near_chance=labelled and is_near_chance(*recall_of(observations)),
-        )
+        found = self._measure(sums, labelled)
+        # Perplexity shows a loss even where the highest score is seldom right.
+        near_chance = found.in_percent and is_near_chance(*recall_of(tallies))
+        return replace(found, loss=loss / positions, near_chance=near_chance)
+
+    def _measure(self, sums: Tensor, labelled: bool) -> Measurement:
+        """From all the tallies' `samples`."""
+        accuracy = Jackknife.of_percent(sums[:, 0], sums[:, 1])
+        return Measurement.of("accuracy" if labelled else "top-1 agreement", accuracy)
 
     def _checked_labels(self, logits: Tensor, batch: Batch) -> Tensor | None:
         if (labels := self.labels(logits, batch)) is None:
@@ -194,24 +198,6 @@ class ClassScores(Task):
             )
         return labels.to(logits.device)
 
-    @classmethod
-    def _find_scores(cls, evidence: Evidence, shape: str, *ranks: int) -> tuple[int, Tensor]:
-        index = evidence.output_called("logit") or 0
-        if (scores := evidence.outputs[index]).ndim not in ranks:
-            raise cls._misfit(shape, scores)
-        return index, scores
-
-    @classmethod
-    def _misfit(cls, shape: str, scores: Tensor) -> InputError:
-        return InputError(
-            f"The task '{cls.name}' needs class scores of shape {shape}. For 2 samples, the output "
-            f"has shape {tuple(scores.shape)}."
-        )
-
 
 def recall_of(tallies: Sequence[Tally]) -> tuple[float, float, float]:
-    """As `mean_recall`. A batch may score more classes than another, as in pointing at tokens."""
-    counts = torch.zeros(2, max(tally.classes.shape[1] for tally in tallies))
-    for tally in tallies:
-        counts[:, : tally.classes.shape[1]] += tally.classes
-    return mean_recall(counts)
+    return mean_recall(*torch.cat([tally.classes for tally in tallies], 1))

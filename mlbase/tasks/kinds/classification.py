@@ -1,6 +1,6 @@
 """One class for each sample, or for each of its positions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +11,7 @@ from mlbase.tasks.evidence import Evidence
 from mlbase.tasks.kinds.class_scores import (
     IGNORED,
     ClassScores,
+    are_distributions,
     are_zeros_and_ones,
     integer_target,
     recall_of,
@@ -35,15 +36,10 @@ class Classification(ClassScores):
 
     @classmethod
     def of(cls, evidence: Evidence) -> "Classification":
-        index, scores = cls._find_scores(evidence, "(N, C) or (N,)", 1, 2)
-        if len(evidence.outputs) > 1 and evidence.output_called("logit") is None:
-            # Features often come first, with the scores that are made of them.
-            heads = (x for x in evidence.final_heads if evidence.outputs[x].ndim in (1, 2))
-            scores = evidence.outputs[index := next(heads, index)]
-        binary = scores.shape[1:] in ((), (1,))
-        sums_to_one = binary or bool(((scores.sum(1) - 1).abs() < 1e-4).all())
-        probabilities = sums_to_one and evidence.are_probabilities(index)
-        return cls(output=index, probabilities=probabilities, binary=binary)
+        index, scores = cls._find_output(evidence, "class scores of shape (N, C) or (N,)", 1, 2)
+        if scores.shape[1:] in ((), (1,)):
+            return cls(output=index, probabilities=evidence.are_probabilities(index), binary=True)
+        return cls(output=index, probabilities=are_distributions(evidence, index))
 
     def is_evident(self, evidence: Evidence) -> bool:
         is_named = "logit" in evidence.names[self.output]
@@ -102,9 +98,8 @@ class Classification(ClassScores):
         apart = torch.cdist(vectors, vectors)
         # A sample's copies are no neighbours.
         same = labels == labels[apart.masked_fill(apart < 1e-3 * apart.mean(), torch.inf).argmin(1)]
-        classes = labels.unique(return_inverse=True)[1]
-        counts = torch.stack([classes.bincount(same.double()), classes.bincount()])
-        if counts.shape[1] > 1 and _is_above_chance(*mean_recall(counts)):
+        recall = mean_recall(labels, same, torch.ones_like(same))
+        if len(labels.unique()) > 1 and _is_above_chance(*recall):
             raise AmbiguousTask.among(
                 f"The model's {vectors.shape[1]} outputs tell the labels apart, but its highest "
                 "output is not the label.",
@@ -125,7 +120,7 @@ class Classification(ClassScores):
         return torch.cat([x.cpu() for x in labels if x is not None])
 
     def _recall(self, evidence: Evidence) -> tuple[float, float, float]:
-        return recall_of([self.observe(output, None, batch) for batch, output in evidence.survey])
+        return recall_of([self.tally(output, None, batch) for batch, output in evidence.survey])
 
 
 @dataclass(frozen=True)
@@ -136,16 +131,16 @@ class Tokens(ClassScores):
 
     @classmethod
     def of(cls, evidence: Evidence) -> "Tokens":
-        shape = "(N, T, C) or (N, C, ...), with 2 or more classes"
-        index, logits = cls._find_scores(evidence, shape, 3, 4, 5)
+        form = "class scores of shape (N, T, C) or (N, C, ...), with 2 or more classes"
+        index, logits = cls._find_output(evidence, form, 3, 4, 5)
         axes = (-1, 1) if logits.ndim == 3 else (1, -1)
         tasks = [cls(output=index, axis=axis) for axis in axes]
         task = next(
             (t for t in tasks if not t.needs_reference(evidence.outputs, evidence.batch)), tasks[0]
         )
         if logits.shape[task.axis] < 2:
-            raise cls._misfit(shape, logits)
-        return task
+            raise cls._misfit(form, logits)
+        return replace(task, probabilities=are_distributions(evidence, index, task.axis))
 
     def is_evident(self, evidence: Evidence) -> bool:
         if evidence.batch.target is None:

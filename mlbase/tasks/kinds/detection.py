@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import torch
@@ -16,7 +17,7 @@ from mlbase.tasks.kinds.box_formats import CONFIDENT, Candidates, listed_boxes
 from mlbase.tasks.kinds.class_scores import ClassScores, kl_direction, summed_kl
 from mlbase.tasks.kinds.outputs import Outputs
 from mlbase.tasks.measurement import Measurement, is_near_chance
-from mlbase.tasks.task import Task, one_way
+from mlbase.tasks.task import Task
 
 # Sides that each move by a tenth of the box cost about half of its average precision. So does a
 # divergence of half a nat in its class, and this makes the two alike.
@@ -60,7 +61,7 @@ class Detection(Task):
         return any(len(x.scores) for _, output in evidence.survey for x in self._detections(output))
 
     def fitted(self, evidence: Evidence) -> Self:
-        """A model that is seldom that sure still gets about one true box for every other image."""
+        """A model that is never that sure still gets about one true box for every other image."""
         images = [x.scores for _, output in evidence.survey for x in self._detections(output)]
         best = torch.cat(images).sort(descending=True).values[: math.ceil(len(images) / 2)]
         is_sure = not len(best) or best[0] > CONFIDENT
@@ -69,10 +70,9 @@ class Detection(Task):
     def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         if not (form := self.candidates):
             new, old = ([x.shape for x in float_outputs(one)] for one in (output, reference))
-            is_alike = new == old
-            return (
-                Outputs().distance(output, reference, batch) if is_alike else torch.tensor(math.nan)
-            )
+            if new != old:
+                return torch.tensor(math.nan)
+            return Outputs().distance(output, reference, batch)
         (boxes, logits), (old_boxes, old_logits) = form.read(output), form.read(reference)
         shifts = ((boxes - old_boxes) / _tolerance(old_boxes)).square().sum(2).log1p()
         weights = form.probabilities(old_logits).amax(2)
@@ -89,33 +89,25 @@ class Detection(Task):
     def needs_reference(self, output: Any, batch: Batch) -> bool:
         return listed_boxes(batch.target) is None
 
-    def hits(self, output: Any, reference: Any, batch: Batch) -> None:
-        return None
-
-    def observe(self, output: Any, reference: Any, batch: Batch) -> tuple[bool, list[Matches]]:
+    def tally(self, output: Any, reference: Any, batch: Batch) -> list[Matches]:
         if (truth := listed_boxes(batch.target)) is None:
-            wanted = [x.take(x.scores >= self.confident) for x in self._detections(reference)]
+            truth = [x.take(x.scores >= self.confident) for x in self._detections(reference)]
         elif form := self.candidates:
-            wanted = [replace(x, corners=form.as_corners(x.corners)) for x in truth]
-        else:
-            wanted = truth
-        pairs = zip(self._detections(output), wanted, strict=True)
-        return truth is not None, [Matches.of(*pair) for pair in pairs]
+            truth = [replace(x, corners=form.as_corners(x.corners)) for x in truth]
+        return [Matches.of(*pair) for pair in zip(self._detections(output), truth, strict=True)]
 
-    def summarise(self, observations: Sequence[tuple[bool, list[Matches]]]) -> Measurement:
-        labelled = one_way(one for one, _ in observations)
-        images = [image for _, matches in observations for image in matches]
+    def score(self, tallies: Sequence[list[Matches]], labelled: bool) -> Measurement:
+        images = list(chain(*tallies))
         if not (boxes := sum(len(x.true_classes) for x in images)):
             source = "The labels hold" if labelled else "The original finds"
             raise InputError(f"{source} no object in these images, so none can be seen to be lost.")
         precision, at_half = average_precision(images)
         found = sum(int(x.is_right[x.found.scores >= self.confident, 0].sum()) for x in images)
-        return Measurement(
+        return Measurement.of(
             "average precision" + ("" if labelled else " on the original's detections"),
-            float(precision.values),
+            precision,
             others={"AP50": at_half, "recall of confident detections": 100 * found / boxes},
-            jackknife=precision,
-            near_chance=labelled and is_near_chance(at_half / 100, 0, 0),
+            near_chance=is_near_chance(at_half / 100, 0, 0),
         )
 
     def _detections(self, output: Any) -> list[Boxes]:

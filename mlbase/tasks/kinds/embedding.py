@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mlbase.batches import Batch, float_outputs
-from mlbase.errors import InputError
 from mlbase.tasks.evidence import Evidence
+from mlbase.tasks.kinds.squared_error import SquaredError
 from mlbase.tasks.measurement import Jackknife, Measurement
 from mlbase.tasks.published import Pooling, Unreachable, pooling_of
-from mlbase.tasks.task import Task
 
 # Each of these looks for its neighbour among all the samples.
 _MOST_QUERIES, _QUERIES_AT_ONCE = 1024, 64
@@ -22,7 +21,7 @@ _SHORTEST = 1e-3
 
 
 @dataclass(frozen=True)
-class Embedding(Task):
+class Embedding(SquaredError):
     """Each of the `vectors` is an output (N, D), or one (N, T, D) and its pooling.
 
     The measure is the mean of cos(new - m, old - m), with m the original's mean vector. Without m,
@@ -44,10 +43,7 @@ class Embedding(Task):
             chosen = [pooled]
         outputs = [evidence.outputs[index] for index in chosen or [0]]
         if odd := [x for x in outputs if x.ndim not in ranks or x.shape[-1] < 2]:
-            raise InputError(
-                f"The task '{cls.name}' needs vectors of shape (N, D) or (N, T, D). For 2 samples, "
-                f"an output has shape {tuple(odd[0].shape)}."
-            )
+            raise cls._misfit("vectors of shape (N, D) or (N, T, D)", odd[0])
         return cls(vectors=tuple((index, Pooling()) for index in chosen or [0]))
 
     def is_evident(self, evidence: Evidence) -> bool:
@@ -59,30 +55,23 @@ class Embedding(Task):
 
     def fitted(self, evidence: Evidence) -> Self:
         task = replace(self, vectors=self._published_vectors(evidence) or self.vectors)
-        found = zip(
-            *(task._pooled(output, batch) for batch, output in evidence.survey), strict=True
-        )
-        return replace(task, centres=tuple(torch.cat(x).mean(0).cpu() for x in found))
+        pooled = (task._pooled(output, batch) for batch, output in evidence.survey)
+        centres = (torch.cat(x).mean(0).cpu() for x in zip(*pooled, strict=True))
+        return replace(task, centres=tuple(centres))
 
-    def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
-        pairs = zip(*(self._directions(x, batch) for x in (output, reference)), strict=True)
-        # Half the squared difference of unit vectors is 1 - cosine, without its cancellation.
-        return torch.stack([(new - old).square().sum(1).mean() / 2 for new, old in pairs]).sum()
+    def standardised(self, output: Any, reference: Any, batch: Batch) -> list[Tensor]:
+        """Half the squared difference of unit vectors is 1 - cosine, without its cancellation."""
+        pooled = self._pooled(output, batch)
+        pairs = zip(pooled, self.centres or [torch.zeros(1)] * len(pooled), strict=True)
+        return [_direction(x, m.to(x.device)) * (x.shape[1] / 2) ** 0.5 for x, m in pairs]
 
-    def projection(self, output: Any, batch: Batch) -> Tensor:
-        terms = [
-            (x * torch.randn_like(x)).sum() * (len(batch) / max(1, len(x))) ** 0.5
-            for x in self._directions(output, batch)
-        ]
-        return torch.stack(terms).sum()
-
-    def observe(self, output: Any, reference: Any, batch: Batch) -> list[Tensor]:
+    def tally(self, output: Any, reference: Any, batch: Batch) -> list[Tensor]:
         """For each of the `vectors`, (2, N, D): the output's, and the reference's."""
         pairs = zip(self._pooled(output, batch), self._pooled(reference, batch), strict=True)
         return [torch.stack(pair).cpu() for pair in pairs]
 
-    def summarise(self, observations: Sequence[list[Tensor]]) -> Measurement:
-        parts = [torch.cat(x, 1) for x in zip(*observations, strict=True)]
+    def score(self, tallies: Sequence[list[Tensor]], labelled: bool) -> Measurement:
+        parts = [torch.cat(x, 1) for x in zip(*tallies, strict=True)]
         centred = (_direction(x, x[1].mean(0)).double() for x in parts)
         cosines = [1 - (new - old).square().sum(1) / 2 for new, old in centred]
         scores = torch.stack([x[: min(map(len, cosines))] for x in cosines], 1)
@@ -90,8 +79,7 @@ class Embedding(Task):
         new, old = F.normalize(parts[int(cosine.values.argmin())], dim=2)
         same = float((_nearest_neighbours(new) == _nearest_neighbours(old)).double().mean())
         others = {"nearest-neighbour agreement": 100 * same}
-        worst = float(cosine.values.min())
-        return Measurement("centred cosine", worst, others=others, jackknife=cosine)
+        return Measurement.of("centred cosine", cosine, others=others)
 
     @staticmethod
     def _published_vectors(evidence: Evidence) -> tuple[tuple[int, Pooling], ...]:
@@ -109,16 +97,10 @@ class Embedding(Task):
         outputs, found = float_outputs(output), []
         for index, pooling in self.vectors:
             if (x := outputs[index]).ndim == 3:
-                real = self.real_positions(x, batch)
-                real = torch.ones_like(x[..., 0], dtype=torch.bool) if real is None else real
+                real = self.real_or_all(x, batch)
                 x = torch.cat([_pool(x, real, mode) for mode in pooling.modes], 1)
             found.append(F.normalize(x, dim=1) if pooling.normalizes else x)
         return found
-
-    def _directions(self, output: Any, batch: Batch) -> list[Tensor]:
-        pooled = self._pooled(output, batch)
-        centres = self.centres or [torch.zeros(1)] * len(pooled)
-        return [_direction(x, m.to(x.device)) for x, m in zip(pooled, centres, strict=True)]
 
 
 def _pool(tokens: Tensor, real: Tensor, mode: str) -> Tensor:

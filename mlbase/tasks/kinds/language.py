@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional as F
 from mlbase.batches import Batch
 from mlbase.errors import InputError
 from mlbase.tasks.evidence import Evidence, Lookup
-from mlbase.tasks.kinds.class_scores import IGNORED, ClassScores, integer_target
+from mlbase.tasks.kinds.class_scores import IGNORED, ClassScores, are_distributions, integer_target
 from mlbase.tasks.measurement import Jackknife, Measurement, ratio
 from mlbase.tasks.published import words_of
 from mlbase.tasks.task import Network
@@ -35,24 +36,17 @@ class NextToken(ClassScores):
     def label_loss(self, output: Any, batch: Batch) -> Tensor | None:
         return None if batch.target is None else super().label_loss(output, batch)
 
-    def summarise(self, observations: Sequence[Any]) -> Measurement:
-        found = super().summarise(observations)
-        sums = torch.cat([tally.samples for tally in observations])[:, None, [2, 1]]
-        perplexity = Jackknife.of(sums, lambda total: ratio(total).exp())
-        return Measurement(
-            "perplexity",
-            float(perplexity.values),
-            found.loss,
-            {found.name: found.value},
-            perplexity,
-            higher_is_better=False,
-            in_percent=False,
+    def _measure(self, sums: Tensor, labelled: bool) -> Measurement:
+        accuracy = {"accuracy": float(100 * ratio(sums.sum(0)))}
+        perplexity = Jackknife.of(sums[:, None, [2, 1]], lambda total: ratio(total).exp())
+        return Measurement.of(
+            "perplexity", perplexity, others=accuracy, higher_is_better=False, in_percent=False
         )
 
     @classmethod
     def _find_tokens(cls, evidence: Evidence) -> tuple[int, list[Lookup]]:
         """The logits, and the inputs that have a token for each of their positions."""
-        index, logits = cls._find_scores(evidence, "(N, T, V)", 3)
+        index, logits = cls._find_output(evidence, "class scores of shape (N, T, V)", 3)
         fitting = [
             x for x in evidence.lookups if x.place.of(evidence.batch).shape == logits.shape[:2]
         ]
@@ -78,7 +72,9 @@ class LanguageModel(NextToken):
     @classmethod
     def of(cls, evidence: Evidence) -> "LanguageModel":
         index, fitting = cls._find_tokens(evidence)
-        return cls(output=index, tokens=fitting[0])
+        return cls(
+            output=index, probabilities=are_distributions(evidence, index), tokens=fitting[0]
+        )
 
     def is_evident(self, evidence: Evidence) -> bool:
         assert self.tokens
@@ -132,6 +128,7 @@ class SequenceToSequence(NextToken):
         filler = evidence.setting("pad_token_id")
         return cls(
             output=index,
+            probabilities=are_distributions(evidence, index),
             tokens=tokens,
             ends=tuple([ends] if isinstance(ends, int) else ends or ()),
             filler=tokens.padding_id if filler is None else filler,
@@ -165,26 +162,20 @@ class SequenceToSequence(NextToken):
     def positions(self, logits: Tensor, batch: Batch) -> Tensor:
         return self.labels(logits, batch) != IGNORED
 
-    def generated(
-        self, network: Network, original: Network, batches: Sequence[Batch]
-    ) -> dict[str, float]:
-        words, errors, length = words_of(self.source), 0, 0
-        for batch in batches:
-            wanted = self._greedy(original, batch, self.ids(batch))
-            found = wanted if network is original else self._greedy(network, batch, wanted[:, :-1])
-            for new, old in zip(map(self._text, found), map(self._text, wanted), strict=True):
-                new, old = (words(new), words(old)) if words else (new, old)
-                errors, length = errors + edit_distance(new, old), length + len(old)
-        return {f"{'word' if words else 'token'} error rate": 100 * errors / max(1, length)}
+    def error_rates(self, found: Sequence[Tensor], wanted: Sequence[Tensor]) -> dict[str, float]:
+        words = words_of(self.source)
+        new, old = ([(words or list)(self._text(x)) for x in chain(*xs)] for xs in (found, wanted))
+        rate = 100 * sum(map(edit_distance, new, old)) / max(1, sum(map(len, old)))
+        return {f"{'word' if words else 'token'} error rate": rate}
 
-    def _greedy(self, network: Network, batch: Batch, guess: Tensor) -> Tensor:
+    def generate(self, network: Network, batch: Batch, guess: Tensor | None = None) -> Tensor:
         """(N, T + 1): the first token, and the T most likely ones after it.
 
-        Each run corrects a `guess` (N, T) at every position, and settles at least one more. So it
+        Each run corrects the `guess`, or the target, at every position, and settles one more. So it
         needs no cache and no other length, and serves a file as well as a module.
         """
         batch = batch.map(torch.clone)
-        ids = self.ids(batch).copy_(guess)
+        ids = self.ids(batch) if guess is None else self.ids(batch).copy_(guess[:, :-1])
         for _ in range(min(ids.shape[1], _MOST_GENERATED)):
             tokens = torch.cat([ids[:, :1], self.logits(network(batch)).argmax(2).to(ids)], 1)
             pairs = zip(tokens[:, :-1], ids, strict=True)

@@ -1,8 +1,6 @@
 """Labels that exclude no others, each with a sigmoid of its own."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -24,9 +22,7 @@ class MultiLabel(ClassScores):
 
     @classmethod
     def of(cls, evidence: Evidence) -> "MultiLabel":
-        index, _ = cls._find_scores(evidence, "(N, C, ...)", 1, 2, 3, 4, 5)
-        if evidence.output_called("logit") is None and len(evidence.final_heads) == 1:
-            [index] = evidence.final_heads
+        index, _ = cls._find_output(evidence, "class scores of shape (N, C, ...)", 1, 2, 3, 4, 5)
         return cls(output=index, probabilities=evidence.are_probabilities(index))
 
     @classmethod
@@ -38,15 +34,13 @@ class MultiLabel(ClassScores):
     def is_evident(self, evidence: Evidence) -> bool:
         if evidence.setting("problem_type"):
             return True
-        targets, scores = [batch.target for batch in evidence.sample], evidence.outputs[self.output]
-        if math.prod(scores.shape[1:]) < 2 or self.needs_reference(
-            evidence.outputs, evidence.batch
-        ):
+        sample, outputs = evidence.sample, evidence.outputs
+        if outputs[self.output][0].numel() < 2 or evidence.final_heads != [self.output]:
             return False
-        if evidence.final_heads != [self.output]:
+        if self.needs_reference(outputs, evidence.batch):
             return False
         axes = [axis for axis in (1, -1) if evidence.batch.target.shape[axis] > 1]
-        return not any(all(is_one_hot(target, axis) for target in targets) for axis in axes)
+        return not any(all(is_one_hot(batch.target, axis) for batch in sample) for axis in axes)
 
     def logits(self, output: Any) -> Tensor:
         return two_classes(float_outputs(output)[self.output], probabilities=self.probabilities)
@@ -70,21 +64,11 @@ class MultiLabel(ClassScores):
             return None
         return real.reshape(*real.shape, *[1] * (scores.ndim - 2)).expand_as(scores)
 
-    def observe(self, output: Any, reference: Any, batch: Batch) -> Any:
-        """With each sample's 2 TP, and its predicted plus its true labels (N, 2)."""
-        logits = self.logits(output)
-        labels, _ = self.answers(logits, reference, batch)
-        true, predicted = labels == 1, (logits[..., 1] > 0) & (labels != IGNORED)
-        terms = torch.stack([2 * (true & predicted), true.long() + predicted], -1)
-        sums = terms.reshape(len(logits), -1, 2).sum(1).cpu()
-        return super().observe(output, reference, batch), sums
-
-    def summarise(self, observations: Sequence[Any]) -> Measurement:
-        tallies, counts = zip(*observations, strict=True)
-        found, sums = super().summarise(tallies), torch.cat(counts)[:, None]
-        f1 = Jackknife.of(sums, _f1, 100 / max(1, int(sums[..., 1].sum())))
-        name = "F1" if tallies[0].labelled else "F1 against the original's labels"
-        return replace(found, name=name, value=float(f1.values), jackknife=f1)
+    def _measure(self, sums: Tensor, labelled: bool) -> Measurement:
+        right, positions, _, true_positives = sums.T
+        terms = torch.stack([2 * true_positives, 2 * true_positives + positions - right], 1)
+        f1 = Jackknife.of(terms[:, None], _f1, 100 / max(1, int(terms[:, 1].sum())))
+        return Measurement.of("F1" if labelled else "F1 against the original's labels", f1)
 
 
 def _f1(sums: Tensor) -> Tensor:

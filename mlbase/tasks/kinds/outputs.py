@@ -9,9 +9,8 @@ from torch import Tensor
 
 from mlbase.batches import Batch, float_outputs, squeezed, tensors_in
 from mlbase.tasks.evidence import Evidence, keyed_tensors
+from mlbase.tasks.kinds.squared_error import ColumnScale, SquaredError, with_floor
 from mlbase.tasks.measurement import Jackknife, Measurement, is_near_chance, ratio
-from mlbase.tasks.scales import Scale, with_floor
-from mlbase.tasks.task import Task, one_way
 
 # Sums for each sample and column would outgrow the memory, so wide outputs have fewer draws.
 _SUMS_PER_BATCH, _FEWEST_DRAWS = 4096, 4
@@ -20,7 +19,7 @@ _EXACT = 1e-8
 
 
 @dataclass(frozen=True)
-class Outputs(Task):
+class Outputs(SquaredError):
     """Each column of each output counts on its own scale, and the worst decides.
 
     With labels, a column's measure is the root of its mean squared error. Without, it is the
@@ -33,7 +32,7 @@ class Outputs(Task):
     name: ClassVar[str] = "outputs"
 
     heads: tuple[tuple[int, str], ...] = ()
-    scales: tuple[Scale, ...] = field(default=(), repr=False, compare=False)
+    scales: tuple[ColumnScale, ...] = field(default=(), repr=False, compare=False)
 
     @classmethod
     def of(cls, evidence: Evidence) -> "Outputs":
@@ -44,11 +43,11 @@ class Outputs(Task):
 
     def fitted(self, evidence: Evidence) -> Self:
         # The first run's two samples show which axes follow the batch.
-        runs = [
-            self._values(x, batch)
-            for batch, x in [*evidence.survey, (evidence.batch, evidence.output)]
-        ]
-        scales = map(Scale.of, zip(*runs, strict=True)) if len(set(map(len, runs))) == 1 else ()
+        surveyed = [*evidence.survey, (evidence.batch, evidence.output)]
+        runs = [self._values(output, batch) for batch, output in surveyed]
+        scales = (
+            map(ColumnScale.of, zip(*runs, strict=True)) if len(set(map(len, runs))) == 1 else ()
+        )
         targets = len(tensors_in(evidence.batch.target))
         every = range(len(evidence.outputs))
         heads = every if targets == len(every) else evidence.final_heads or every
@@ -56,22 +55,25 @@ class Outputs(Task):
             self, heads=tuple((i, evidence.names[i]) for i in heads), scales=tuple(scales)
         )
 
-    def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
+    def standardised(self, output: Any, reference: Any, batch: Batch) -> list[Tensor]:
         pairs = zip(self._values(output, batch), self._values(reference, batch), strict=True)
-        return torch.stack([self._scale(i).distance(*pair) for i, pair in enumerate(pairs)]).sum()
+        return [self._scale(index).standardised(*pair) for index, pair in enumerate(pairs)]
 
-    def projection(self, output: Any, batch: Batch) -> Tensor:
-        values = enumerate(self._values(output, batch))
-        return torch.stack([self._scale(i).projection(x, len(batch)) for i, x in values]).sum()
+    def hits(self, output: Any, reference: Any, batch: Batch) -> Tensor | None:
+        """A lone (N, C) output may be the class scores of a network that came without labels."""
+        new, old = float_outputs(output), float_outputs(reference)
+        if len(new) > 1 or new[0].ndim != 2 or new[0].shape[1] < 2:
+            return None
+        return new[0].argmax(1) == old[0].argmax(1)
 
     def needs_reference(self, output: Any, batch: Batch) -> bool:
         return not self._targets(output, batch)
 
-    def observe(self, output: Any, reference: Any, batch: Batch) -> tuple[bool, list[Tensor]]:
-        """Whether it has labels, and for each output (G, K, 4): for G draws and K columns, the sum
-        of squared errors, the count, and the sum and the sum of squares of what is wanted."""
-        outputs, targets = float_outputs(output), self._targets(output, batch)
-        wanted = targets or dict(enumerate(float_outputs(reference)))
+    def tally(self, output: Any, reference: Any, batch: Batch) -> list[Tensor]:
+        """For each output (G, K, 4): for G draws and K columns, the sum of squared errors, the
+        count, and the sum and the sum of squares of what is wanted."""
+        outputs = float_outputs(output)
+        wanted = self._targets(output, batch) or dict(enumerate(float_outputs(reference)))
         widest = max((len(scale.mean) for scale in self.scales), default=1)
         draws, found = min(len(batch), max(_FEWEST_DRAWS, _SUMS_PER_BATCH // widest)), []
         for index, right in wanted.items():
@@ -87,11 +89,10 @@ class Outputs(Task):
             rows = torch.arange(len(sums)) if real is None else real.nonzero()[:, 0].cpu()
             draw = rows * draws // max(1, len(sums) if real is None else len(real))
             found.append(sums.new_zeros(draws, *sums.shape[1:]).index_add_(0, draw, sums))
-        return bool(targets), found
+        return found
 
-    def summarise(self, observations: Sequence[tuple[bool, list[Tensor]]]) -> Measurement:
-        labelled = one_way(one for one, _ in observations)
-        parts = [_joined(x) for x in zip(*(sums for _, sums in observations), strict=True)]
+    def score(self, tallies: Sequence[list[Tensor]], labelled: bool) -> Measurement:
+        parts = [_joined(x) for x in zip(*tallies, strict=True)]
         variances = [_variance(x.sum(0)) for x in parts]
         means = [x[..., 2].sum(0) / x[..., 1].sum(0) for x in parts]
         variance = torch.cat(list(map(with_floor, variances, means)))
@@ -102,9 +103,7 @@ class Outputs(Task):
 
         if not labelled:
             explained = Jackknife.of(sums, lambda total: 100 * (1 - unexplained(total)))
-            return Measurement(
-                "explained variance", float(explained.values.min()), jackknife=explained
-            )
+            return Measurement.of("explained variance", explained)
         error, left = Jackknife.of(sums, lambda x: ratio(x).sqrt()), unexplained(sums.sum(0))
         is_useless = is_near_chance(1 - float(left.min()), 0, 1 / float(sums[..., 1].sum(0).max()))
         return Measurement(
@@ -117,8 +116,8 @@ class Outputs(Task):
             near_chance=is_useless or bool(left.min() < _EXACT),
         )
 
-    def _scale(self, index: int) -> Scale:
-        return self.scales[index] if index < len(self.scales) else Scale()
+    def _scale(self, index: int) -> ColumnScale:
+        return self.scales[index] if index < len(self.scales) else ColumnScale()
 
     def _values(self, output: Any, batch: Batch) -> list[Tensor]:
         return [self.counted(x, batch) for x in float_outputs(output)]

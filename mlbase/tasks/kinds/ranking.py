@@ -3,34 +3,29 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mlbase.batches import QUERY_KEYS, Batch, float_outputs
 from mlbase.errors import InputError
 from mlbase.tasks.evidence import Evidence
+from mlbase.tasks.kinds.squared_error import ColumnScale, SquaredError
 from mlbase.tasks.measurement import Jackknife, Measurement, is_near_chance
 from mlbase.tasks.pairs import Pairs
-from mlbase.tasks.scales import Scale
-from mlbase.tasks.task import AmbiguousTask, Task, one_way
+from mlbase.tasks.task import AmbiguousTask
 
 _DEPTH = 10
 
-
-@dataclass(frozen=True)
-class _Scored:
-    """For each document: its query, its score, and its relevance or else the original's score."""
-
-    labelled: bool
-    queries: list[Hashable]
-    scores: Tensor
-    wanted: Tensor
+_Document = tuple[Hashable, float, float]
+"""Its query, its score, and its relevance or else the original's score."""
 
 
 @dataclass(frozen=True)
-class Ranking(Task):
+class Ranking(SquaredError):
     """A score for each pair of a query and a document, or if `listed`, scores (N, L) for each
     query's L documents. A pair's query is its id, its first text, or else its first input.
 
@@ -44,16 +39,11 @@ class Ranking(Task):
     output: int = 0
     listed: bool = False
     pairs: Pairs | None = None
-    scale: Scale = field(default_factory=Scale, repr=False, compare=False)
+    scale: ColumnScale = field(default_factory=ColumnScale, repr=False, compare=False)
 
     @classmethod
     def of(cls, evidence: Evidence) -> "Ranking":
-        index = evidence.output_called("logit", "score") or 0
-        if (scores := evidence.outputs[index]).ndim not in (1, 2):
-            raise InputError(
-                f"The task '{cls.name}' needs scores of shape (N,), (N, 1) or (N, L). For 2 "
-                f"samples, the output has shape {tuple(scores.shape)}."
-            )
+        index, scores = cls._find_output(evidence, "scores of shape (N,), (N, 1) or (N, L)", 1, 2)
         width, pairs = scores[0].numel(), Pairs.find(evidence)
         # Two scores for a pair of texts are those of "irrelevant" and "relevant".
         return cls(output=index, listed=width > (2 if pairs else 1), pairs=pairs)
@@ -76,20 +66,14 @@ class Ranking(Task):
         return False
 
     def fitted(self, evidence: Evidence) -> Self:
-        scale = Scale.of([self._scores(output) for _, output in evidence.survey])
+        scale = ColumnScale.of([self._scores(output) for _, output in evidence.survey])
         return replace(self, pairs=Pairs.find(evidence), scale=scale)
 
-    def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
-        return self.scale.distance(self._scores(output), self._scores(reference))
-
-    def projection(self, output: Any, batch: Batch) -> Tensor:
-        return self.scale.projection(self._scores(output), len(batch))
+    def standardised(self, output: Any, reference: Any, batch: Batch) -> list[Tensor]:
+        return [self.scale.standardised(self._scores(output), self._scores(reference))]
 
     def needs_reference(self, output: Any, batch: Batch) -> bool:
         return _relevance(batch, len(self._scores(output))) is None
-
-    def hits(self, output: Any, reference: Any, batch: Batch) -> None:
-        return None
 
     def unlabelled(self, batch: Batch) -> Batch:
         ids = _query_ids(batch)
@@ -105,28 +89,26 @@ class Ranking(Task):
             return [tuple(row[first].tolist()) for row, first in rows]
         return [row.cpu().numpy().tobytes() for row in batch.inputs[0]]
 
-    def observe(self, output: Any, reference: Any, batch: Batch) -> _Scored:
-        scores = self._scores(output).cpu().double()
-        relevance = _relevance(batch, len(scores))
-        wanted = self._scores(reference) if relevance is None else relevance
+    def tally(self, output: Any, reference: Any, batch: Batch) -> list[_Document]:
+        scores = self._scores(output)
+        wanted = _relevance(batch, len(scores)) if reference is None else self._scores(reference)
         if (queries := self.groups(batch)) is None:
             own = [object() for _ in range(len(batch))]
             queries = [query for query in own for _ in range(len(scores) // len(batch))]
-        return _Scored(relevance is not None, queries, scores, wanted.cpu().double())
+        assert wanted is not None
+        return list(zip(queries, scores.tolist(), wanted.tolist(), strict=True))
 
-    def summarise(self, observations: Sequence[_Scored]) -> Measurement:
-        labelled, rows = one_way(x.labelled for x in observations), defaultdict(list)
-        for row, query in enumerate(query for x in observations for query in x.queries):
-            rows[query].append(row)
-        scores = torch.cat([x.scores for x in observations])
-        wanted, found = torch.cat([x.wanted for x in observations]), []
-        for own in rows.values():
+    def score(self, tallies: Sequence[list[_Document]], labelled: bool) -> Measurement:
+        queries, found = defaultdict(list), []
+        for query, score, relevance in chain(*tallies):
             # A negative relevance marks a place in a list that holds no document.
-            own = [row for row in own if wanted[row] >= 0] if labelled and self.listed else own
-            gains = wanted[own].clamp_min(0) if labelled else wanted[own] == wanted[own].max()
-            if len(gains.unique()) > 1:
-                orders = (scores[own], torch.zeros(len(own)))
-                found.append([ndcg(order, gains.double()) for order in orders])
+            if relevance >= 0 or not (labelled and self.listed):
+                queries[query].append((score, relevance))
+        for documents in queries.values():
+            scores, wanted = np.array(documents, dtype=float).T
+            gains = wanted.clip(min=0) if labelled else 1.0 * (wanted == wanted.max())
+            if gains.min() < gains.max():
+                found.append([ndcg(order, gains) for order in (scores, np.zeros_like(scores))])
         if not found:
             raise InputError(
                 "No query has documents of unlike relevance, so there is no order to measure. Give "
@@ -134,14 +116,9 @@ class Ranking(Task):
             )
         values, chance = torch.tensor(found, dtype=torch.float64).T
         mean = Jackknife.of_percent(values, torch.ones_like(values))
-        error = float(mean.standard_error) / 100
-        return Measurement(
-            "nDCG@10" if labelled else "nDCG@10 of the original's first document",
-            float(mean.values),
-            jackknife=mean,
-            near_chance=labelled
-            and is_near_chance(float(values.mean()), float(chance.mean()), error),
-        )
+        name = "nDCG@10" if labelled else "nDCG@10 of the original's first document"
+        figures = values.mean(), chance.mean(), mean.standard_error / 100
+        return Measurement.of(name, mean, near_chance=is_near_chance(*map(float, figures)))
 
     def _scores(self, output: Any) -> Tensor:
         scores = float_outputs(output)[self.output]
@@ -149,15 +126,13 @@ class Ranking(Task):
         return scores[:, 1] - scores[:, 0] if has_two else scores.flatten()
 
 
-def ndcg(scores: Tensor, gains: Tensor) -> float:
+def ndcg(scores: np.ndarray, gains: np.ndarray) -> float:
     """For one query's documents (L,). Tied ones share their gains, so that a network which scores
-    all alike gains nothing from the order of the data."""
-    scores, order = scores.nan_to_num(-torch.inf).sort(descending=True)
-    _, tie, sizes = scores.unique_consecutive(return_inverse=True, return_counts=True)
-    shared = (tie.bincount(gains[order]) / sizes)[tie]
-    discounts = 1 / torch.arange(2, min(len(gains), _DEPTH) + 2, dtype=torch.float64).log2()
-    best = gains.sort(descending=True).values
-    return float(shared[:_DEPTH] @ discounts / (best[:_DEPTH] @ discounts))
+    all alike gains nothing from the order of the data. A score of NaN comes last."""
+    _, tie, sizes = np.unique(-scores, return_inverse=True, return_counts=True)
+    shared = np.repeat(np.bincount(tie, gains) / sizes, sizes)
+    discounts = 1 / np.log2(np.arange(min(len(gains), _DEPTH)) + 2)
+    return float(shared[:_DEPTH] @ discounts / (np.sort(gains)[::-1][:_DEPTH] @ discounts))
 
 
 def _query_ids(batch: Batch) -> Any:

@@ -16,7 +16,6 @@ from mlbase.tasks.evidence import Evidence, InputPlace
 from mlbase.tasks.kinds.class_scores import IGNORED, ClassScores
 from mlbase.tasks.measurement import Jackknife, Measurement, is_near_chance
 from mlbase.tasks.pairs import Pairs
-from mlbase.tasks.task import one_way
 
 _LONGEST_ANSWER = 30
 _MASKED = -1e4
@@ -46,7 +45,7 @@ class QuestionAnswering(ClassScores):
         first, second = evidence.outputs[start], evidence.outputs[end]
         is_joint = start == end and first.shape[2:] == (2,)
         if not (is_joint or (start != end and first.ndim == 2 and first.shape == second.shape)):
-            raise cls._misfit("(N, T) for the start and for the end, or (N, T, 2)", first)
+            raise cls._misfit("logits (N, T) for the start and for the end, or (N, T, 2)", first)
         texts = (x for x in evidence.lookups if x.place.of(evidence.batch).shape == first.shape[:2])
         words = max(texts, key=lambda x: x.vocabulary, default=None)
         return cls(output=start, end=end, tokens=words and words.place)
@@ -74,7 +73,7 @@ class QuestionAnswering(ClassScores):
 
     def rows(self, output: Any, batch: Batch) -> Tensor:
         logits = self.logits(output)
-        return logits.masked_fill(~self._real(logits, batch)[:, None], _MASKED).flatten(0, 1)
+        return logits.where(self.real_or_all(logits.mT, batch)[:, None], _MASKED).flatten(0, 1)
 
     def labels(self, logits: Tensor, batch: Batch) -> Tensor | None:
         if (spans := _spans(batch)) is None:
@@ -83,13 +82,11 @@ class QuestionAnswering(ClassScores):
         outside = ((spans < 0) | (spans >= logits.shape[2])).any(1, keepdim=True)
         return spans.masked_fill(outside, IGNORED)
 
-    def observe(self, output: Any, reference: Any, batch: Batch) -> tuple[bool, Tensor]:
-        """Whether it has labels, and (N, 2, 4): F1, exact match, whether the sample counts, and
-        whether it has no answer. That is first with an answer enforced, and then without."""
-        logits = self.logits(output)
-        labels = self.labels(logits, batch)
-        found = self._best(logits, batch)
-        if labels is None:
+    def tally(self, output: Any, reference: Any, batch: Batch) -> Tensor:
+        """(N, 2, 4): F1, exact match, whether the sample counts, and whether it has no answer.
+        That is first with an answer enforced, and then without."""
+        found = self._best(logits := self.logits(output), batch)
+        if (labels := self.labels(logits, batch)) is None:
             wanted = self._best(self.logits(reference), batch)
         else:
             wanted = labels.cpu()[:, None].expand(-1, 2, -1)
@@ -99,34 +96,24 @@ class QuestionAnswering(ClassScores):
             [_compare(text, *spans, self.pairs is not None) for spans in zip(new, old, strict=True)]
             for text, new, old in zip(texts, found.tolist(), wanted.tolist(), strict=True)
         ]
-        return labels is not None, torch.tensor(rows, dtype=torch.float64)
+        return torch.tensor(rows, dtype=torch.float64)
 
-    def summarise(self, observations: Sequence[tuple[bool, Tensor]]) -> Measurement:
-        labelled = one_way(one for one, _ in observations)
-        enforced, free = torch.cat([rows for _, rows in observations]).unbind(1)
+    def score(self, tallies: Sequence[Tensor], labelled: bool) -> Measurement:
+        enforced, free = torch.cat(list(tallies)).unbind(1)
         allows_none = free[:, 3].mean() >= _UNANSWERABLE_SHARE
         f1, exact, counts, is_empty = (free if allows_none else enforced).T
         if not (counts := counts if allows_none else counts * (1 - is_empty)).any():
             raise InputError("No sample has an answer within its tokens.")
         mean = Jackknife.of_percent(f1 * counts, counts)
-        value, error = float(mean.values), float(mean.standard_error)
+        name = "span F1" if labelled else "span F1 against the original's answers"
         # Spans that overlap by luck have some F1, but are seldom exact.
         matches = float(exact @ counts / counts.sum())
-        return Measurement(
-            "span F1" if labelled else "span F1 against the original's answers",
-            value,
-            others={"exact match": 100 * matches},
-            jackknife=mean,
-            near_chance=labelled and is_near_chance(matches, 0, error / 100),
-        )
-
-    def _real(self, logits: Tensor, batch: Batch) -> Tensor:
-        real = self.real_positions(logits.mT, batch)
-        return torch.ones_like(logits[:, 0], dtype=torch.bool) if real is None else real
+        near = is_near_chance(matches, 0, float(mean.standard_error) / 100)
+        return Measurement.of(name, mean, others={"exact match": 100 * matches}, near_chance=near)
 
     def _best(self, logits: Tensor, batch: Batch) -> Tensor:
         """(N, 2, 2): the start and end of the best span, and of the best that may be empty."""
-        allowed = self.pairs.texts(batch)[1] if self.pairs else self._real(logits, batch)
+        allowed = self.pairs.texts(batch)[1] if self.pairs else self.real_or_all(logits.mT, batch)
         logits = logits.cpu().nan_to_num(_MASKED)
         start, end = logits.masked_fill(~allowed.cpu()[:, None], -math.inf).unbind(1)
         ends = F.pad(end, (0, _LONGEST_ANSWER - 1), value=-math.inf).unfold(1, _LONGEST_ANSWER, 1)
