@@ -55,11 +55,11 @@ def retrain_cut(
     """A time limit counts from when the caller `started`, by `time.monotonic`, or else from now."""
     started, task, cut = started or time.monotonic(), calibration.task, pruned.cut
     with within(schedule.seconds):
-        batches, judge, refitted_on_all = _hold_out(data, pruned, task, calibration.seed)
+        batches, stopping, refitted_on_all = _hold_out(data, pruned, task, calibration.seed)
     if pruned.parts:
         task = task_of_parts(task, loss, cut.why_parts)
     elif isinstance(task, ClassScores) and not _answers_labels(
-        pruned.original, task, judge.samples
+        pruned.original, task, stopping.samples
     ):
         task = replace(task, trusts_labels=False)
     if schedule.seconds:
@@ -77,7 +77,7 @@ def retrain_cut(
         seed=calibration.seed,
         checkpoint=checkpoint,
         task=task,
-        judge=judge,
+        stopping=stopping,
         refitted_on_all=refitted_on_all,
     )
     if pruned.instruments:
@@ -92,7 +92,7 @@ def retrain_cut(
         cut=cut,
         metric=None,
         task=calibration.task,
-        retraining=judge.verdict,
+        retraining=stopping.report,
         quality=None,
     )
 
@@ -125,7 +125,7 @@ def without_samples(
 def _hold_out(
     data: Iterable[Any], pruned: Pruned, task: Task, seed: int
 ) -> tuple[EpochBatches, EarlyStopping, bool]:
-    """What to train on, the judge with the rest, and whether refit has seen most of the data."""
+    """What to train on, early stopping with the rest, and whether refit saw most of the data."""
     example = pruned.signature.example
     reserved = pruned.validation.reserved if pruned.validation else frozenset()
     affordable = _POOL_BYTES * len(example) // sum(x.nbytes for x in example.inputs)

@@ -205,6 +205,7 @@ def test_a_last_batch_of_one_sample_trains_a_network_with_batch_norm():
 
 def test_a_users_loss_runs_outside_autocast():
     from mlbase.batches import Batch
+    from mlbase.tasks.kinds.outputs import Outputs
     from pruning.recovery.training.distilling import Distillation
 
     def loss(output, target):
@@ -213,7 +214,7 @@ def test_a_users_loss_runs_outside_autocast():
 
     batch = Batch((rows()[0],), target=torch.ones(16, 3))
     with torch.autocast("cpu"):
-        assert Distillation(mlp(), mlp(), loss=loss).terms(batch)["loss"] > 0
+        assert Distillation(mlp(), mlp(), Outputs(), loss=loss).terms(batch)["loss"] > 0
 
 
 def test_a_quantized_network_can_be_pickled():

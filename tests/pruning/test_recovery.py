@@ -5,9 +5,9 @@ from torch import nn
 from gnnprune.zoo.resnet import CifarResNet
 from mlbase.batches import Batch, Batches
 from mlbase.optimizing.schedule import Schedule
+from mlbase.tasks.kinds.outputs import Outputs
 from pruning.core.budget import Budget
 from pruning.recovery.ridge import RidgeRegression, Targets
-from pruning.recovery.training.norms import rebase_batch_norms
 from pruning.recovery.training.retraining import retrain
 from pruning.recovery.training.taps import tapped
 from pruning.search.planning import prune_to
@@ -77,7 +77,9 @@ def test_retraining_without_labels_moves_towards_the_original():
     model = nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 3))
     data, x = list(torch.randn(8, 32, 6)), torch.randn(64, 6)
     smaller, _ = prune_to(analysed(model, data), torch.rand(32), Budget("prune", 0.5), refit=False)
-    trained = retrain(smaller, model, Batches(data), Batch((x,)), Schedule(10, 0.02))
+    trained = retrain(
+        smaller, model, Batches(data), Batch((x,)), Schedule(10, 0.02), task=Outputs()
+    )
     assert relative_error(trained(x), model(x)) < 0.5 * relative_error(smaller(x), model(x))
 
 
@@ -124,14 +126,6 @@ def test_taps_compare_each_blocks_kept_channels_and_leave_no_hook():
     assert [tap.module for tap in cut.taps] == ["layer1.0", "layer2.0", "layer3.0"]
     assert errors[0].item() == pytest.approx(relative_error(actual, wanted[:, kept]) ** 2, 1e-4)
     assert not any(part._forward_hooks for part in (*model.modules(), *small.modules()))
-
-
-def test_rebased_batch_norms_give_the_same_function_in_both_modes():
-    model, x = convnet(), torch.randn(16, 3, 8, 8)
-    before = model(x)
-    rebase_batch_norms(model, [Batch((half,)) for half in x.chunk(2)])
-    assert relative_error(model(x), before) < 1e-5
-    assert relative_error(model.train()(x), before) < 1e-4
 
 
 def test_a_run_shorter_than_its_warm_up_stays_below_the_peak_rate():

@@ -1,6 +1,7 @@
 """Retraining: its judge, its held-out samples, its time limit and its optimizer."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,16 +15,14 @@ from gnnprune.zoo.resnet import CifarResNet
 from mlbase.batches import Batch, Batches
 from mlbase.errors import InputError
 from mlbase.loop import fit
-from mlbase.modules import clone
 from mlbase.optimizing.schedule import Schedule
 from mlbase.tasks.finding import find_task
 from mlbase.tasks.kinds.outputs import Outputs
 from pruning.core.held_out import fingerprints
-from pruning.recovery.training import retraining
 from pruning.recovery.training.early_stopping import EarlyStopping
 from pruning.recovery.training.retraining import retrain, retraining_schedule
 from pruning.recovery.training.views import holds_images, mixed_views
-from tests.helpers import as_if_trained, convnet, images, relative_error, same_weights
+from tests.helpers import as_if_trained, convnet, relative_error, same_weights
 from tests.tiny_transformers import tiny
 
 
@@ -43,7 +42,7 @@ def test_retraining_that_does_harm_gives_its_start_back_and_says_so():
     data = list(torch.randn(8, 32, 6))
     small = gnnprune.prune(mlp(), data, ratio=0.5)
     with pytest.warns(UserWarning, match="did not lower the loss of .* on 28 held-out samples"):
-        trained = gnnprune.retrain(small, data, lr=30.0)
+        trained = gnnprune.retrain(small, data, lr=1e4)
     assert trained.retraining.kept_start and "kept as it was" in repr(trained)
     assert same_weights(trained.model, small.model)
 
@@ -101,21 +100,21 @@ def test_too_few_samples_are_all_trained_on_and_the_result_says_so():
 def test_the_best_state_is_kept_over_a_later_worse_one_and_across_a_resume(tmp_path, monkeypatch):
     model, data = mlp(), Batches(list(torch.randn(8, 32, 6)))
     small, x = gnnprune.prune(model, data.data, ratio=0.5, refit=False).model, torch.randn(64, 6)
-    monkeypatch.setattr(Schedule, "rate", lambda _, epoch, *__: 0.05 if epoch < 2 else 5.0)
+    rates = [0.05, 0.05, 5.0, 5.0]
+    monkeypatch.setattr(Schedule, "rate", lambda _, epoch, *__: rates[epoch])
 
     def run(**options):
-        judge, schedule = EarlyStopping([Batch((x,))]), Schedule(4, 1.0)
-        return retrain(small, model, data, Batch((x,)), schedule, judge=judge, **options), judge
-
-    def interrupt(epoch, _):
-        if epoch == 2:
-            raise KeyboardInterrupt
+        judge, schedule = EarlyStopping([Batch((x,))]), Schedule(4, 1.0, largest_gradient=1)
+        options |= {"task": Outputs(), "stopping": judge}
+        return retrain(small, model, data, Batch((x,)), schedule, **options), judge
 
     best, judge = run()
     assert relative_error(best(x), model(x)) < relative_error(small(x), model(x))
-    assert judge.verdict.after == pytest.approx(Outputs().distance(best(x), model(x), None).item())
-    with pytest.raises(KeyboardInterrupt):
-        run(checkpoint=tmp_path / "state.safetensors", on_epoch=interrupt)
+    assert judge.report.after == pytest.approx(Outputs().distance(best(x), model(x), None).item())
+    last = rates.pop()
+    with pytest.raises(IndexError):
+        run(checkpoint=tmp_path / "state.safetensors")
+    rates.append(last)
     assert same_weights(run(checkpoint=tmp_path / "state.safetensors")[0], best)
 
 
@@ -142,7 +141,10 @@ def test_a_time_limit_sets_the_schedule_and_a_resumed_run_uses_what_is_left(cloc
     assert progress[1:] == pytest.approx([(step + 0.5) / 10 for step in range(1, 10)])
 
 
-def test_a_time_limit_covers_the_whole_call_on_data_with_no_end(clock):
+@pytest.mark.filterwarnings("ignore:The data has no length")
+def test_a_time_limit_covers_the_whole_call_on_data_with_no_end(clock, monkeypatch):
+    monkeypatch.setattr("mlbase.data.streams.MOST_UNCOUNTED", 10_000)
+
     class Endless:
         def __iter__(self):
             for _ in itertools.count():
@@ -186,7 +188,7 @@ def test_a_time_limit_that_cannot_serve_is_refused(options, cause):
 def test_few_images_teach_through_views_with_the_norms_statistics_frozen():
     model, data = as_if_trained(CifarResNet(1, classes=4)), list(torch.randn(4, 16, 3, 16, 16))
     small = gnnprune.prune(model, data, max_macs=0.5, scorer="l2", refit=False)
-    trained, x = gnnprune.retrain(small, data, epochs=12).model, torch.randn(32, 3, 16, 16)
+    trained, x = gnnprune.retrain(small, data, epochs=6).model, torch.randn(32, 3, 16, 16)
     assert relative_error(trained(x), model(x)) < 0.6 * relative_error(small.model(x), model(x))
     assert torch.equal(trained.bn1.running_mean, small.model.bn1.running_mean)
 
@@ -207,22 +209,6 @@ def test_an_embedding_table_is_left_alone_and_stays_trainable():
     before, after = (m.model.get_input_embeddings().weight for m in (small, trained))
     assert not trained.retraining.kept_start
     assert torch.equal(before, after) and after.requires_grad
-
-
-@pytest.mark.parametrize(("seconds", "dtype"), [(0.5, torch.bfloat16), (0.9, torch.float32)])
-def test_a_cpu_trains_in_bfloat16_where_that_measures_faster(seconds, dtype, monkeypatch):
-    model, seen = convnet(), set()
-    for module in ("pruning.recovery.training.retraining", "mlbase.loop"):
-        monkeypatch.setattr(f"{module}.has_fast_bfloat16", lambda _: True)
-    monkeypatch.setattr(
-        retraining, "_step_seconds", lambda *_: seconds if torch.is_autocast_enabled("cpu") else 1
-    )
-    student, data = clone(model), Batches(images())
-    student[0].register_forward_hook(
-        lambda _, __, output: seen.add(output.dtype) if output.requires_grad else None
-    )
-    trained = retrain(student, model, data, next(iter(data)), retraining_schedule())
-    assert seen == {dtype} and trained[0].weight.dtype == torch.float32
 
 
 @pytest.mark.parametrize(
@@ -248,8 +234,28 @@ def test_the_judge_gets_no_batch_of_one():
     assert [len(x) for x in _hold_out(data, small, small.task, 0)[1].samples] == [8, 8, 8, 8, 2]
 
 
-def test_a_recurrent_layers_dropout_is_off_while_it_learns():
-    network = nn.LSTM(3, 4, num_layers=2, dropout=0.5)
-    student, x = retraining._Student(network, frozen=True).train(), torch.randn(5, 2, 3)
-    assert torch.equal(network(x)[0], network(x)[0])
-    assert student.released().dropout == 0.5
+def test_a_recurrent_layers_dropout_is_off_while_it_learns_and_back_after():
+    model, data = nn.LSTM(3, 4, 2, batch_first=True, dropout=0.5).eval(), [torch.randn(2, 5, 3)]
+    batches, seen = Batches(data), []
+    model.register_forward_hook(lambda _, __, output: seen.append(output[0].detach()))
+    trained = retrain(
+        model, model, batches, next(iter(batches)), retraining_schedule(), task=Outputs()
+    )
+    torch.testing.assert_close(seen[-1], seen[0])
+    assert trained.dropout == 0.5
+
+
+def test_the_classic_rate_does_not_wreck_a_network_with_batch_norms():
+    model, data = as_if_trained(CifarResNet(1, classes=4)), list(torch.randn(16, 16, 3, 8, 8))
+    small = gnnprune.prune(model, data, max_macs=0.5, scorer="l2", refit=False)
+    schedule, x = replace(retraining_schedule(3, lr=0.1), decay="steps"), torch.randn(64, 3, 8, 8)
+    trained = retrain(
+        small.model,
+        model,
+        Batches(data),
+        Batch((x,)),
+        schedule,
+        task=small.task,
+        taps=small.cut.taps,
+    )
+    assert relative_error(trained(x), model(x)) < 0.8 * relative_error(small.model(x), model(x))

@@ -1,7 +1,7 @@
 """What a pruned network is trained to lower, with the original as its teacher."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from graphs.ir.program import Part
 from graphs.ir.tracing.parts import as_captured, parts_inputs
 from mlbase.batches import Batch
 from mlbase.modules import device_of, feed_copy
-from mlbase.tasks.metrics import Loss, task_of_output, user_loss
+from mlbase.tasks.metrics import Loss, user_loss
 from mlbase.tasks.task import Task
 from pruning.recovery.training.taps import Tap, tapped
 
@@ -23,42 +23,33 @@ class Distillation:
 
     student: nn.Module
     teacher: nn.Module
+    task: Task
     parts: Sequence[Part] = ()
     taps: Sequence[Tap] = ()
     loss: Loss | None = None
-    task: Task | None = None
 
-    def terms(self, batch: Batch, emphasis: float = 1.0) -> dict[str, Tensor]:
-        """For `fit`. The taps weigh `emphasis` times what the task says."""
-        found = self._inputs(batch.to(device_of(self.student)))
-        if found is None:
-            nothing = torch.zeros((), requires_grad=True)
-            return {"loss": nothing, "excess": nothing}
-        batch, task = found, self.task
-        counted = partial(task.counted, batch=batch) if task else None
-        with tapped(self.student, self.teacher, self.taps if emphasis else (), counted) as errors:
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        """For `fit`."""
+        task, batch = self.task, batch.to(device_of(self.student))
+        found = parts_inputs(self.teacher, self.parts, [batch]) if self.parts else [batch]
+        # The batch may be empty, or take a path past the parts.
+        if not (inputs := list(found) if len(batch) else []):
+            return dict.fromkeys(("loss", "excess"), torch.zeros((), requires_grad=True))
+        counted = partial(task.counted, batch=(batch := inputs[0]))
+        with tapped(self.student, self.teacher, self.taps, counted) as errors:
             with torch.no_grad():
                 reference = feed_copy(as_captured(self.teacher, self.parts), batch)
             output = feed_copy(as_captured(self.student, self.parts), batch)
-        task = task or task_of_output(output, batch.target)
         distilled = task.distance(output, reference, batch)
         if errors:
-            distilled = distilled + emphasis * task.hidden_weight * torch.stack(errors).mean()
-        labelled = (
-            user_loss(self.loss, output, batch.target)
-            if self.loss
-            else task.label_loss(output, batch)
-        )
-        if labelled is None:
+            distilled = distilled + task.hidden_weight * torch.stack(errors).mean()
+        labelled: Tensor | None
+        if self.loss:
+            labelled = user_loss(self.loss, output, batch.target)
+        elif (labelled := task.label_loss(output, batch)) is None:
             return {"loss": distilled, "excess": distilled}
         return {"loss": distilled + labelled, "excess": distilled + labelled.abs()}
 
     def at_outputs(self, batch: Batch) -> Tensor:
         """The loss without the taps, which are only a means."""
-        return self.terms(batch, emphasis=0)["loss"]
-
-    def _inputs(self, batch: Batch) -> Batch | None:
-        """None if the batch is empty, or takes a path past the parts."""
-        if not len(batch):
-            return None
-        return next(parts_inputs(self.teacher, self.parts, [batch]), None) if self.parts else batch
+        return replace(self, taps=()).terms(batch)["loss"]

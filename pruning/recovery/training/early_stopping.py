@@ -15,6 +15,7 @@ from mlbase.devices import seeded
 from mlbase.io.files import read_tensors, reading, write_tensors
 from mlbase.modules import in_mode
 from mlbase.ranks import agreed
+from mlbase.tasks.measurement import mean_over_samples
 
 _BLENDS = (0.7, 0.45, 0.25)
 
@@ -48,7 +49,7 @@ class RetrainingReport:
 
 
 class EarlyStopping:
-    """Serves one run of `retrain`, and then holds its `verdict`."""
+    """Serves one run of `retrain`, and then holds its `report`."""
 
     def __init__(self, samples: Sequence[Batch], *, held_out: bool = True) -> None:
         self.samples, self._held_out = samples, held_out
@@ -61,29 +62,29 @@ class EarlyStopping:
         self._path = checkpoint and checkpoint.with_stem(f"{checkpoint.stem}-best")
         start = time.monotonic()
         before, self.seconds = self._measure(), time.monotonic() - start
-        self.verdict = RetrainingReport(before, before, sum(map(len, self.samples)), self._held_out)
+        self.report = RetrainingReport(before, before, sum(map(len, self.samples)), self._held_out)
         if self._path and agreed(self._path.exists):
             self._best, details = read_tensors(self._path, "checkpoint")
             with reading(self._path):
-                self.verdict = replace(self.verdict, after=details["loss"])
+                self.report = replace(self.report, after=details["loss"])
 
-    def look(self, *, last: bool = False) -> None:
-        """After the `last` look the network has its best state, unless that is the start."""
-        if (loss := self._measure()) < self.verdict.after:
-            self.verdict = replace(self.verdict, after=loss)
-            if not last:
-                self._best = copy.deepcopy(self._network.state_dict())
-                if self._path:
-                    write_tensors(self._path, "checkpoint", self._best, loss=loss)
-        elif last and not self.verdict.kept_start:
-            self._network.load_state_dict(self._best)
+    def look(self) -> None:
+        if (loss := self._measure()) < self.report.after:
+            self.report = replace(self.report, after=loss)
+            self._best = copy.deepcopy(self._network.state_dict())
+            if self._path:
+                write_tensors(self._path, "checkpoint", self._best, loss=loss)
 
     @torch.no_grad()
-    def draw_back(self, start: nn.Module) -> None:
-        """After the last look, go back towards the `start` for as long as that lowers the loss.
+    def finish(self, start: nn.Module) -> None:
+        """Take the best state, and go back towards the `start` for as long as that lowers the loss.
 
         With a share a of the change, its gain falls with a, and the harm of its noise with a^2.
         """
+        self.look()
+        if not self.report.kept_start:
+            self._network.load_state_dict(self._best)
+            self._best.clear()
         state, origin = self._network.state_dict(), start.state_dict()
         end = {name: x.clone() for name, x in state.items() if x.is_floating_point()}
 
@@ -91,20 +92,17 @@ class EarlyStopping:
             for name, x in end.items():
                 state[name].copy_(origin[name].to(x).lerp(x, share))
 
-        best, least = 1.0, math.inf if self.verdict.kept_start else self.verdict.after
+        best, least = 1.0, math.inf if self.report.kept_start else self.report.after
         for share in _BLENDS:
             blend(share)
             if not (loss := self._measure()) < least:
                 break
             best, least = share, loss
         blend(best)
-        self.verdict = replace(self.verdict, after=min(least, self.verdict.after))
+        self.report = replace(self.report, after=min(least, self.report.after))
 
     @torch.no_grad()
     def _measure(self) -> float:
-        def mean() -> float:
-            summed = sum(len(batch) * float(self._loss(batch)) for batch in self.samples)
-            return summed / sum(map(len, self.samples))
-
+        losses = ((len(batch), self._loss(batch)) for batch in self.samples)
         with in_mode(self._network, training=False), seeded(0):
-            return agreed(mean)
+            return agreed(lambda: mean_over_samples(losses))
