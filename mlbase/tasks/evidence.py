@@ -130,6 +130,9 @@ class Evidence:
         hits = (any(word in name for word in words) for name in self.names)
         return next((index for index, hit in enumerate(hits) if hit), None)
 
+    def is_named_as_vectors(self, output: int) -> bool:
+        return any(word in self.names[output] for word in ("embed", "hidden_state", "pooler"))
+
     def is_causal(self, tokens: Lookup, output: int) -> bool:
         """Whether other tokens from the middle on leave the outputs before them as they were."""
         changed = self.batch.map(torch.clone)

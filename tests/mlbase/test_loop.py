@@ -74,7 +74,7 @@ def test_newer_damaged_and_foreign_files_are_told_apart(tmp_path):
         read_json(path)
     with pytest.raises(InputError, match="damaged"):
         read_tensors(path, "scorer")
-    write_tensors(path, "checkpoint", {})
+    write_tensors(path := tmp_path / "checkpoint", "checkpoint", {})
     with pytest.raises(InputError, match="not a gnnprune scorer file"):
         read_tensors(path, "scorer")
 

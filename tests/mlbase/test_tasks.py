@@ -50,6 +50,10 @@ def linear(end=lambda y: y):
     return Ending(nn.Linear(5, 4), end)
 
 
+def as_encoder(y):
+    return {"last_hidden_state": y[:, None], "pooler_output": y.tanh()}
+
+
 def with_scores(features):
     return features, features.mean((2, 3))
 
@@ -74,6 +78,7 @@ def with_scores(features):
         (lambda: linear(lambda y: {"logits": y, "boxes": y.sin()}), (ROWS, IDS[:, 0]), "outputs"),
         (lambda: linear(F.normalize), ROWS, "embedding"),
         (lambda: linear(lambda y: {"embeddings": y}), ROWS, "embedding"),
+        (lambda: linear(as_encoder), (ROWS, IDS[:, 0] % 4), "embedding"),
         (lambda: Words(3), (IDS, IDS % 3), "tokens"),
         (lambda: Words(3), (IDS, IDS + 50), "outputs"),
         (lambda: nn.Conv2d(3, 7, 1), (MAPS, (MAPS[:, 0] > 0) * 255), "tokens"),

@@ -43,7 +43,8 @@ class Classification(ClassScores):
 
     def is_evident(self, evidence: Evidence) -> bool:
         is_named = "logit" in evidence.names[self.output]
-        if evidence.setting("problem_type") == "regression":
+        is_encoder = evidence.is_named_as_vectors(self.output) and not is_named
+        if is_encoder or evidence.setting("problem_type") == "regression":
             return False
         if evidence.batch.target is None:
             is_scores = is_named or self.probabilities or self._has_log_probabilities(evidence)

@@ -47,8 +47,7 @@ class Embedding(SquaredError):
         return cls(vectors=tuple((index, Pooling()) for index in chosen or [0]))
 
     def is_evident(self, evidence: Evidence) -> bool:
-        words = ("embed", "hidden_state", "pooler")
-        named = (any(word in evidence.names[index] for word in words) for index, _ in self.vectors)
+        named = (evidence.is_named_as_vectors(index) for index, _ in self.vectors)
         # One-hot probabilities have a length of 1 too, but no negative value.
         unit = (((x.norm(dim=-1) - 1).abs() < 1e-4).all() and x.min() < 0 for x in evidence.outputs)
         return all(named) or all(unit)
