@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gnnprune.bundled import DEMO_DATA
-from tests.gnnprune.commands import EVALUATE, TRAIN, command
+from tests.gnnprune.commands import EVALUATE, TRAIN, command, skip_exports
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +22,8 @@ def finished_runs(tmp_path_factory):
 def home(finished_runs, monkeypatch):
     monkeypatch.chdir(finished_runs)
     return finished_runs
+
+
+@pytest.fixture
+def no_exports(monkeypatch):
+    return skip_exports(monkeypatch.setattr)

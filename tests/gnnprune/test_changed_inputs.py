@@ -68,37 +68,36 @@ def change(path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "name"),
+    ("arguments", "names"),
     [
         (f"train {SOURCE}", "net.pt"),
         (f"quantize {SOURCE}", "small.npz"),
-        (f"evaluate {SOURCE} --max-drop 2", "net.pt"),
-        (f"evaluate {SOURCE} --hardware chip.yaml", "chip.yaml"),
+        (f"evaluate {SOURCE} --max-drop 2 --hardware chip.yaml", "net.pt chip.yaml"),
         ("evaluate --run trained", "trained/scorer.safetensors"),
         ("evaluate --net lenet5 --weights net.pt --data images", "images/a/0.bmp"),
         ("evaluate --net net.py:Net --weights net.pt --data small.npz", "own_layers.py"),
         ("quantize --model saved --data small.npz", "saved/recipe.json"),
-        ("evaluate --net hf:bert --data texts", "texts/dev.tsv"),
-        ("evaluate --net hf:bert --data texts", "bert/model.safetensors"),
+        ("train --net hf:bert --data texts", "texts/dev.tsv bert/model.safetensors"),
     ],
 )
-def test_a_changed_input_is_named(arguments, name, inputs, capsys):
-    arguments, path = f"{arguments} --calibration 16 --device cpu --out run", Path(name)
+def test_a_changed_input_is_named(arguments, names, inputs, capsys):
+    arguments += " --calibration 4 --device cpu --out run"
     assert command(arguments) == 130
-    original = path.read_bytes()
-    change(path)
-    assert command(f"{arguments} --resume") == 2
-    named = path.parent if path.suffix == ".bmp" else path
-    assert f"{named.resolve()} has changed" in capsys.readouterr().err
+    for path in map(Path, names.split()):
+        original = path.read_bytes()
+        change(path)
+        assert command(f"{arguments} --resume") == 2
+        named = path.parent if path.suffix == ".bmp" else path
+        assert f"{named.resolve()} has changed" in capsys.readouterr().err
+        path.write_bytes(original)
 
-    path.write_bytes(original)
     for stray in ("texts/notes.txt", "images/notes.txt", "bert/README.md"):
         Path(stray).write_text("not an input")
     assert command(f"{arguments} --resume") == 130
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
-def test_a_run_of_an_earlier_release_resumes(version, home, tmp_path, monkeypatch):
+def test_a_run_of_an_earlier_release_resumes(version, home, tmp_path, monkeypatch, no_exports):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/formats" / version, tmp_path / version))
     shutil.copy(home / "small.npz", "small.npz")
     save_file(LeNet5(10, 1, (16, 16)).state_dict(), "train/original.safetensors")

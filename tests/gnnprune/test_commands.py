@@ -87,7 +87,7 @@ def test_resumed_training_ends_with_the_same_scorer(home, monkeypatch):
     assert files[0].read_bytes() == files[1].read_bytes()
 
 
-def test_a_resumed_sweep_skips_what_is_finished(home, monkeypatch, capsys):
+def test_a_resumed_sweep_skips_what_is_finished(home, monkeypatch, capsys, no_exports):
     def interrupt(text):
         if text.startswith("macs-0.5"):
             raise KeyboardInterrupt
@@ -153,7 +153,7 @@ def read_tsv(path):
         return list(csv.DictReader(file, delimiter="\t"))
 
 
-def test_a_pruned_model_is_swept_and_its_csv_files_give_the_same_policies(home, capsys):
+def test_a_pruned_model_is_swept_and_its_csv_files_give_the_same_policies(home, capsys, no_exports):
     sweep = "--min-compression 0.06 --max-compression 0.16 --compression-step 0.05"
     source = "--model swept/prune-0.5/pruned --data small.npz --calibration 96 --device cpu"
     assert command(f"quantize {source} --precisions 8;4;2 {sweep} --out bits") == 0
@@ -179,7 +179,7 @@ def test_a_pruned_model_is_swept_and_its_csv_files_give_the_same_policies(home, 
     assert [[r[c] for c in shared] for r in solved] == [[r[c] for c in shared] for r in rows]
 
 
-def test_evaluate_takes_overrides_and_trains_with_quantization(home, tmp_path, capsys):
+def test_evaluate_takes_overrides_and_trains_with_quantization(home, tmp_path, capsys, no_exports):
     (tmp_path / "bits.yaml").write_text("conv9: {bits_weights: 2}")
     options = (
         f"--overrides {tmp_path}/bits.yaml --bit-sparsity 1 --ip-method acc --retrain-epochs 0"
@@ -192,7 +192,7 @@ def test_evaluate_takes_overrides_and_trains_with_quantization(home, tmp_path, c
     assert (home / "overridden/prune-0.5/sensitivity-4bit.csv").exists()
 
 
-def test_the_summary_names_the_scorer_that_chose_the_channels(home, tmp_path, capsys):
+def test_the_summary_names_the_scorer_that_chose_the_channels(home, tmp_path, capsys, no_exports):
     """With so few samples there is no trial, and the run's scorer gives way."""
     options = "--calibration 8 --prune 0.5 --retrain-epochs 0 --precisions none"
     assert command(f"evaluate --run runs/trained {options} --out {tmp_path}/out") == 0

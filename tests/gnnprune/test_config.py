@@ -5,7 +5,7 @@ from gnnprune.commands import evaluate
 from tests.gnnprune.commands import EVALUATE, command, same_files
 
 
-def test_a_runs_settings_replay_to_the_same_networks(home, tmp_path):
+def test_a_runs_settings_replay_to_the_same_networks(home, tmp_path, no_exports):
     saved = yaml.safe_load((home / "swept/settings.yaml").read_text())
     assert (saved["seed"], saved["prune"]) == (0, [0.3, 0.999, 0.5])
     assert {"python", "torch", "gnnprune"} <= saved["versions"].keys()
@@ -69,6 +69,7 @@ def test_the_released_options_of_retraining_still_mean_sgd(
         raise KeyboardInterrupt
 
     monkeypatch.setattr("gnnprune.pipeline.sweep.retrain_cut", stop)
-    assert command(f"{EVALUATE} --prune 0.5 --retrain-time 7 {options} --out {tmp_path}") == 130
+    options += f" --scorer l2 --calibration 8 --test-samples 8 --out {tmp_path}"
+    assert command(f"{EVALUATE} --prune 0.5 --retrain-time 7 {options}") == 130
     assert command(f"evaluate --resume {tmp_path}") == 130
     assert [(x.optimizer, x.seconds) for x in schedules] == 2 * [(optimizer, 7)]

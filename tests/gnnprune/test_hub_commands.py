@@ -3,7 +3,6 @@
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import datasets
 import huggingface_hub
@@ -16,9 +15,7 @@ from torch.utils.data import DataLoader
 
 import gnnprune
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.pipeline import file_times
 from gnnprune.pipeline.sample import Sample
-from gnnprune.results.networks import Result
 from gnnprune.settings.common import Common
 from gnnprune.zoo.image_processors import preprocessing_of
 from mlbase.errors import InputError
@@ -26,7 +23,7 @@ from tests import hub_folders
 from tests.gnnprune.commands import command, results_in
 from tests.hub_folders import reviews, sentences
 
-QUICK = "--calibration 64 --device cpu"
+QUICK = "--calibration 32 --device cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -39,21 +36,7 @@ def offline(tmp_path, monkeypatch):
     Path("reviews/dev.tsv").write_text(reviews(30, seed=1))
 
 
-@pytest.fixture
-def timed(monkeypatch):
-    """The batches that files would be timed on. Exports would take half of these tests' time."""
-    batches, times = [], SimpleNamespace(median=1.0, spread=0.0)
-    monkeypatch.setattr(Result, "export_onnx", lambda *_: None)
-
-    def time(files, batch):
-        batches.extend([batch] * len(files))
-        return [times] * len(files)
-
-    monkeypatch.setattr(file_times, "Runtime", SimpleNamespace(write=lambda *_: None, time=time))
-    return batches
-
-
-def test_a_reranker_is_tested_on_whole_queries_with_their_relevance(timed):
+def test_a_reranker_is_tested_on_whole_queries_with_their_relevance(no_exports):
     net, model = hub_folders.save("reranker", "Model"), hub_folders.model("reranker")
     queries = [x for x in sorted(set(sentences(60))) if len(x) < 30][:20]
     rows = ["query\tpassage\trelevance"]
@@ -68,7 +51,7 @@ def test_a_reranker_is_tested_on_whole_queries_with_their_relevance(timed):
     inputs = open_inputs(Common(net=net, data="pairs.tsv")).with_validation()
     for split in (inputs.test, inputs.validation.batches):
         assert set(split.queries[split.rows].unique(return_counts=True)[1].tolist()) == {10}
-    options = "--max-macs 0.7 --precisions none --retrain-epochs 0 --out cut"
+    options = "--max-macs 0.7 --scorer l2 --precisions none --retrain-epochs 0 --out cut"
     assert command(f"evaluate --net {net} --data pairs.tsv {QUICK} {options}") == 0
     record = results_in("cut")
     assert (record["measure"], record["original"]["accuracy"]) == ("nDCG@10", pytest.approx(100))
@@ -98,7 +81,7 @@ def test_the_commands_find_the_task_from_the_model_and_the_data(kind, changes, c
     assert drawn.task.name == task and (kind != "reader" or drawn.task.pairs)
 
 
-def test_a_classifier_goes_from_its_folder_to_a_report(capsys, timed):
+def test_a_classifier_goes_from_its_folder_to_a_report(capsys, no_exports):
     net = hub_folders.save("classifier", "Model")
     source = f"--net {net} --data reviews --text-column sentence --max-length 20"
     assert command(f"train {source} {QUICK} --epochs 1 --steps 1") == 0
@@ -113,7 +96,7 @@ def test_a_classifier_goes_from_its_folder_to_a_report(capsys, timed):
     ):
         right = model(**encoded).logits.argmax(1) == labels
         assert stage["accuracy"] == pytest.approx(100 * right.float().mean())
-    assert f"at the median of {timed[0].inputs[0].shape[1]} tokens" in record["timing"]
+    assert f"at the median of {no_exports[0].inputs[0].shape[1]} tokens" in record["timing"]
     assert "--text-column sentence --max-length 20" in Path("cut/report.html").read_text()
     assert command("evaluate --resume cut") == 0
     assert command("evaluate --config cut --resume cut") == 0
@@ -123,9 +106,9 @@ def test_a_classifier_goes_from_its_folder_to_a_report(capsys, timed):
     assert command("profile --model cut/macs-0.7/pruned --runtime torch") == 0
 
 
-def test_a_portable_cut_is_written_for_from_pretrained(timed):
+def test_a_portable_cut_is_written_for_from_pretrained(no_exports):
     net = hub_folders.save("classifier", "Model")
-    options = "--max-macs 0.8 --precisions none --retrain-epochs 0 --portable --out cut"
+    options = "--max-macs 0.8 --precisions none --retrain-epochs 0 --scorer l2 --portable --out cut"
     assert command(f"evaluate --net {net} --data reviews {QUICK} {options}") == 0
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(
         "cut/macs-0.8/pretrained"
@@ -135,7 +118,7 @@ def test_a_portable_cut_is_written_for_from_pretrained(timed):
     torch.testing.assert_close(stock(**encoded).logits, expected)
 
 
-def test_a_perplexity_is_shown_as_a_number(capsys, timed):
+def test_a_perplexity_is_shown_as_a_number(capsys, no_exports):
     net = hub_folders.save("causal", "model")
     Path("all.txt").write_text("\n".join(sentences(60)))
     source = f"--net {net} --data all.txt --max-length 12 {QUICK}"

@@ -12,6 +12,7 @@ import onnx
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 import gnnprune
 from gnnprune.pipeline.search import files, searching
@@ -23,9 +24,19 @@ from mlbase.batches import Batch
 from mlbase.errors import InputError
 from tests import hub_folders
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command
-from tests.helpers import convnet, images, program_of, run_onnx, trained_convnet
+from tests.helpers import convnet, images, program_of, run_onnx
 
 SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS}"
+
+
+def network():
+    """Small and plain, since exporting it is most of these tests' time."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 4)).eval()
+
+
+def samples(batches=4):
+    return list(torch.randn(batches, 32, 64, generator=torch.Generator().manual_seed(0)))
 
 
 def contents(folder):
@@ -40,7 +51,7 @@ def plant(path):
 
 @pytest.fixture(scope="module")
 def small():
-    return gnnprune.prune(convnet(), images(), ratio=0.3, scorer="l2")
+    return gnnprune.prune(network(), samples(), ratio=0.3, scorer="l2")
 
 
 @pytest.fixture(scope="module")
@@ -52,14 +63,14 @@ def stock():
 
 @pytest.fixture(scope="module")
 def calls(small):
-    found = gnnprune.inspect(convnet(), images())
+    found = gnnprune.inspect(network(), samples())
     return {
         "model.onnx": small.export_onnx,
         "report.html": small.write_report,
         "graph.png": found.draw,
         "graph.svg": found.draw,
         "graph.graphml": found.write_graphml,
-        "trace.json": lambda path: gnnprune.profile(small, images(), runtime="torch", trace=path),
+        "trace.json": lambda path: gnnprune.profile(small, samples(), runtime="torch", trace=path),
     }
 
 
@@ -96,7 +107,7 @@ def test_an_export_that_the_user_edited_and_their_data_file_stay(small, tmp_path
     monkeypatch.setattr(conversion, "LARGEST_INLINE_BYTES", 1000)
     small.export_onnx(path := tmp_path / "large.onnx")
     small.export_onnx(path)
-    x = images()[0][0]
+    x = samples()[0]
     torch.testing.assert_close(run_onnx(path, input=x), small.model(x))
     plant(tmp_path / "large.onnx.data")
     before = contents(tmp_path)
@@ -125,26 +136,26 @@ def test_the_originals_folder_is_left_as_it_is(method, stock, tmp_path):
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_released_result_is_saved_over(version, small, tmp_path):
-    samples = ROOT / "tests/formats" / version
-    shutil.copytree(samples / "evaluate/prune-0.7/pruned", tmp_path, dirs_exist_ok=True)
-    shutil.copy(samples / "exports/model.onnx", tmp_path)
+    released = ROOT / "tests/formats" / version
+    shutil.copytree(released / "evaluate/prune-0.7/pruned", tmp_path, dirs_exist_ok=True)
+    shutil.copy(released / "exports/model.onnx", tmp_path)
     small.save(tmp_path)
     small.export_onnx(tmp_path / "model.onnx")
-    x = images()[0][0]
-    expected = gnnprune.load(tmp_path, convnet())(x)
+    x = samples()[0]
+    expected = gnnprune.load(tmp_path, network())(x)
     torch.testing.assert_close(run_onnx(tmp_path / "model.onnx", input=x), expected)
 
 
 def test_the_kit_and_its_script_keep_the_users_files(tmp_path, monkeypatch):
     theirs = tmp_path / "original.onnx"
-    torch.onnx.export(convnet(), (images()[0][0],), theirs, external_data=False, verbose=False)
+    torch.onnx.export(network(), (samples()[0],), theirs, external_data=False, verbose=False)
     before = contents(tmp_path)
     with pytest.raises(InputError, match=r"original\.onnx"):
-        gnnprune.export_kit(convnet(), images(), tmp_path)
+        gnnprune.export_kit(network(), samples(), tmp_path)
     assert contents(tmp_path) == before
     theirs.unlink()
     for _ in range(2):
-        gnnprune.export_kit(convnet(), images(), tmp_path)
+        gnnprune.export_kit(network(), samples(), tmp_path)
 
     monkeypatch.setattr(kit, "__file__", str(tmp_path / "kit.py"))
     monkeypatch.setattr(kit, "time_probes", lambda *_: {})
@@ -164,7 +175,7 @@ def test_a_sweep_refuses_each_name_that_it_would_write_before_it_starts(home, tm
     assert len(names) > 12
     for index, name in enumerate(x for x in names if x.name != ".gnnprune-checksums.json"):
         theirs = plant(tmp_path / str(index) / name)
-        assert command(f"{EVALUATE} --prune 0.5 --out {tmp_path}/{index}") == 2
+        assert command(f"{EVALUATE} --prune 0.5 --calibration 4 --out {tmp_path}/{index}") == 2
         assert name.name in capsys.readouterr().err
         assert contents(tmp_path / str(index)) == {theirs: b"mine"}
 
@@ -227,9 +238,9 @@ def test_compress_gives_the_best_so_far_when_the_disk_fills(exports, tmp_path, m
         real(*arguments)
 
     monkeypatch.setattr(files.FileJudge, "export", export)
-    model, data = trained_convnet()
+    model, data = network(), samples(12)
     with pytest.warns(UserWarning, match="best so far: .*No space left"):
-        best = gnnprune.compress(model, data[:4], max_drop=9, validation=data[8:], minimize="size")
+        best = gnnprune.compress(model, data[:4], max_drop=20, validation=data[8:], minimize="size")
     assert best.search.best.name == ("plain 8 bits" if exports else "original")
     assert best.search.best.name in repr(best)
     best.write_report(tmp_path / "report.html")

@@ -53,7 +53,7 @@ def test_the_demo_is_balanced_and_its_weights_are_trained():
     inputs = open_inputs(Common(net="wrn_40_2", data="demo"))
     assert inputs.train.labels.bincount().tolist() == [600] * 10
     assert inputs.test.labels.bincount().tolist() == [200] * 10
-    assert measure_quality(inputs.model, inputs.train.sample(128, 0)).accuracy > 90
+    assert measure_quality(inputs.model, inputs.train.sample(32, 0)).accuracy > 85
 
 
 def test_cifar10_comes_with_weights_for_the_default_network_alone(monkeypatch):

@@ -25,35 +25,13 @@ from mlbase.errors import InputError
 from mlbase.io.files import read_tensors
 from mlbase.tasks.metrics import measure_quality
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command, results_in, same_files
+from tests.gnnprune.processes import run_ranks
 from tests.helpers import relative_error
-
-# The process kills itself just before it would put a file in place for the n-th time.
-KILLED_AT_A_WRITE = """
-import os, pathlib, sys
-from gnnprune.cli import main
-name, count, real = sys.argv[1], [int(sys.argv[2])], pathlib.Path.replace
-def replace(self, target):
-    count[0] -= target.name == name
-    if not count[0]:
-        os.kill(os.getpid(), 9)
-    return real(self, target)
-pathlib.Path.replace = replace
-main(sys.argv[3:])
-"""
-
-
-def python(*arguments):
-    # The same thread count as here, since it decides how sums are rounded.
-    settings = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": str(torch.get_num_threads())}
-    environment = {**os.environ, **settings, "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True
-    )
 
 
 def kill_at(name, count, arguments):
-    done = python("-c", KILLED_AT_A_WRITE, name, str(count), *arguments.split())
-    assert done.returncode == -signal.SIGKILL, done.stderr
+    codes, printed = run_ranks(arguments, kill_at=(name, count))
+    assert codes == [-signal.SIGKILL], printed
 
 
 def test_killed_training_resumes_to_the_same_weights(home, tmp_path):
@@ -64,32 +42,32 @@ def test_killed_training_resumes_to_the_same_weights(home, tmp_path):
     assert not list(tmp_path.rglob(".partial-*"))
 
 
-def test_a_sweep_killed_while_retraining_resumes_to_the_same_weights(home, tmp_path, capsys):
-    options = f"{EVALUATE} --prune 0.3 0.5 --retrain-epochs 2 --precisions none"
+def test_a_sweep_killed_while_retraining_resumes_to_the_same_weights(
+    home, tmp_path, capsys, no_exports
+):
+    options = f"{EVALUATE} --prune 0.3 0.5 --scorer l2 --retrain-epochs 2 --precisions none"
     kill_at("prune-0.5.safetensors", 2, f"{options} --out {tmp_path}/killed")
     assert command(f"evaluate --resume {tmp_path}/killed --retrain-epochs 3") == 2
     assert "--retrain-epochs is 2 there and 3 here" in capsys.readouterr().err
     assert command(f"evaluate --resume {tmp_path}/killed") == 0
     assert "prune-0.3 pruned:" not in capsys.readouterr().out
 
-    unbroken = python(ROOT / "evaluate.py", *options.split()[1:], "--out", tmp_path / "unbroken")
-    assert unbroken.returncode == 0
-    assert "warn" not in unbroken.stderr.lower()
+    assert command(f"{options} --out {tmp_path}/unbroken") == 0
     assert same_files(tmp_path / "unbroken", tmp_path / "killed")
 
 
-@pytest.mark.parametrize("writes", [0, 1, 8, 42])
-def test_a_disk_that_fills_at_any_point_loses_nothing(writes, home, tmp_path, monkeypatch, capsys):
-    allowed = iter(range(writes))
-
+def test_a_disk_that_fills_at_any_point_loses_nothing(home, tmp_path, monkeypatch, capsys):
     def full(_):
         if next(allowed, None) is None:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", full)
-        assert command(f"{TRAIN} --out {tmp_path}") == 2
-    assert "No space left on device. Free some space, and add --resume" in capsys.readouterr().err
+    # Each attempt gets further: first it stops before the run's own file, and last in training.
+    for writes in (0, 1, 8, 42):
+        allowed = iter(range(writes))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", full)
+            assert command(f"{TRAIN} --out {tmp_path} --resume") == 2
+        assert "left on device. Free some space, and add --resume" in capsys.readouterr().err
     assert command(f"{TRAIN} --out {tmp_path} --resume") == 0
     assert same_files(tmp_path, home / "runs/trained", "*.safetensors")
 
@@ -140,12 +118,10 @@ def test_a_graph_beyond_the_limit_is_refused_before_it_is_captured():
         gnnprune.prune(Endless(2, 2), [torch.ones(2, 2)], ratio=0.5)
 
 
-def torchrun(script, arguments):
-    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    done = python(*launcher.split(), ROOT / script, *arguments.split()[1:])
-    assert done.returncode == 0, done.stderr
-    assert "warn" not in done.stderr.lower()
-    return done.stdout
+def two_ranks(arguments):
+    codes, printed = run_ranks(arguments, 2)
+    assert codes == [0, 0] and "warn" not in printed.lower(), printed
+    return printed
 
 
 PLAIN_NETWORK = """
@@ -156,7 +132,7 @@ def Net():
 """
 
 
-def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
+def test_two_ranks_train_and_evaluate_as_one(home, tmp_path, no_exports):
     # With no batch norm, no shifts (the images are too small) and batches that halve evenly, the
     # ranks' mean gradient is that of one process. An odd test split makes their shares differ.
     with np.load("small.npz") as small:
@@ -173,14 +149,14 @@ def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
 
     options = TRAIN.replace("small.npz", f"{tmp_path}/tiny.npz").replace("lenet5", net)
     assert command(f"{options} --out {tmp_path}/train-1") == 0
-    assert torchrun("train.py", f"{options} --out {tmp_path}/train-2").count("epoch 3/3") == 1
+    assert two_ranks(f"{options} --out {tmp_path}/train-2").count("epoch 3/3") == 1
     # The original trains in bfloat16 where that is fast, and half a batch then rounds otherwise.
     rounding = 5e-3 if has_fast_bfloat16(torch.device("cpu")) else 1e-3
     assert difference("train", "original.safetensors") < rounding
 
     options = f"{EVALUATE} --net {net} --from-run {tmp_path}/train-2 --prune 0.5 --retrain-lr 0.5"
     assert command(f"{options} --precisions none --out {tmp_path}/cut-1") == 0
-    printed = torchrun("evaluate.py", f"{options} --qat-epochs 1 --out {tmp_path}/cut-2")
+    printed = two_ranks(f"{options} --qat-epochs 1 --out {tmp_path}/cut-2")
     assert printed.count("Machine:") == 1
     assert difference("cut", "prune-0.5/pruned/model.safetensors") < 1e-3
 
@@ -193,10 +169,23 @@ def test_two_ranks_train_and_evaluate_as_one(home, tmp_path):
         assert quality.loss == pytest.approx(stages[stage]["loss"], rel=1e-3)
 
 
-def test_two_ranks_search_as_one(home, tmp_path):
-    source = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
-    search = f"--max-drop 10 --minimize size --time-limit 25 --out {tmp_path}"
-    assert torchrun("evaluate.py", f"{EVALUATE} {source} {search}").count("plain 8 bits: ") >= 1
+def test_two_ranks_search_as_one_under_torchrun(home, tmp_path):
+    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    search = f"{EVALUATE} --from-run runs/trained --scorer bundled --max-drop 10 --minimize size"
+    options = [*search.split()[1:], "--time-limit", "25", "--out", tmp_path]
+    done = subprocess.run(
+        [sys.executable, *launcher.split(), ROOT / "evaluate.py", *options],
+        env={
+            **os.environ,
+            "PYTHONPATH": str(ROOT),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        },
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "warn" not in done.stderr.lower(), done.stderr
+    assert "plain 8 bits: " in done.stdout
     [run] = Record.read(tmp_path).runs
     assert [x.error for x in run.search.tried if x.error] == []
     [file] = tmp_path.glob("drop-10.0/*/model.onnx")
@@ -204,7 +193,7 @@ def test_two_ranks_search_as_one(home, tmp_path):
 
 
 def test_an_interrupted_compression_sweep_skips_its_finished_results(
-    home, tmp_path, monkeypatch, capsys
+    home, tmp_path, monkeypatch, capsys, no_exports
 ):
     def interrupt(text):
         if text.startswith("compression-0.14"):

@@ -202,7 +202,7 @@ def test_mixed_sizes_and_deep_pixels_are_brought_to_one_form(tmp_path):
     torch.testing.assert_close(batch.args[0], torch.full((5, 1, 16, 16), 128 / 255))
 
 
-def test_unlabelled_images_report_agreement_with_the_original(home, tmp_path):
+def test_unlabelled_images_report_agreement_with_the_original(home, tmp_path, no_exports):
     write_folder(tmp_path / "images", "test", lambda _: "")
     options = f"--data {tmp_path}/images --prune 0.3 --precisions none --out {tmp_path}/out"
     assert command(f"{EVALUATE} --net lenet5 --weights {WEIGHTS} {options}") == 0
