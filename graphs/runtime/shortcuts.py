@@ -19,6 +19,8 @@ from graphs.ir.tracing.spelling import canonical_call, is_identity
 aten = torch.ops.aten
 _BUILD_REGISTRY, _DECOMPOSE = ONNXRegistry.from_torchlib, _fx_passes.decompose_with_registry
 _RESHAPES = (aten.reshape.default, aten.view.default)
+# Copies lose their layouts here, and the exporter runs the graph again, so no view may stay.
+_SYNONYMS = {aten.view.default: aten.reshape.default, aten.__and__.Tensor: aten.bitwise_and.Tensor}
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 _TAKEN = (
     *(aten.reshape.default, operator.getitem),
@@ -44,7 +46,11 @@ def exporter_shortcuts() -> Iterator[None]:
 @lru_cache(maxsize=1)
 def _registry(opset_version: int, operators: int) -> ONNXRegistry:
     """It holds until a library, such as torchvision, adds to torch's `operators`."""
-    return _BUILD_REGISTRY(opset_version)
+    registry = _BUILD_REGISTRY(opset_version)
+    # Decomposing makes a view of each reshape, and only a view's translation takes a size of 0.
+    for view in reversed(registry.get_decomps(aten.view.default)):
+        registry.register_op(aten.reshape.default, view.onnx_function, view.is_complex)
+    return registry
 
 
 def _decomposed(exported: ExportedProgram, registry: ONNXRegistry) -> ExportedProgram:
@@ -83,11 +89,6 @@ def _respelled(node: Any, sizes: dict[str, fx.Node]) -> tuple[Any, tuple[Any, ..
         new.meta = node.meta | {"val": value}
         return new
 
-    def size(axis: int, value: Any) -> Any:
-        if isinstance(value, torch.SymInt) and str(value) not in sizes:
-            sizes[str(value)] = added(aten.sym_size.int, (args[0], axis), value)
-        return sizes.get(str(value), value)
-
     if is_identity(node) or (target in _RESHAPES and _shape(node) == _shape(args[0])):
         return aten.clone.default, args[:1], {}
     if target.overloadpacket is aten.to:
@@ -97,14 +98,13 @@ def _respelled(node: Any, sizes: dict[str, fx.Node]) -> tuple[Any, tuple[Any, ..
         return operator.getitem, (added(_BATCH_NORM, (*args[:5], *args[6:8]), values), 0), {}
     if target is aten.adaptive_avg_pool2d.default and list(args[1]) == [1, 1]:
         return aten.mean.dim, (args[0], [-1, -2], True), {}
-    if target in (aten.flatten.using_ints, aten.unflatten.int) and _shape(args[0]):
-        shape = [size(*item) for item in enumerate(args[0].meta["val"].shape)]
-        first, splits = args[1] % len(shape), target is aten.unflatten.int
-        last = first if splits else args[2] % len(shape)
-        shape[first : last + 1] = args[2] if splits else [-1]
+    if target in (aten.flatten.using_ints, aten.unflatten.int):
+        for axis, size in enumerate(args[0].meta["val"].shape):
+            if isinstance(size, torch.SymInt) and str(size) not in sizes:
+                sizes[str(size)] = added(aten.sym_size.int, (args[0], axis), size)
+        shape = [int(size) if size.isdecimal() else sizes.get(size, -1) for size in _shape(node)]
         return aten.reshape.default, (args[0], shape), {}
-    target = aten.bitwise_and.Tensor if target is aten.__and__.Tensor else target
-    return target, node.args, dict(node.kwargs)
+    return _SYNONYMS.get(target, target), node.args, dict(node.kwargs)
 
 
 def _shape(node: fx.Node) -> list[str]:

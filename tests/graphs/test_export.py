@@ -132,3 +132,10 @@ def test_one_trace_gives_the_file_that_two_would(bits, tmp_path, monkeypatch):
         once = operators("once.onnx")
     monkeypatch.setattr(shortcuts, "_decomposed", shortcuts._DECOMPOSE)
     assert once <= operators("twice.onnx")
+
+
+def test_a_view_of_a_contiguous_copy_is_exported(tmp_path):
+    model = Around(lambda x: x.mT.contiguous().view(x.shape))
+    export(model, path := tmp_path / "model.onnx")
+    x = torch.randn(3, 5, 4)
+    torch.testing.assert_close(run_onnx(path, tokens=x), model(x)["scores"])

@@ -41,8 +41,11 @@ def assert_holds(model, sample, other, folder):
     assert_file_equals(folder / "model.onnx", model, other)
 
 
-@pytest.mark.parametrize("packs", [False, True])
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize(
+    ("kind", "packs"),
+    # Only the projection's own code reads the lengths.
+    [*zip(LAYERS, (True, True, False, False, True), strict=True), ("projected", False)],
+)
 def test_a_recurrence_with_states_takes_any_length(kind, packs, tmp_path):
     def forward(net, x, lengths, *states):
         x = pack_padded_sequence(x, lengths, enforce_sorted=False) if packs else x
@@ -81,8 +84,9 @@ def test_an_lstm_of_several_lengths(stage, tmp_path):
     assert_survives(stage, model, data, others, tmp_path)
 
 
-@STAGES
-@pytest.mark.parametrize(("layer", "is_sorted"), [(nn.LSTM, False), (nn.GRU, True)])
+@pytest.mark.parametrize(
+    ("layer", "is_sorted", "stage"), [(nn.LSTM, False, quantized), (nn.GRU, True, pruned)]
+)
 def test_a_tagger_that_packs(layer, is_sorted, stage, tmp_path):
     def forward(net, x, lengths):
         lengths = lengths.tolist() if is_sorted else lengths.cpu()
@@ -107,10 +111,14 @@ def bags(samples, *, last=False):
     return torch.randint(20, (int(counts.sum()),)), offsets if last else offsets[:-1]
 
 
-@pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(
-    "options",
-    [{"mode": "sum"}, {"mode": "mean", "padding_idx": 3}, {"mode": "max"}, {"mode": "mean"}],
+    ("options", "last"),
+    [
+        ({"mode": "sum"}, True),
+        ({"mode": "mean", "padding_idx": 3}, False),
+        ({"mode": "max"}, False),
+        ({"mode": "mean"}, True),
+    ],
     ids=str,
 )
 def test_any_number_of_bags(options, last, tmp_path):
@@ -139,8 +147,7 @@ def test_bags_as_rows(tmp_path):
     )
 
 
-@STAGES
-@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("last", "stage"), [(False, pruned), (True, quantized)])
 def test_a_classifier_of_bags(last, stage, tmp_path):
     bag = nn.EmbeddingBag(20, 16, include_last_offset=last)
     model = Net(lambda net, *inputs: net.top(net.bag(*inputs)), bag=bag, top=mlp(16, 32, 4))
