@@ -35,7 +35,8 @@ from mlbase.tasks.metrics import label_loss, measure_quality
 from pruning.core.budget import Budget
 from pruning.methods.channels.analysis import Analysis
 from pruning.recovery.training.retraining import retrain
-from pruning.search.planning import prune_to
+from pruning.search.cutting import prune_by
+from pruning.search.planning import Planner
 
 from any_network import count_macs
 from peer import CRITERIA, output_layers, prune_in_steps
@@ -76,7 +77,8 @@ class Trial:
 
     def ours(self, method: str, kept: float, epochs: int, checkpoint: Path) -> nn.Module:
         analysis = self.analysis
-        model, cut = prune_to(analysis, self.scores(method), Budget("macs", kept))
+        planner, budget = Planner(analysis, self.scores(method)), Budget("macs", kept)
+        model, cut = prune_by(analysis, partial(planner.choose, budget), budget)
         if not epochs:
             return model
         return retrain(

@@ -60,7 +60,7 @@ def compare(inputs: NetworkAndData, compressions: list[float]) -> None:
     one_pass, start = time.perf_counter() - start, time.perf_counter()
     settings = QuantizationSettings(PRECISIONS)
     job = QuantizeStage.start(inputs.model, inputs.sample(), settings, origin=inputs.origin)
-    problem = job.quantizing.problem
+    problem = job.planner.problem
     measuring = time.perf_counter() - start
 
     titles = (

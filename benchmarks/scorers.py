@@ -1,7 +1,6 @@
 """What each scorer's cut costs: the KL divergence from the original on test samples, after refit.
 
-The figures are means over seeds, which draw the calibration samples. `gnn` takes `residual`'s
-scores where its trial says so. Its file, and every other scorer, is measured without a trial.
+The figures are means over seeds, which draw the calibration samples.
 """
 
 import argparse
@@ -9,18 +8,17 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
 
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.pipeline.scoring import OnTrial, after_trial, contenders, find_scorer
+from gnnprune.pipeline.scoring import find_scorer
 from gnnprune.settings.common import DEFAULT_CALIBRATION, Common
-from pruning.core.budget import Budget
-from pruning.methods.channels.cutting import TrialCuts
+from pruning.core.calibration import Calibration
+from pruning.core.evaluator import Evaluator
+from pruning.recovery.trials import Trials
 from pruning.search.choice import cut_to_limit
-from pruning.search.scorers import BASELINE_SCORERS
 
 
 def measure(given: argparse.Namespace, seed: int) -> Iterator[tuple[str, str, float]]:
@@ -30,27 +28,22 @@ def measure(given: argparse.Namespace, seed: int) -> Iterator[tuple[str, str, fl
     analysis = inputs.analyse()
     # The distance of a task with logits is their KL divergence at its own temperature.
     plain = type("Plain", (type(analysis.task),), {"temperature": 1.0})(**vars(analysis.task))
-    cuts = TrialCuts(replace(analysis, task=plain), analysis.sample, list(inputs.test))
+    tested = Evaluator(Calibration(analysis.program, list(inputs.test), plain))
+    trials = Trials(analysis.calibration, tested, analysis.layers)
     cost, price, known = analysis.cost("macs"), analysis.price("macs"), dict[bytes, float]()
     start = time.process_time()
     analysis.statistics  # noqa: B018 - it is computed once, here
     shared = time.process_time() - start
 
     for name in given.scorers:
-        scorer, start = BASELINE_SCORERS.get(name) or find_scorer(name), time.process_time()
+        scorer, start = find_scorer(name).scorer, time.process_time()
         scores = scorer(analysis, price)
         reads_samples = name != "l2" and getattr(scorer, "features", "") != "weights"
         yield name, "Seconds", time.process_time() - start + shared * reads_samples
         for budget in given.budgets:
-            chosen, start = scores, time.process_time()
-            if isinstance(scorer, OnTrial):
-                chosen = after_trial(
-                    analysis, contenders(scorer, analysis, price), Budget("macs", budget)
-                )[0]
-                yield name, "Seconds of a trial", time.process_time() - start
-            kept = cut_to_limit(chosen, analysis.coupling, cost, budget * cost.total)
+            kept = cut_to_limit(scores, analysis.coupling, cost, budget * cost.total)
             if (key := kept.numpy().tobytes()) not in known:
-                known[key] = cuts.distance(kept)
+                known[key] = trials.distance(analysis.edits(kept))
             yield name, f"At {budget:.0%}", known[key]
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from graphs.channels.gating import gate_hook
+from graphs.channels.gating import gated
 from graphs.ir.program import Program
 from graphs.ir.runner import run
 from mlbase.batches import Batch
@@ -91,7 +91,7 @@ class ScorerLoss:
         """The gated network's loss, and its gradient (S,) with respect to the gates."""
         gates = gates.detach().requires_grad_()
         program = self.gated_program if len(batch) > 1 else self.analysis.program
-        output = run(program, batch, gate_hook(self.analysis.coupling, gates))
+        output = run(gated(program, self.analysis.coupling, gates), batch)
         if self.analysis.loss:
             loss = user_loss(self.analysis.loss, output, batch.target)
         elif self.recipe.data_term == "labels":

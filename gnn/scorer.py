@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.data import Data
 
 from gnn.network import GNNPrunningNet
 from gnn.views import VIEWS, FeatureSet
-from graphs.pyg.library import Data
 from mlbase.errors import InputError
 from mlbase.io.files import read_tensors, reading, write_tensors
 from mlbase.modules import device_of

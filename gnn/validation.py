@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch_geometric.data import Data
 
 from gnn.scorer import GNNScorer
-from graphs.pyg.library import Data
 from mlbase.progress import track
 from pruning.methods.channels.analysis import Analysis
-from pruning.methods.channels.cutting import TrialCuts
+from pruning.search.choice import edits_by
 
 STRENGTHS = (0.125, 0.35, 1.0)
 _KEPT_MACS = 0.45
@@ -39,12 +39,12 @@ def choose_strength(
         else:
             network.load_state_dict({name: start[name].lerp(end[name], strength) for name in end})
 
-    trials, distances = [TrialCuts.on(analysis, _SAMPLES) for analysis in analyses], {}
+    trials, distances = [analysis.trials(_SAMPLES) for analysis in analyses], {}
     for strength in track(STRENGTHS, "validating the scorer"):
         apply(strength)
         distances[strength] = math.prod(
-            trial.distance_by(scorer.logits(graph), "macs", _KEPT_MACS)
-            for graph, trial in zip(graphs, trials, strict=True)
+            trial.distance(edits_by(analysis, scorer.logits(graph), _KEPT_MACS))
+            for analysis, graph, trial in zip(analyses, graphs, trials, strict=True)
         )
     apply(best := min(distances, key=distances.__getitem__))
     return best

@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch_geometric.data import Data
 
 from gnn.features.channels import (
     BASIC_FEATURES,
@@ -23,10 +24,9 @@ from gnn.features.knots import KNOT_FEATURES, KNOTS, Knots, knot_features
 from gnn.features.weight_features import WEIGHT_FEATURES, weight_features
 from gnn.network import GNNPrunningNet
 from graphs.pyg.graph import build_graph, build_ported_graph
-from graphs.pyg.library import Data
 from graphs.pyg.structure import LAYER_FEATURES
-from pruning.core.scores import floored_log, per_cost
 from pruning.methods.channels.analysis import Analysis
+from pruning.search.scores import floored_log, per_cost
 
 FeatureSet = Literal["curves", "weights", "full", "basic"]
 _PORTS = tuple(f"{port} {name}" for port in ("inlet", "outlet") for name in LAYER_FEATURES)
@@ -74,7 +74,7 @@ def _set_logits(network: GNNPrunningNet, graph: Data) -> Tensor:
 def _curves_graph(analysis: Analysis, price: Tensor) -> Data:
     """Its nodes are knots, each joined to the next of its family. The last column says whether a
     family is cut alone."""
-    program, coupling, statistics = analysis.program, analysis.coupling, analysis.statistics
+    program, coupling, statistics = analysis.program, analysis.coupling, analysis.joint_statistics
     knots = Knots.of(coupling, statistics)
     nodes = torch.arange(KNOTS * len(coupling.families)).view(-1, KNOTS)
     along = torch.stack([nodes[:, :-1].flatten(), nodes[:, 1:].flatten()])

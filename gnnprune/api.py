@@ -34,8 +34,7 @@ from gnnprune.arguments import (
     rereadable,
     task_of,
 )
-from gnnprune.pipeline.deployment import Deployment
-from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
+from gnnprune.pipeline.prune_stage import Deployment, PruneStage, analyse_model
 from gnnprune.pipeline.quality import (
     SET_ASIDE_TO_CHOOSE,
     QualityRequest,
@@ -71,7 +70,7 @@ from mlbase.modules import match_state, working_copy
 from mlbase.quality.user_metrics import Metric, measure_metric
 from mlbase.tasks.metrics import Loss
 from mlbase.tasks.task import Task
-from pruning.core.budget import Budget
+from pruning.core.budget import KINDS, Budget
 from pruning.methods.channels.protection import LayerRatios
 from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.planning import WidthRules
@@ -188,7 +187,7 @@ def prune(
     progress: bool | None = None,
     validation: Iterable[Any] | None = None,
     higher_is_better: bool | None = None,
-    **other_budgets: Fractions,
+    **unknown: Any,
 ) -> Pruned | list[Pruned]:
     """Remove `ratio` of the channels, or keep at most a fraction of the MACs, the parameters, the
     measured time or the estimated energy. A list of fractions gives a list of results, from one
@@ -202,31 +201,30 @@ def prune(
     A `portable` cut is one that a `transformers` config states, for `save_pretrained`.
 
     `scorer` is `measured`, `gnn` (the bundled one), `gnn-weights` (which reads no samples),
-    `residual`, `fisher`, `l2`, `random`, a scorer file or the result of `train_scorer`. The first
-    two give way to `residual` if it does better on a trial cut. Layers whose whole name matches a
+    `residual`, `fisher`, `l2`, `random`, a scorer file or the result of `train_scorer`.
+    Layers whose whole name matches a
     regex in `keep` keep their output channels, and none loses more than `max_layer_ratio`: a
     fraction, or one for each regex.
     `loss(output, target)` replaces the distance in scoring.
     """
     fractions = {"ratio": ratio, "max_macs": max_macs, "max_params": max_params}
-    fractions |= {"max_latency": max_latency, "max_energy": max_energy, **other_budgets}
-    check_keywords(prune, fractions, (kind.keyword for kind in Budget.kinds.values()))
+    fractions |= {"max_latency": max_latency, "max_energy": max_energy}
+    if "max_drop" in unknown:
+        raise InputError("prune does not search. Call gnnprune.compress(model, data, max_drop=).")
+    check_keywords(prune, unknown, ())
     kind, asked = kind_of_budget(
         fractions, latency_table=latency_table, precisions=precisions, hardware=hardware
     )
-    if (runtime or latency_batch != 1) and not kind.is_measured:
-        message = f"runtime= and latency_batch= have no effect with {kind.keyword}=."
+    if (runtime or latency_batch != 1) and not KINDS[kind].is_measured:
+        message = f"runtime= and latency_batch= have no effect with {KINDS[kind].keyword}=."
         warnings.warn(message, stacklevel=2)
-    budgets = [
-        Budget(kind.name, x) for x in (asked if isinstance(asked, list | tuple) else [asked])
-    ]
+    budgets = [Budget(kind, x) for x in (asked if isinstance(asked, list | tuple) else [asked])]
     score, model, rules = find_scorer(scorer), float_module(model), WidthRules(align, keep_branches)
     request = QualityRequest(validation, metric, higher_is_better)
     with entered(progress):
         if portable:
             check_portable(model, budgets)
-        chooses_bits = "precisions" in kind.own_keywords
-        later = tuple(precisions) if chooses_bits else default_precisions(kind.name)
+        later = tuple(precisions) if kind == "energy" else default_precisions(kind)
         deployment = Deployment(
             Bench.for_model(model, runtime, latency_batch),
             LatencyTable.read(latency_table) if latency_table else None,
@@ -421,16 +419,14 @@ def quantize(
         opened = model if isinstance(model, Opened) else None
         stage = QuantizeStage.start(
             pruned or module,
-            drawn.batches,
+            drawn,
             checked,
             quantizer=quantizer,
             origin=opened.origin if opened else None,
             energy=energy,
-            seed=seed,
-            task=drawn.task,
             or_parts=True,
         )
-        planner = stage.quantizing
+        planner = stage.planner
         example, parts = planner.signature.example, planner.parts
         meter = checked_meter(original, example, drawn.task, judged, parts)
         training = None

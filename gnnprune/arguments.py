@@ -18,23 +18,23 @@ from mlbase.devices import plain_torch
 from mlbase.errors import InputError
 from mlbase.progress import progress_if
 from mlbase.tasks.task import Task
-from pruning.core.budget import Budget
+from pruning.core.budget import KINDS, Budget
 from quant.bits.energy_limit import EnergyLimit
 from quant.network.quantizer import Quantizer
 
 _FLAG = re.compile(r"--([a-z][a-z-]*)(?: (\d[\d.,]*\d|\d))?")
 
 
-def kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[type[Budget], Any]:
+def kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[str, Any]:
     """The one kind that was given, and its value. `options` are the kinds' `own_keywords`."""
-    kinds = {kind.keyword: kind for kind in Budget.kinds.values()}
+    kinds = {kind.keyword: name for name, kind in KINDS.items()}
     given = [(kinds[keyword], value) for keyword, value in fractions.items() if value is not None]
     if len(given) != 1 or (isinstance(given[0][1], list | tuple) and not given[0][1]):
         listed = ", ".join(f"{keyword}=" for keyword in fractions)
         raise InputError(f"Give exactly one of {listed}.")
     for keyword, kind in kinds.items():
-        for option in kind.own_keywords:
-            if options.get(option) and kind is not given[0][0]:
+        for option in KINDS[kind].own_keywords:
+            if options.get(option) and kind != given[0][0]:
                 raise InputError(f"{option}= goes with {keyword}=.")
     return given[0]
 

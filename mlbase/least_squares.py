@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from mlbase.devices import in_float64
+from mlbase.products import gram, inner
 
 # Rows are multiplied in fp32 in runs of about this many, and the products added in fp64.
 _ROWS_AT_ONCE = 4096
-_NARROWEST_HALVED = 512
 
 Rows = tuple[Tensor, Tensor]
 """Inputs x (..., n, d) and targets y (..., n, k). Leading axes hold separate problems."""
@@ -112,13 +112,13 @@ class NormalEquations:
         # About their mean, fp32 products keep a small variance that lies beside a large mean.
         x.sub_(mean := x.mean(-2, keepdim=True))
         total = x.shape[-2] * in_float64(mean)
-        self._accumulate(x=total, xx=(total.mT @ in_float64(mean)).add_(_gram(x).to(total.device)))
+        self._accumulate(x=total, xx=(total.mT @ in_float64(mean)).add_(gram(x).to(total.device)))
         self._add_targets(x, mean, y)
 
     def _add_targets(self, offsets: Tensor, mean: Tensor, y: Tensor) -> None:
         """For the inputs `mean + offsets`."""
         total = in_float64(y.sum(-2, keepdim=True))
-        of_offsets = (offsets.mT @ y).to(total.device)
+        of_offsets = inner(offsets, y).to(total.device)
         self._accumulate(y=total, xy=(in_float64(mean).mT @ total).add_(of_offsets))
 
     def _accumulate(self, **terms: Tensor) -> None:
@@ -126,11 +126,11 @@ class NormalEquations:
             self._sums[name] = self._sums[name].add_(term) if name in self._sums else term
 
 
-def _gram(x: Tensor) -> Tensor:
-    """X^T X. It is symmetric, so by halves it takes little more than half the work."""
-    if x.shape[-1] < _NARROWEST_HALVED:
-        return x.mT @ x
-    left, right = x.chunk(2, -1)
-    corner = left.mT @ right
-    rows = [_gram(left), corner], [corner.mT, _gram(right)]
-    return torch.cat([torch.cat(row, -1) for row in rows], -2)
+def damping(variances: Tensor, mean: Tensor, count: int) -> Tensor:
+    """(..., 1): what to add to the `variances` (..., d) of `count` rows before a solve.
+
+    With few rows for their width, the columns would seem to predict each other. The `mean`
+    (..., d) keeps columns that are constant from being fitted to their rounding errors.
+    """
+    typical = (variances + 1e-4 * mean.square()).mean(-1, keepdim=True)
+    return (0.003 + 0.3 * (variances.shape[-1] / max(1, count)) ** 2) * typical + 1e-20

@@ -1,6 +1,5 @@
-"""Budgets, choosing channels from scores, gates, surgery, refit and retraining."""
+"""Edits to a network: measuring, choosing and applying them, and winning back what they lose."""
 
-from pruning.search import budget_kinds  # noqa: F401
 from pruning.stubs import Stub
 
 __all__ = ["Stub"]

@@ -17,12 +17,13 @@ from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import NotCapturable, checked_on
 from graphs.ir.tracing.free_axes import capture_freely
 from mlbase.batches import Batch
-from mlbase.data.sampling import first_samples
 from mlbase.devices import seeded
 from mlbase.errors import InputError
 from mlbase.modules import clone, count_parameters, working_copy
 from mlbase.tasks.finding import find_task
 from mlbase.tasks.task import Task
+from pruning.core.calibration import Calibration
+from pruning.core.evaluator import Evaluator
 from quant.bits.allocation import Problem
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.objective import Objective
@@ -33,13 +34,17 @@ from quant.network.layers import Layer, find_layers
 from quant.network.module import QuantizedNetwork
 from quant.network.placement import Kept, keeping
 from quant.network.quantizer import QBits, Quantizer
-from quant.rounding.harm import Step, describe_kept, find_harm, kept_by
-from quant.rounding.reconstruction import reconstruct
+from quant.rounding.harm import Exemption, describe_kept, find_harm, kept_by
+from quant.rounding.reconstruction import is_fine, reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
 from quant.rounding.skip_list import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
 
 _DEFAULT_GRIDS = Grids()
+# A small network is judged on more samples, since harm may show only on rare ones.
+_FEWEST_JUDGED, _MACS_PER_TRIAL = 64, 10**10
+# Ranges, and weights of 8 bits, gain nothing from more samples than these.
+_ENOUGH_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -150,23 +155,23 @@ class BitPlanner:
     def scheme(self) -> Scheme:
         additions = self.quantizer.default.activations is not None
         throughout = Scheme(
-            self.program, self.layers, self.sample, additions, self.grids.symmetric, self.seed
+            self.program, self.layers, self._enough, additions, self.grids.symmetric, self.seed
         )
         if not self._may_vary:
             return throughout
         with seeded(self.seed):
-            return choose_scheme(throughout, self.grids, self._widest, self.task)
+            return choose_scheme(throughout, self.grids, self._widest, self._evaluator)
 
     @cached_property
     def kept(self) -> Kept:
         per_row = self._may_vary and not self.grids.are_static
         with seeded(self.seed):
             steps = find_harm(
-                self.scheme, self._widest, self.task, self.quantizer.stated, per_row=per_row
+                self.scheme, self._widest, self._evaluator, self.quantizer.stated, per_row=per_row
             )
         if not steps or self._has_room_for(kept_by(steps)):
             return kept_by(steps)
-        taken: list[Step] = []
+        taken: list[Exemption] = []
         for step in steps:
             taken += [step] if self._has_room_for(kept_by([*taken, step])) else []
         return kept_by(taken)
@@ -185,9 +190,9 @@ class BitPlanner:
     def sensitivities(self) -> Sensitivities:
         if len(self._precisions) < 2 or not self.choices:
             return self._unmeasured(self.choices)
-        few = first_samples(self.sample, self.sensitivity_samples)
+        calibration, count = self._calibration(self.sample), self.sensitivity_samples
         with seeded(self.seed):
-            return measure_sensitivities(self.scheme, self.choices, few, self.task)
+            return measure_sensitivities(self.scheme, self.choices, calibration, count)
 
     @cached_property
     def problem(self) -> Problem:
@@ -202,9 +207,8 @@ class BitPlanner:
         bits = self._bits(policy, self.kept)
         if not any(widths.any for widths in bits.values()):
             return clone(self.model), self._report(bits, policy, {})
-        network, history = self._assemble(
-            bits, self.kept, self.scheme.layers, self.sample, training
-        )
+        sample = self._enough if is_fine(x.weights for x in bits.values()) else self.sample
+        network, history = self._assemble(bits, self.kept, self.scheme.layers, sample, training)
         report = replace(self._report(bits, policy, network.program.tensors), history=history)
         if self.energy:
             spent = sum(map(self.energy.hardware.energy_pj, self._count(network).layers))
@@ -214,6 +218,20 @@ class BitPlanner:
             # A policy for energy is checked by building it, just before it is built for use.
             self._latest = None if training else (policy, network, report)
         return network, report
+
+    @property
+    def _enough(self) -> Sequence[Batch]:
+        """Batches from all over the sample. Each expert sees only a part, so those take it all."""
+        stride = 1 if self.program.routed else sum(map(len, self.sample)) // _ENOUGH_SAMPLES
+        return self.sample[:: max(1, stride)]
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        count = max(_FEWEST_JUDGED, _MACS_PER_TRIAL // max(1, sum(x.macs for x in self.layers)))
+        return Evaluator(Calibration(self.program, self.sample, self.task, self.seed).last(count))
+
+    def _calibration(self, sample: Sequence[Batch]) -> Calibration:
+        return Calibration(self.scheme.program, sample, self.task, self.seed)
 
     @property
     def _widest(self) -> dict[str, QBits]:
@@ -258,8 +276,7 @@ class BitPlanner:
             x if bits[x.name].activations or plan.symmetric else _with(x, full_range=True)
             for x in layers
         ]
-        with seeded(self.seed):
-            staged = reconstruct(self.scheme.program, staged, layers, plan.weight_bits, sample)
+        staged = reconstruct(self._calibration(sample), staged, layers, plan.weight_bits)
         history: Sequence[Mapping[str, float]] = ()
         if training and plan.weight_bits:
             staged, history = train_quantized(

@@ -1,5 +1,7 @@
 """Small networks and data that many tests share."""
 
+from functools import partial
+
 import onnxruntime
 import torch
 from torch import nn
@@ -14,6 +16,8 @@ from mlbase.modules import working_copy
 from mlbase.quality.meter import QualityMeter, Validation
 from mlbase.tasks.finding import find_task
 from pruning.methods.channels.analysis import analyse
+from pruning.search.cutting import prune_by
+from pruning.search.planning import Planner, WidthRules
 
 
 def convnet(width=8, classes=4):
@@ -108,3 +112,9 @@ def same_weights(first, second):
 def run_onnx(path, **inputs):
     feed = {name: tensor.numpy() for name, tensor in inputs.items()}
     return torch.from_numpy(onnxruntime.InferenceSession(path).run(None, feed)[0])
+
+
+def prune_to(analysis, scores, budget, *, refit=True):
+    """A smaller module and its report, at free widths."""
+    choose = partial(Planner(analysis, scores, WidthRules(1)).choose, budget)
+    return prune_by(analysis, choose, budget, refits=refit)

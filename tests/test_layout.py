@@ -2,6 +2,7 @@ import ast
 import subprocess
 import sys
 from collections import Counter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,30 @@ def test_imports_point_down_the_layout():
 )
 def test_the_check_knows_up_from_down(importer, imported, is_upward):
     assert points_up(importer, imported) == is_upward
+
+
+def circle_in(imports):
+    try:
+        TopologicalSorter(imports).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_import_goes_in_a_circle_within_a_folder_either():
+    assert circle_in({module_of(path): set(imports_of(path)) for path in SOURCES}) is None
+    assert circle_in({"a.x": {"a.y"}, "a.y": {"a.x"}})
+
+
+def test_one_folder_imports_onnx_runtime():
+    users = (x for x in SOURCES if any(n.split(".")[0] == "onnxruntime" for n in imports_of(x)))
+    assert {path.parent for path in users} == {ROOT / "graphs/runtime"}
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in SOURCES for node in ast.parse(path.read_text()).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
 
 
 def test_every_folder_has_its_place_and_no_more_than_a_dozen_files():

@@ -8,9 +8,9 @@ from torch import Tensor
 from graphs.channels.coupling import Coupling, Site, collect
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Program
-from pruning.core.scores import floored_log, per_cost
 from pruning.methods.channels.magnitudes import mean_over, relative_norms, slices
 from pruning.methods.channels.statistics import ChannelStatistics
+from pruning.search.scores import floored_log, per_cost
 
 BASIC_FEATURES = ("mean", "deviation", "third moment", "fourth moment", "elements", "bias")
 FEATURES = (

@@ -8,8 +8,8 @@ from torch import Tensor
 from graphs.channels.coupling import Coupling
 from graphs.ir.program import Program
 from graphs.pyg.structure import PLACE_FEATURES, place_features
-from pruning.core.scores import floored
 from pruning.methods.channels.statistics import ChannelStatistics
+from pruning.search.scores import floored
 
 KNOTS = 6
 KNOT_FEATURES = (

@@ -12,8 +12,8 @@ from graphs.ir.kinds import NORMS
 from graphs.ir.layers import batch_norm_scale, weight_layout
 from graphs.ir.program import Op, Program
 from graphs.pyg.structure import PLACE_FEATURES, place_features
-from pruning.core.scores import floored_log
 from pruning.methods.channels.magnitudes import mean_over, slices
+from pruning.search.scores import floored_log
 
 _OF_FILTERS = ("filter energy", "scaled filter energy", "novelty")
 _OF_READERS = ("reader energy", "reach", "reader novelty")

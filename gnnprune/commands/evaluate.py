@@ -11,9 +11,8 @@ from energy.hardware_files import find_hardware
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
-from gnnprune.pipeline.deployment import Deployment
 from gnnprune.pipeline.measure_stage import MeasureStage
-from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
+from gnnprune.pipeline.prune_stage import Deployment, PruneStage, analyse_model
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.scoring import find_scorer
 from gnnprune.pipeline.search.job import CutRules, SearchJob
@@ -41,8 +40,6 @@ from pruning.search.planning import WidthRules
 from quant.bits.sensitivity_files import sensitivity_file
 
 _REPORT_SHARE = 0.02
-# The names that stand for a training run's scorer, and what it is tried against.
-_PRIORS = {"auto": ("residual", "measured"), "gnn": ("residual",)}
 _DEMO_NOTE = """
 This was the demo, on a Fashion-MNIST sample. For CIFAR-10:
   python train.py --net WRN_40_2 --data cifar10
@@ -63,7 +60,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if earlier and "retrain_opt" not in stated and settings.budgets[0][0] == "prune":
         # A run of format 1 has free widths in its checkpoints.
         settings = replace(settings, align=settings.align or 1)
-    scorer = find_scorer(_scorer_name(settings), priors=_PRIORS.get(settings.scorer.lower(), ()))
+    scorer = find_scorer(_scorer_name(settings))
     hardware = find_hardware(settings.hardware)
     table = LatencyTable.read(settings.latency_table) if settings.latency_table else None
     if table and settings.latency_batch not in (1, table.batch):
@@ -84,8 +81,8 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         )
     if settings.precisions and (settings.overrides or settings.ip_budget == "bops"):
         # Mistakes in these show only beside the layers, and must not wait for the pruning.
-        trial = QuantizeStage.start(analysis.model, analysis.sample, settings, task=analysis.task)
-        trial.quantizing.sizes.room(settings.target or 1.0)
+        trial = QuantizeStage.start(analysis.model, calibration, settings)
+        trial.planner.sizes.room(settings.target or 1.0)
     bench = Bench.for_model(analysis.model, settings.runtime, settings.latency_batch)
     rules, deployment = (
         WidthRules(settings.align, settings.keep_branches),
@@ -180,7 +177,7 @@ def _report(folder: Path, record: Record, settings: EvaluateSettings) -> None:
 
 
 def _scorer_name(settings: EvaluateSettings) -> str:
-    if (name := settings.scorer.lower()) not in _PRIORS:
+    if (name := settings.scorer.lower()) not in ("auto", "gnn"):
         return settings.scorer
     if settings.run:
         return str(Path(settings.run) / SCORER_FILE)

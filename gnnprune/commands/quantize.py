@@ -24,13 +24,14 @@ from gnnprune.runs.folders import Run, canonical, find_earlier, hold_run
 from gnnprune.settings.common import DEFAULT_SOURCE
 from gnnprune.settings.quantization import QuantizeSettings
 from graphs.ir.runner import run as run_program
+from mlbase.batches import Batch
 from mlbase.io.files import read_json, write_json
 from mlbase.modules import feed_copy
 from mlbase.progress import track
 from mlbase.quality.meter import Validation
 from mlbase.tasks.measurement import Measurement
 from quant.bits.objective import expected_outcome
-from quant.bits.sensitivity import Outcome
+from quant.bits.sensitivity import Outcome, outcome_of
 from quant.bits.sensitivity_files import read_sensitivities, sensitivity_file, write_sensitivities
 
 _SHOWN_AS_ACCURACY = ("accuracy", "top-1 agreement")
@@ -52,17 +53,10 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         if settings.model
         else open_inputs(settings).check_trained()
     )
-    calibration = inputs.calibration()
     stage = QuantizeStage.start(
-        inputs.model,
-        calibration.batches,
-        settings,
-        quantizer=quantizer,
-        origin=inputs.origin,
-        seed=settings.seed,
-        task=calibration.task,
+        inputs.model, inputs.calibration(), settings, quantizer=quantizer, origin=inputs.origin
     )
-    targets = feasible_targets(settings, stage.quantizing.sizes.room)
+    targets = feasible_targets(settings, stage.planner.sizes.room)
 
     with hold_run("quantize", settings, out, earlier, _outputs(settings, targets)) as this:
         say(f"{settings.net} on {inputs.describe_data()}\nWriting to {this.folder}")
@@ -91,16 +85,16 @@ def _sweep(
     """Sensitivities and results that the folder holds already are not measured again."""
     files = [this.folder / sensitivity_file(bits) for bits in settings.precisions[1:]]
     if files and all(file.exists() for file in files):
-        stage.quantizing.sensitivities = read_sensitivities(files)
+        stage.planner.sensitivities = read_sensitivities(files)
     else:
-        write_sensitivities(this.folder, stage.quantizing.sensitivities)
-    found = stage.quantizing.sensitivities
+        write_sensitivities(this.folder, stage.planner.sensitivities)
+    found = stage.planner.sensitivities
     rows, tested = [], Validation(inputs.test, "test")
-    example, task = stage.quantizing.program.signature.example, stage.quantizing.task
-    meter = meter_for(stage.quantizing.model, example, task, tested)
+    example, task = stage.planner.program.signature.example, stage.planner.task
+    meter = meter_for(stage.planner.model, example, task, tested)
     say(f"original: {describe_quality(_test(None, inputs, stage)[1])}")
     for target, number, policy in sweep_policies(
-        stage.quantizing.problem, targets, settings, settings.seed
+        stage.planner.problem, targets, settings, settings.seed
     ):
         name = _name(target, number)
         folder, figures = this.folder / name, this.checkpoint(name).with_suffix(".json")
@@ -120,7 +114,7 @@ def _sweep(
             say(f"{name}: {describe_quality(quality)}, {ones}")
             if report.note:
                 say(report.note)
-        stored, achieved = read_json(figures), stage.quantizing.problem.compression(policy)
+        stored, achieved = read_json(figures), stage.planner.problem.compression(policy)
         expected = expected_outcome(found, policy) if len(found.precisions) > 1 else None
         measured = Outcome(**stored["measured"])
         row = PolicyRow(target, number, achieved, stored["bits"], expected, measured, str(folder))
@@ -135,13 +129,13 @@ def _test(
 ) -> tuple[Outcome, Measurement]:
     """On the test split, with the loss that the sensitivities use. None stands for the float
     network. Its outputs are computed again each time, since all of them may not fit in memory."""
-    task, observations, hits, distance = stage.quantizing.task, [], [], 0.0
-    for batch in track(inputs.test, "testing"):
-        reference = run_program(stage.quantizing.program, batch)
+    task, observations = stage.planner.task, []
+
+    def compared(batch: Batch) -> tuple[Any, Any, Batch]:
+        reference = run_program(stage.planner.program, batch)
         output = reference if model is None else feed_copy(model, batch)
-        distance += len(batch) * float(task.distance(output, reference, batch))
         observations.append(task.observe(output, reference, batch))
-        if (own := task.hits(output, reference, batch)) is not None:
-            hits.append(own.cpu())
-    accuracy = 100 * float(torch.cat(hits).double().mean()) if hits else None
-    return Outcome(accuracy, distance / len(inputs.test.rows)), task.summarise(observations)
+        return output, reference, batch
+
+    outcome = outcome_of(task, map(compared, track(inputs.test, "testing")))
+    return outcome, task.summarise(observations)

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gnn.scorer import GNNScorer
 from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.commands.terminal import say
 from gnnprune.data.images import ImageBatches
 from gnnprune.pipeline.original import train_original
-from gnnprune.pipeline.scoring import fit_scorer, forecast_of, starting_scorer
+from gnnprune.pipeline.scoring import fit_scorer, starting_scorer
 from gnnprune.reports.curves import CURVES_FILE, Curves
 from gnnprune.runs.folders import (
     ORIGINAL_FILE,
@@ -23,11 +22,7 @@ from gnnprune.settings.common import DEFAULT_SOURCE, is_user_code
 from gnnprune.settings.training import DEFAULT_ORIGINAL_EPOCHS, TrainSettings
 from mlbase.errors import InputError
 from mlbase.io.files import write_tensors
-from mlbase.progress import track
 from pruning.methods.channels.analysis import Analysis
-from pruning.methods.channels.cutting import TrialCuts
-
-_REMOVED_PERCENTAGES, _TRIAL_SAMPLES = (20, 40, 60, 80), 128
 
 
 def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
@@ -117,16 +112,3 @@ def _train_scorer(
 
     scorer = fit_scorer(analyses, settings, this.checkpoint("scorer"), report, tell)
     scorer.save(this.folder / SCORER_FILE)
-    _show_damage(scorer, analyses[0], curves)
-
-
-def _show_damage(scorer: GNNScorer, analysis: Analysis, curves: Curves) -> None:
-    if forecast := forecast_of(scorer, analysis, "macs"):
-        trial = TrialCuts.on(analysis, _TRIAL_SAMPLES)
-        for removed in track(_REMOVED_PERCENTAGES, "measuring damage"):
-            kept = 1 - removed / 100
-            lines = {
-                "predicted": forecast(kept),
-                "measured": trial.distance_by(forecast.scores, "macs", kept),
-            }
-            curves.add("Damage after refit", removed, lines)

@@ -9,7 +9,7 @@ from gnnprune.reports.breakdown import Breakdown, GraphNode, LayerRow
 from gnnprune.results.profiling import LayerProfile, Profile
 from graphs.channels.coupling import PINNED
 from graphs.pyg.graph import build_graph
-from pruning.methods.channels.cutting import PruningReport
+from pruning.search.cutting import PruningReport
 from pruning.search.planning import Planner
 
 _OTHERS = "norms, additions and the rest"

@@ -1,30 +1,35 @@
 """From a network to its cuts. One analysis, and one set of scores, serve any number of budgets."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor, nn
 
-from gnnprune.pipeline.deployment import Deployment
+from energy.hardware import HardwareModel
+from gnnprune.pipeline.energy_budget import EnergySearch
 from gnnprune.pipeline.sample import Sample
-from gnnprune.pipeline.scoring import Tried, after_trial, contenders, trial_depth
+from gnnprune.pipeline.scoring import NamedScorer
 from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results.networks import Pruned
+from gnnprune.results.profiling import count_costs
 from gnnprune.results.saved import Origin
+from gnnprune.settings.quantization import QuantizationSettings
 from graphs.channels.coupling import Coupling
+from graphs.runtime.latency import LatencyTable
+from graphs.runtime.timing import Bench
 from mlbase.ranks import adopt_leaders_tensors, agreed
 from mlbase.tasks.metrics import Loss
-from pruning.core.budget import Budget, UnreachableBudget
+from pruning.core.budget import KINDS, Budget, UnreachableBudget, meet
 from pruning.methods.channels.analysis import Analysis, analyse
-from pruning.methods.channels.cutting import prune_by
 from pruning.methods.channels.protection import LayerRatios
 from pruning.search.choice import Choice
+from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner, WidthRules
-from pruning.search.scorers import Scorer
+from quant.bits.energy_limit import EnergyLimit
 
-_RECOUNTS = 6
 # The two counts treat a few small products differently.
 _SLACK = 1.002
 
@@ -48,18 +53,27 @@ def analyse_model(
 
 
 @dataclass(frozen=True)
+class Deployment:
+    """Where the result will run. A `table` stands for another machine, in `bench`'s place."""
+
+    bench: Bench
+    table: LatencyTable | None
+    hardware: HardwareModel
+    quantization: QuantizationSettings
+
+
+@dataclass(frozen=True)
 class PruneStage:
     """It refits its cuts unless the `analysis` says otherwise. A `portable` one makes only the cuts
     that a `transformers` config can state, and gives stock models."""
 
     analysis: Analysis
-    scorer: Scorer
+    scorer: NamedScorer
     rules: WidthRules
     deployment: Deployment
     origin: Origin = field(default_factory=Origin)
     portable: bool = False
-    _scores: dict[str, dict[str, Tensor]] = field(default_factory=dict, init=False)
-    _tried: dict[tuple[str, float | None], Tried] = field(default_factory=dict, init=False)
+    _scores: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     def check(self, budget: Budget) -> None:
         """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
@@ -67,53 +81,63 @@ class PruneStage:
             self._portable.check(budget)
             return
         cheapest = -self.analysis.cost(budget.kind).per_set.log1p()
-        budget.check(Planner(self.analysis, cheapest, self.rules), self.deployment)
+        planner = Planner(self.analysis, cheapest, self.rules)
+        if budget.kind == "energy":
+            self._energy_search(planner, budget).check_reachable()
+        elif budget.kind != "latency" or self.deployment.table:
+            # Without a table, only a clock could show it.
+            self._choose(planner, budget, self.analysis.coupling)
 
     def planner(self, budget: Budget) -> Planner:
-        """Budgets that price the sets alike share their scores, and those near in depth a trial."""
-        analysis, price, key = self.analysis, budget.priced_by, (budget.kind, trial_depth(budget))
+        """Budgets that price the sets alike share their scores."""
+        analysis, price = self.analysis, KINDS[budget.kind].priced_by
         if price not in self._scores:
-            self._scores[price] = agreed(
-                lambda: contenders(self.scorer, analysis, analysis.price(budget.kind))
-            )
-        if key not in self._tried:
-            self._tried[key] = agreed(lambda: after_trial(analysis, self._scores[price], budget))
-        return Planner(analysis, self._tried[key].scores, self.rules)
+            self._scores[price] = agreed(lambda: self.scorer(analysis, analysis.price(price)))
+        return Planner(analysis, self._scores[price], self.rules)
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
         is_costly = budget.is_measured or self.portable
         result = self.cut(budget, self.choice(budget, checkpoint) if is_costly else None)
-        return self._recounted(result, budget)
+        return self._recounted(result, budget) if budget.kind == "macs" else result
 
-    def _recounted(self, result: Pruned, budget: Budget) -> Pruned:
-        """A count of the real module has the last word. While it is over, the cut is deepened."""
-        analysis, aim, step = self.analysis, budget.value, 1.0
-        for _ in range(_RECOUNTS):
-            kept = agreed(partial(budget.recount, result.model, analysis))
-            if kept is None or (analysis.does_fixed_work and kept <= budget.value * _SLACK):
-                return replace(result, cut=replace(result.cut, budget=budget))
-            if kept <= budget.value:
-                macs = round(analysis.real_macs_before), round(kept * analysis.real_macs_before)
-                return replace(result, cut=replace(result.cut, budget=budget, macs=macs))
-            # What no cut removes makes a plain correction fall short, so each is bolder.
-            aim, step = aim * (budget.value / kept / _SLACK) ** step, 1.5 * step
-            try:
-                result = self.cut(replace(budget, value=aim))
-            except UnreachableBudget:
-                break
-        raise UnreachableBudget(
-            f"The budget of {budget} cannot be met: counted as the network runs, the deepest cut "
-            f"that was tried keeps {kept:.4g}. {analysis.program.why_parts}".strip()
+    def _recounted(self, first: Pruned, budget: Budget) -> Pruned:
+        """A count of the real module has the last word: the capture may lack some of the network,
+        and a cut may send rows to other experts. While it is over, the cut is deepened."""
+        analysis, before = self.analysis, agreed(lambda: self.analysis.real_macs_before)
+        if not before > 0:
+            return first
+
+        def plan(aim: float) -> tuple[Pruned, float]:
+            result = first
+            if aim < budget.value:
+                # A plan that was tried already ends the attempts.
+                with suppress(UnreachableBudget):
+                    result = self.cut(replace(budget, value=aim))
+            return result, result.cut.macs[1] / result.cut.macs[0]
+
+        def count(result: Pruned) -> float:
+            return agreed(lambda: analysis.real_macs(result.model)) / before
+
+        limit = budget.value * (_SLACK if analysis.does_fixed_work else 1)
+        result, kept = meet(limit, plan, count, fills=False)
+        if kept > limit:
+            raise UnreachableBudget(
+                f"The budget of {budget} cannot be met: counted as the network runs, the deepest "
+                f"cut that was tried keeps {kept:.4g}. {analysis.program.why_parts}".strip()
+            )
+        macs = (
+            result.cut.macs if analysis.does_fixed_work else (round(before), round(kept * before))
         )
+        return replace(result, cut=replace(result.cut, budget=budget, macs=macs))
 
     def choice(self, budget: Budget, checkpoint: Path | None = None) -> Choice:
         """A resumed run must go on with the widths that it had, whatever a new measurement says."""
-        self.planner(budget)
+        planner = self.planner(budget)
 
         def remembered() -> Choice:
             if checkpoint and checkpoint.exists():
                 return Choice.read(checkpoint)
-            choice = self._choose(budget, self._analysis.coupling)
+            choice = self._choose(planner, budget, self.analysis.coupling)
             if checkpoint:
                 choice.write(checkpoint)
             return choice
@@ -125,17 +149,18 @@ class PruneStage:
         portable, analysis = self._portable if self.portable else None, self._analysis
         model, cut = prune_by(
             analysis,
-            lambda coupling: choice or self._choose(budget, coupling),
+            lambda coupling: choice or self._choose(self.planner(budget), budget, coupling),
             budget,
-            refit=refit and analysis.refits,
+            refits=refit,
         )
-        # A rank that is handed its choice has run no trial, and must not wait for one.
-        if tried := self._tried.get((budget.kind, trial_depth(budget))):
-            cut = replace(cut, prior=tried.prior, why_prior=tried.reason)
-        config_changes = None
+        cut, config_changes = replace(cut, scorer=self.scorer.name), None
         if portable:
             model, cut, config_changes = portable.as_stock(model, cut)
         adopt_leaders_tensors(model)
+        precisions, energy = self.deployment.quantization.precisions, None
+        if budget.kind == "energy":
+            original = count_costs(analysis.model, analysis.whole_sample, self.deployment.hardware)
+            energy = EnergyLimit(self.deployment.hardware, original.energy_pj, budget.value)
         return Pruned(
             model,
             analysis.signature,
@@ -143,10 +168,10 @@ class PruneStage:
             cut,
             analysis.model,
             analysis.program.parts,
-            precisions=self.deployment.precisions if budget.is_measured else (),
-            energy=budget.limit_for_bits(analysis, self.deployment),
+            precisions=precisions if budget.is_measured else (),
+            energy=energy if precisions else None,
             task=analysis.task,
-            instruments=self.deployment,
+            float_energy=None if precisions else energy,
             config_changes=config_changes,
             fitted=analysis.fitted,
         )
@@ -159,8 +184,15 @@ class PruneStage:
     def _analysis(self) -> Analysis:
         return self._portable.analysis if self.portable else self.analysis
 
-    def _choose(self, budget: Budget, coupling: Coupling) -> Choice:
-        planner = self.planner(budget)
+    def _choose(self, planner: Planner, budget: Budget, coupling: Coupling) -> Choice:
         if self.portable:
             return self._portable.choose(budget, planner.scores, coupling)
-        return budget.choose(planner, coupling, self.deployment, self.analysis.refits)
+        if budget.kind == "energy":
+            return self._energy_search(planner, budget).choose()
+        if budget.kind == "latency":
+            bench, rounded = self.deployment.bench, bool(self.deployment.quantization.precisions)
+            return planner.for_latency(budget, bench, self.deployment.table, rounded=rounded)
+        return planner.choose(budget, coupling)
+
+    def _energy_search(self, planner: Planner, budget: Budget) -> EnergySearch:
+        return EnergySearch(planner, budget, self.deployment.hardware, self.deployment.quantization)

@@ -1,23 +1,23 @@
 """From a float network, pruned or not, to a quantized one."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from torch import nn
 
+from gnnprune.pipeline.sample import Sample
 from gnnprune.results.networks import Pruned, Quantized, float_module
 from gnnprune.results.saved import Origin, describe_sizes
 from gnnprune.settings.quantization import AllocationSettings, QuantizationSettings
 from graphs.ir.tracing.capture import NotCapturable
 from graphs.ir.tracing.parts import task_of_parts
-from mlbase.batches import Batch
 from mlbase.errors import InputError
 from mlbase.modules import named_tensors
 from mlbase.ranks import adopt_leaders_tensors, agreed
-from mlbase.tasks.task import Task
+from pruning.core.budget import meet
 from pruning.stubs import stubs_in
 from quant.bits.allocation import allocate
 from quant.bits.energy_limit import EnergyLimit
@@ -28,8 +28,6 @@ from quant.part_planning import PartsPlanner
 from quant.planning import BitPlanner
 from quant.rounding.schemes import Grids
 from quant.rounding.training import Training
-
-_ENERGY_ATTEMPTS = 6
 
 Planner = TypeVar("Planner", bound=BitPlanner | PartsPlanner)
 
@@ -46,7 +44,7 @@ def quantizer_of(settings: QuantizationSettings) -> Quantizer:
 class QuantizeStage(Generic[Planner]):
     """One float network, ready to be quantized under any policy."""
 
-    quantizing: Planner
+    planner: Planner
     settings: QuantizationSettings
     origin: Origin
     source: Pruned | None
@@ -55,17 +53,15 @@ class QuantizeStage(Generic[Planner]):
     def start(
         cls,
         source: Pruned | nn.Module,
-        sample: Sequence[Batch],
+        sample: Sample,
         settings: QuantizationSettings,
         *,
         quantizer: Quantizer | None = None,
         origin: Origin | None = None,
         energy: EnergyLimit | None = None,
-        seed: int = 0,
-        task: str | Task | None = None,
         or_parts: bool = False,
     ) -> "QuantizeStage[Any]":
-        """With `or_parts` and a known task, a network that cannot be captured whole is quantized in
+        """With `or_parts`, a network that cannot be captured whole is quantized in
         parts. Energy and training need the whole."""
         model, quantizer = float_module(source), quantizer or quantizer_of(settings)
         if isinstance(source, Pruned) and stubs_in(model):
@@ -77,59 +73,62 @@ class QuantizeStage(Generic[Planner]):
             precisions=settings.precisions,
             objective=objective_of(settings),
             reconstruction=not settings.no_reconstruction,
-            seed=seed,
+            seed=sample.seed,
             grids=Grids(settings.activation_scales, settings.symmetric, settings.block_size),
             compression=min(filter(None, settings.targets), default=None),
         )
-        quantizing: Any
+        planner: Any
         try:
-            quantizing = plan(model, sample, quantizer, energy=energy, task=task)
+            planner = plan(model, sample.batches, quantizer, energy=energy, task=sample.task)
         except NotCapturable as why:
-            if not (or_parts and isinstance(task, Task)):
+            if not or_parts:
                 raise
             if energy or settings.training_epochs:
                 need = "A budget of energy" if energy else "Training"
                 raise InputError(f"{need} needs a network that is captured whole. {why}") from why
-            task, plan = task_of_parts(task, None, str(why)), partial(plan, task="outputs")
-            quantizing = PartsPlanner(model, sample, quantizer, plan, why, task, seed)
+            task, plan = task_of_parts(sample.task, None, str(why)), partial(plan, task="outputs")
+            planner = PartsPlanner(model, sample.batches, quantizer, plan, why, task, sample.seed)
         pruned = source if isinstance(source, Pruned) else None
-        return cls(quantizing, settings, pruned.origin if pruned else origin or Origin(), pruned)
+        return cls(planner, settings, pruned.origin if pruned else origin or Origin(), pruned)
 
     @property
     def asked(self) -> float | None:
-        return self.quantizing.energy.fraction if self.quantizing.energy else self.settings.target
+        return self.planner.energy.fraction if self.planner.energy else self.settings.target
 
     def best_policy(self) -> dict[str, int]:
-        quantizing, asked = self.quantizing, self.asked or 1.0
-        quantizing.sizes.room(asked)
-        aim = asked
-        for _ in range(_ENERGY_ATTEMPTS):
-            policy = allocate(quantizing.problem, aim)
-            # Zeros and set bits, which some hardware models count, show only in the real network.
-            if not quantizing.energy or (achieved := quantizing.build(policy)[1].achieved) <= asked:
-                return policy
-            aim = min(aim, quantizing.problem.compression(policy)) * 0.995 * asked / achieved
-            aim = max(aim, quantizing.problem.smallest)
-        raise InputError(f"An energy fraction of {asked:g} cannot be met: {achieved:.4g} is left.")
+        planner, asked = self.planner, self.asked or 1.0
+        planner.sizes.room(asked)
+        if not planner.energy:
+            return allocate(planner.problem, asked)
+
+        def plan(aim: float) -> tuple[dict[str, int], float]:
+            policy = allocate(planner.problem, max(aim, planner.problem.smallest))
+            return policy, planner.problem.compression(policy)
+
+        # Zeros and set bits, which some hardware models count, show only in the real network.
+        policy, spent = meet(asked, plan, lambda x: planner.build(x)[1].achieved, fills=False)
+        if spent > asked:
+            raise InputError(f"An energy fraction of {asked:g} cannot be met: {spent:.4g} is left.")
+        return policy
 
     def agreed_policy(self) -> dict[str, int]:
         """`best_policy`, which rank 0 measures and solves for all."""
         policy = agreed(self.best_policy)
-        self.quantizing.kept = agreed(lambda: self.quantizing.kept)
-        self.quantizing.sensitivities = agreed(lambda: self.quantizing.sensitivities)
+        self.planner.kept = agreed(lambda: self.planner.kept)
+        self.planner.sensitivities = agreed(lambda: self.planner.sensitivities)
         return policy
 
     def build(self, policy: Mapping[str, int], training: Training | None = None) -> Quantized:
         """`training` gives the data for it. The settings say how long and how sparse."""
-        settings, quantizing = self.settings, self.quantizing
+        settings, planner = self.settings, self.planner
         if training:
             epochs, penalty = settings.training_epochs, settings.bit_sparsity
-            training = replace(training, epochs=epochs, bit_sparsity=penalty, seed=quantizing.seed)
-        network, report = quantizing.build(policy, training)
+            training = replace(training, epochs=epochs, bit_sparsity=penalty, seed=planner.seed)
+        network, report = planner.build(policy, training)
         adopt_leaders_tensors(network)
         if (
             training
-            and (limit := quantizing.energy)
+            and (limit := planner.energy)
             and agreed(lambda: report.achieved > limit.fraction)
         ):
             warnings.warn(
@@ -140,12 +139,12 @@ class QuantizeStage(Generic[Planner]):
             return self.build(policy)
         return Quantized(
             network,
-            quantizing.signature,
+            planner.signature,
             self.origin,
             report,
             self.asked,
-            quantizing.sensitivities,
-            describe_sizes(quantizing.model),
+            planner.sensitivities,
+            describe_sizes(planner.model),
             self.source.cut if self.source else None,
-            quantizing.task,
+            planner.task,
         )

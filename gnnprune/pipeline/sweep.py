@@ -89,9 +89,6 @@ class Sweep:
             self.tell(str(error))
             return BudgetRun(budget, None, error=str(error))
 
-        if pruned.cut.why_prior:
-            self.tell(f"{name}: {pruned.cut.why_prior}")
-
         def measure(stage: str, result: Measured) -> Measured:
             costs.append(self.measuring.costs(result.model))
             quality = self._quality(f"{name} {stage}", result.model)
@@ -130,19 +127,11 @@ class Sweep:
             budget, name, stages, refusal, achieved, choice.basis or None, len(choice.branches)
         )
         kept_start = bool(pruned.retraining and pruned.retraining.kept_start)
-        return replace(run, kept_start=kept_start, prior=pruned.cut.prior)
+        return replace(run, kept_start=kept_start)
 
     def _quantize(self, pruned: Pruned, name: str) -> tuple[Quantized | None, str | None]:
         """The result, or the reason why no bits meet the budget. The sweep then goes on."""
-        calibration = self.calibration
-        stage = QuantizeStage.start(
-            pruned,
-            calibration.batches,
-            self.settings,
-            energy=pruned.energy,
-            seed=calibration.seed,
-            task=calibration.task,
-        )
+        stage = QuantizeStage.start(pruned, self.calibration, self.settings, energy=pruned.energy)
         try:
             policy = stage.agreed_policy()
         except InputError as error:

@@ -16,9 +16,9 @@ from gnnprune.portable.stock import restated
 from graphs.channels.coupling import PINNED, Coupling
 from graphs.ir.branches import find_branches, without_branches
 from mlbase.modules import integer_attributes
+from pruning.core.edits import applied, simulated
 from pruning.methods.channels.analysis import Analysis
-from pruning.methods.channels.layers import LayerRemoval, find_layer_removals
-from pruning.methods.channels.surgery import cut
+from pruning.methods.channels.layers import RemoveLayer, find_layer_removals
 from pruning.search.planning import WidthRules
 
 # Counts of heads must suit other fields. Trying each of thousands of units would only take time.
@@ -53,7 +53,7 @@ class Stack:
     """`removals` are for the layers that may go, by their number."""
 
     field: DepthField
-    removals: Mapping[int, LayerRemoval]
+    removals: Mapping[int, RemoveLayer]
 
     def without(self, gone: Sequence[int]) -> tuple[dict[FieldPath, Any], dict[str, str]]:
         """The changes to the config, and the present name of each layer that is then left."""
@@ -151,12 +151,12 @@ def _trial(width: SharedWidth, count: int, analysis: Analysis, blueprint: Bluepr
     program, coupling = analysis.program, analysis.coupling
     kept = torch.ones(coupling.count, dtype=torch.bool)
     kept[torch.cat([sets[count:] for sets in width.families])] = False
-    smaller = cut(analysis.model, program, coupling, kept)
+    smaller = applied(analysis.model, edits := analysis.edits(kept))
     try:
         stock = restated(smaller, blueprint.with_fields(width.keeping(count)), {})
     except RejectedConfig:
         return None
-    if analysis.verifier.mismatch(stock, program, coupling, kept):
+    if analysis.verifier.mismatch(stock, simulated(program, edits)):
         return None
     return len(_attributes(stock) - _attributes(smaller))
 

@@ -12,23 +12,28 @@ from torch import Tensor, nn
 from gnnprune.portable.blueprint import Blueprint, FieldPath
 from gnnprune.portable.dimensions import SharedWidth, Stack, find_dimensions
 from gnnprune.portable.fields import DepthField, WidthField
-from gnnprune.portable.losses import plain_losses
-from gnnprune.portable.search import Ladder, Search
+from gnnprune.portable.search import Ladder, Mixtures
 from gnnprune.portable.stock import renamed, restated, states_sizes
 from graphs.channels.coupling import Coupling
 from mlbase.batches import float_outputs
 from mlbase.devices import seeded
 from mlbase.errors import InputError
 from mlbase.modules import feed_copy
+from mlbase.progress import track
 from pruning.core.budget import Budget
+from pruning.core.evaluator import Evaluator
 from pruning.methods.channels.analysis import Analysis
-from pruning.methods.channels.cutting import PruningReport
-from pruning.methods.channels.layers import LayerRemoval
+from pruning.methods.channels.layers import RemoveLayer
+from pruning.recovery.trials import Trials
 from pruning.search.choice import Choice, check_scores, unreachable
+from pruning.search.cutting import PruningReport
 from pruning.search.planning import WidthRules
 
 # The two models have the same tensors, and run the same operators.
 _TOLERANCE = 1e-4
+# Tokens or patches to judge on. A language model has hundreds in a sample, a sentence a dozen.
+_POSITIONS, _FEWEST_SAMPLES, _MOST_SAMPLES = 4096, 8, 128
+_FITTED_PER_JUDGED = 4
 
 
 def check_portable(model: nn.Module, budgets: Iterable[Budget] = ()) -> Blueprint:
@@ -126,11 +131,13 @@ class PortablePlanner:
         budget: Budget,
         scores: Tensor,
         coupling: Coupling,
-        orders: Sequence[Sequence[LayerRemoval]],
-    ) -> Search:
+        orders: Sequence[Sequence[RemoveLayer]],
+    ) -> Mixtures:
         _check_counted(budget)
         ladders = [Ladder.of_width(x, x.above_floors(coupling), scores) for x in self.widths]
-        search = Search(self.analysis, [*ladders, *map(Ladder.of_layers, orders)], budget)
+        search = Mixtures(
+            self.analysis, self._trials, [*ladders, *map(Ladder.of_layers, orders)], budget
+        )
         if search.least > search.limit:
             names = (".".join(field.path) for field in self._fields)
             rule = f"since a portable cut can change only {', '.join(names)}"
@@ -138,14 +145,24 @@ class PortablePlanner:
         return search
 
     @cached_property
-    def _orders(self) -> list[list[LayerRemoval]]:
+    def _trials(self) -> Trials:
+        analysis, program = self.analysis, self.analysis.program
+        rows = (
+            program.examples[x.op.name].numel() // len(x.sets) for x in analysis.coupling.writers
+        )
+        positions = max(1, max(rows) // len(program.signature.example))
+        count = min(max(_POSITIONS // positions, _FEWEST_SAMPLES), _MOST_SAMPLES)
+        judged = Evaluator(analysis.calibration.last(count))
+        return replace(analysis.trials(_FITTED_PER_JUDGED * count), evaluator=judged)
+
+    @cached_property
+    def _orders(self) -> list[list[RemoveLayer]]:
         return [self._order(stack) for stack in self.stacks]
 
-    def _order(self, stack: Stack) -> list[LayerRemoval]:
+    def _order(self, stack: Stack) -> list[RemoveLayer]:
         """The layers that are least missed come first, as far as the stock model can lack them."""
-        everything = torch.ones(self.analysis.coupling.count, dtype=torch.bool)
-        choices = [Choice(everything, (x.branch.add,)) for x in stack.removals.values()]
-        losses = plain_losses(self.analysis, choices, "weighing layers")
+        plain = replace(self._trials, layers=())
+        losses = [plain.distance([x]) for x in track(stack.removals.values(), "weighing layers")]
         waiting = [number for _, number in sorted(zip(losses, stack.removals, strict=True))]
         gone: list[int] = []
         while len(gone) < stack.field.value - 1:

@@ -3,20 +3,20 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gnnprune.portable.dimensions import SharedWidth
-from gnnprune.portable.losses import plain_losses, repaired_loss
 from mlbase.progress import track
 from pruning.core.budget import Budget
+from pruning.core.edits import Edit, priced
 from pruning.methods.channels.analysis import Analysis
-from pruning.methods.channels.layers import LayerRemoval
+from pruning.methods.channels.layers import RemoveLayer
+from pruning.recovery.trials import Trials
 from pruning.search.choice import Choice
 
 _CURVE_POINTS = 4
@@ -32,7 +32,7 @@ class Ladder:
     """Ever deeper cuts of one kind. `take` gives the sets and the layers that go at a step."""
 
     steps: int
-    take: Callable[[int], tuple[Sequence[Tensor], Sequence[LayerRemoval]]]
+    take: Callable[[int], tuple[Sequence[Tensor], Sequence[RemoveLayer]]]
 
     @classmethod
     def of_width(cls, width: SharedWidth, counts: Sequence[int], scores: Tensor) -> "Ladder":
@@ -40,21 +40,23 @@ class Ladder:
         return cls(len(counts), lambda step: ([sets[counts[step] :] for sets in ranked], []))
 
     @classmethod
-    def of_layers(cls, order: Sequence[LayerRemoval]) -> "Ladder":
+    def of_layers(cls, order: Sequence[RemoveLayer]) -> "Ladder":
         return cls(len(order) + 1, lambda step: ([], order[:step]))
 
 
-class Search:
+class Mixtures:
     """Losses without refit shortlist a cut of each mixture of kinds. Refit repairs some kinds far
     better than others, so the shortlist is judged after it."""
 
-    def __init__(self, analysis: Analysis, ladders: Sequence[Ladder], budget: Budget) -> None:
-        self.analysis, self.budget = analysis, budget
+    def __init__(
+        self, analysis: Analysis, trials: Trials, ladders: Sequence[Ladder], budget: Budget
+    ) -> None:
+        self.analysis, self.trials = analysis, trials
         # The finest ladder comes last, and takes up what the others leave of the budget.
         self.ladders = sorted(ladders, key=lambda ladder: ladder.steps)
         self.counted = analysis.cost(budget.kind)
         self.limit = budget.limit(self.counted.total)
-        self.cost = cache(self._cost)
+        self.cost = cache(lambda steps: priced(self.counted, self._edits(steps)))
 
     @property
     def least(self) -> int:
@@ -66,28 +68,27 @@ class Search:
         candidates = self._candidates()
         for steps in sorted(candidates, key=self._predicted) if candidates[1:] else candidates:
             by_kind.setdefault(tuple(map(bool, steps)), steps)
-        finalists = [self._choice(steps) for steps in by_kind.values()][:_FINALISTS]
+        finalists = list(by_kind.values())[:_FINALISTS]
         if len(finalists) == 1:
-            return finalists[0]
+            return self._choice(finalists[0])
         losses = [
-            repaired_loss(self.analysis, choice, self.budget)
-            for choice in track(finalists, "trying portable cuts")
+            self.trials.distance(self._edits(steps))
+            for steps in track(finalists, "trying portable cuts")
         ]
-        return finalists[int(np.nan_to_num(losses, nan=math.inf).argmin())]
+        return self._choice(finalists[int(np.nan_to_num(losses, nan=math.inf).argmin())])
 
-    def _choice(self, steps: Steps, *, with_interiors: bool = True) -> Choice:
-        kept, branches = torch.ones(self.counted.count, dtype=torch.bool), []
+    def _choice(self, steps: Steps) -> Choice:
+        kept, branches = self.counted.kept.clone(), []
         for ladder, step in zip(self.ladders, steps, strict=True):
             families, layers = ladder.take(step)
-            for sets in (*families, *(x.interior for x in layers if with_interiors)):
+            for sets in (*families, *(x.interior for x in layers)):
                 kept[sets] = False
             branches += [layer.branch.add for layer in layers]
         return Choice(kept, tuple(branches))
 
-    def _cost(self, steps: Steps) -> int:
+    def _edits(self, steps: Steps) -> list[Edit]:
         choice = self._choice(steps)
-        gone = {name for add in choice.branches for name in self.analysis.removals[add].names}
-        return self.counted.without(gone)(choice.kept)
+        return self.analysis.edits(choice.kept, choice.branches)
 
     def _alone(self, number: int, step: int) -> Steps:
         return tuple(step * (other == number) for other in range(len(self.ladders)))
@@ -134,8 +135,10 @@ class Search:
         """For each ladder, some steps and the roots of their losses, which are nearer a line."""
         points = [_spaced(last, _CURVE_POINTS + 1) for last in self._enough]
         trials = [self._alone(n, step) for n, steps in enumerate(points) for step in steps[1:]]
-        choices = [self._choice(steps, with_interiors=False) for steps in trials]
-        losses = iter(plain_losses(self.analysis, choices, "weighing widths and depths"))
+        plain = replace(self.trials, layers=())
+        losses = (
+            plain.distance(self._edits(x)) for x in track(trials, "weighing widths and depths")
+        )
         measured = ([0.0, *(next(losses) for _ in steps[1:])] for steps in points)
         return [
             (steps, np.sqrt(np.maximum.accumulate(np.nan_to_num(curve, nan=math.inf))))

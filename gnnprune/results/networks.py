@@ -35,9 +35,8 @@ from mlbase.quality.meter import Validation
 from mlbase.tasks.finding import TASKS
 from mlbase.tasks.kinds.outputs import Outputs
 from mlbase.tasks.task import Task
-from pruning.methods.channels.cutting import PruningReport
 from pruning.recovery.training.early_stopping import RetrainingReport
-from pruning.search.instruments import Instruments
+from pruning.search.cutting import PruningReport
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.sensitivity import Sensitivities
 from quant.network.parts import quantized_parts
@@ -107,11 +106,11 @@ class Pruned(Result):
     """`model` is the user's own class with smaller tensors. `original` teaches it in `retrain`.
 
     `metric` is the user's, for the original and for `model`, on the calibration sample.
-    `precisions` and `energy` are what its budget expects of `quantize`, and `instruments` are what
-    it was measured with. After a portable cut, `config_changes` gives each field of the config
-    that changed, before and after. `retraining` says what the last `retrain` did. It judges on
-    samples whose fingerprints are not among those `fitted` by refit. Later stages measure their
-    quality on the same `validation`.
+    `precisions` and `energy` are what its budget expects of `quantize`, and `float_energy` is a
+    limit that it meets without that. After a portable cut, `config_changes` gives each field of
+    the config that changed, before and after. `retraining` says what the last `retrain` did. It
+    judges on samples whose fingerprints are not among those `fitted` by refit. Later stages measure
+    their quality on the same `validation`.
     """
 
     cut: PruningReport
@@ -121,7 +120,7 @@ class Pruned(Result):
     precisions: tuple[int, ...] = ()
     energy: EnergyLimit | None = None
     task: Task | None = None
-    instruments: Instruments | None = None
+    float_energy: EnergyLimit | None = None
     config_changes: dict[str, tuple[int, int]] | None = None
     fitted: frozenset[bytes] = frozenset()
     retraining: RetrainingReport | None = None
@@ -165,7 +164,7 @@ class Pruned(Result):
             [
                 f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}"
                 + (f"\nTask: {self.task.name}" if self.task else "")
-                + (f"\n{cut.why_prior}" if cut.why_prior else "")
+                + f"\nScorer: {cut.scorer}"
                 + (f"\n{self.retraining}" if self.retraining else ""),
                 align([["", "before", "after", "kept"], *totals]),
                 align([["layer", "before", "after", "refitted"], *layers]),
@@ -329,10 +328,11 @@ def _provenance(cut: PruningReport | None, task: Task | None) -> dict[str, Any]:
     if task and type(task) in TASKS.values() and is_settled(task):
         details["task"] = task.name
     if cut:
+        details["edits"] = cut.edits
         details["pruning"] = {
             "budget": asdict(cut.budget),
             "channels": cut.channels,
-            **({"prior": cut.prior} if cut.prior else {}),
+            "scorer": cut.scorer,
             "kept": {layer.layer: layer.kept for layer in cut.layers},
             "kept_of": "the network that was given to prune, which may have been cut before",
             "pinned": [asdict(pin) for pin in cut.pins],

@@ -32,7 +32,7 @@ from mlbase.modules import (
     unwrapped,
     working_copy,
 )
-from pruning.methods.channels.surgery import replace_tensors
+from pruning.core.surgery import replace_tensors
 from pruning.stubs import put_stubs, stubs_in
 from quant.network.folding import fold, fold_affine
 from quant.network.module import QuantizedNetwork

@@ -7,21 +7,21 @@ weighted by the gates instead. Either way, gates of 0 and 1 give the cut network
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from graphs.channels.coupling import Coupling, Site, spread
+from graphs.channels.coupling import PINNED, Coupling, Site, spread
 from graphs.ir.branches import BYPASS
 from graphs.ir.kinds import MATRIX_PRODUCTS, RECURRENCES, SOFTMAXES
-from graphs.ir.program import Op, Ref
-from graphs.ir.runner import Override
+from graphs.ir.layers import weight_layout
+from graphs.ir.program import Op, Program, Ref
+from mlbase.products import columns, linear, masked_columns
 
 Arguments = tuple[Any, ...]
-# Copying a weight takes about as long as multiplying this many rows by it.
-_ROWS_PER_COPY = 64
 
 
 def gated_sites(coupling: Coupling) -> dict[str, list[Site]]:
@@ -33,38 +33,73 @@ def gated_sites(coupling: Coupling) -> dict[str, list[Site]]:
     return dict(sites)
 
 
-def gate_hook(coupling: Coupling, gates: Tensor) -> Override:
-    """A hook for the runner that applies `gates` (S,)."""
-    sites = gated_sites(coupling)
+def gated(program: Program, coupling: Coupling, gates: Tensor) -> Program:
+    """The program that applies `gates` (S,). Under a mask, an operator that it does not touch
+    stays the same object, and a matrix does only the work that is left."""
+    sites, is_mask = gated_sites(coupling), gates.dtype == torch.bool
 
-    def apply_gates(op: Op, args: Arguments, kwargs: dict[str, Any]) -> Any:
-        if op.kind == BYPASS:
-            return args[0]
+    def with_gates(op: Op) -> Op:
+        placed = [(site, spread(gates, site.sets, 1)) for site in sites.get(op.name, ())]
+        placed = [(site, gate) for site, gate in placed if not (is_mask and gate.all())]
+        if is_mask and (product := _Narrowed.of(op, program, coupling, gates, placed)):
+            return replace(op, target=product)
+        factor = 1.0
         if op.name in coupling.scales:
             width, power = coupling.scales[op.name]
-            args = (args[0] * float(width.at(gates.detach()) / width.value) ** power, *args[1:])
-        if op.name not in sites:
-            return op.target(*args, **kwargs)
-        if gates.dtype == torch.bool and _only_reads_columns(op, sites[op.name], args):
-            kept = spread(gates, sites[op.name][0].sets, True).nonzero()[:, 0].to(args[0].device)
-            rows, removed = math.prod(args[0].shape[:-1]), args[0].shape[-1] - len(kept)
-            if rows * removed > _ROWS_PER_COPY * len(kept):
-                weight = args[1].index_select(-1 if op.kind == "linear" else 0, kept)
-                return op.target(args[0].index_select(-1, kept), weight, *args[2:], **kwargs)
-        placed = []
-        for site in sites[op.name]:
-            x = operand_of(site, op, args)
-            per_index = spread(gates, site.sets, 1).to(x)
-            placed.append((site, per_index.view(-1, *[1] * (x.ndim - 1 - site.axis))))
-        return run_gated(op, args, kwargs, placed)
+            factor = float(width.at(gates.detach()) / width.value) ** power
 
-    return apply_gates
+        def call(*args: Any, **kwargs: Any) -> Any:
+            args, shaped = args if factor == 1 else (args[0] * factor, *args[1:]), []
+            for site, gate in placed:
+                x = operand_of(site, op, args)
+                shaped.append((site, gate.to(x).view(-1, *[1] * (x.ndim - 1 - site.axis))))
+            return run_gated(op, args, kwargs, shaped) if shaped else op.target(*args, **kwargs)
+
+        return replace(op, target=call) if placed or factor != 1 else op
+
+    ops = (op if op.kind == BYPASS else with_gates(op) for op in program.ops)
+    return replace(program, ops=tuple(ops))
 
 
-def _only_reads_columns(op: Op, sites: Sequence[Site], args: Arguments) -> bool:
-    """Then a product that leaves the removed columns out is the same, and faster."""
-    places = [(site.operand, site.axis) for site in sites]
-    return op.kind in MATRIX_PRODUCTS and places == [(op.args[0].name, args[0].ndim - 1)]
+class _Narrowed:
+    """A matrix product over the kept `inputs` (d,), for the kept `outputs` (k,). A removed output
+    repeats a kept one: the gates further on hide it, and zeros might turn into NaN before that."""
+
+    def __init__(self, filter_axis: int, inputs: Tensor, outputs: Tensor) -> None:
+        self._filter_axis, self._inputs, self._outputs = filter_axis, inputs, outputs
+        repeated = torch.arange(len(outputs)) % int(outputs.sum())
+        self._sources = torch.where(outputs, outputs.cumsum(0) - 1, repeated)
+        self._whole = self._matrix = torch.empty(0)
+
+    @classmethod
+    def of(
+        cls,
+        op: Op,
+        program: Program,
+        coupling: Coupling,
+        kept: Tensor,
+        placed: Sequence[tuple[Site, Tensor]],
+    ) -> "_Narrowed | None":
+        if op.kind not in MATRIX_PRODUCTS or not (layout := weight_layout(op, program)):
+            return None
+        x, _, bias = program.example(op.args)
+        last, width = x.ndim - 1, program.examples[op.name].shape[-1]
+        inputs, outputs = (
+            spread(kept.cpu(), coupling.axes.get(name, {}).get(last, torch.full([size], PINNED)), 1)
+            for name, size in ((op.args[0].name, x.shape[-1]), (op.name, width))
+        )
+        is_plain = all((site.operand, site.axis) == (op.args[0].name, last) for site, _ in placed)
+        is_plain &= op.name not in coupling.scales and (bias is None or bias.shape == (width,))
+        is_narrower = outputs.any() and not (inputs.all() and outputs.all())
+        return cls(layout.filter_axis, inputs, outputs) if is_plain and is_narrower else None
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if weight is not self._whole:
+            rows = weight.movedim(self._filter_axis, 0)[self._outputs.to(x.device)]
+            self._whole, self._matrix = weight, masked_columns(rows, self._inputs)
+        bias = bias if bias is None else masked_columns(bias, self._outputs)
+        y = linear(masked_columns(x, self._inputs), self._matrix, bias)
+        return y if self._outputs.all() else columns(y, self._sources)
 
 
 def operand_of(site: Site, op: Op, args: Arguments) -> Tensor:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from graphs.ir.kinds import RESHAPES
-from graphs.ir.program import Program
+from graphs.ir.kinds import MATRIX_PRODUCTS, RESHAPES
+from graphs.ir.program import Op, Program
 from mlbase.batches import Batch
 from mlbase.tasks.task import Task
 
@@ -60,3 +60,10 @@ def real_rows(
         return real
     finite = rows.isfinite().all(-1)
     return finite if real is None else real & finite
+
+
+def is_token_matrix(op: Op, program: Program) -> bool:
+    """Whether it is a matrix product with several rows for each sample."""
+    return op.kind in MATRIX_PRODUCTS and (
+        program.examples[op.name].ndim > 2 or holds_flattened_samples(program, op.args[0].name)
+    )

@@ -1,5 +1,6 @@
 """A captured network: a list of pure operators over named values."""
 
+import copy
 import copyreg
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -207,7 +208,10 @@ class Program:
         return substitute(argument, lambda ref: self.examples[ref.name])
 
     def with_tensors(self, changed: Mapping[str, Tensor]) -> "Program":
-        return replace(self, tensors={**self.tensors, **changed})
+        # A plain copy keeps the indexes, which depend on the operators alone.
+        program = copy.copy(self)
+        vars(program)["tensors"] = {**self.tensors, **changed}
+        return program
 
     def with_ops(self, ops: Iterable[Op]) -> "Program":
         """A program of those of `ops`, and of the tensors, that the outputs need."""

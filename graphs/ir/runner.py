@@ -11,8 +11,9 @@ import torch
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_unflatten
 
-from graphs.ir.program import Op, Program, Ref
+from graphs.ir.program import Op, Program, Ref, names_in
 from mlbase.batches import Batch
+from mlbase.products import linear
 
 Override = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 """Called in an operator's place, with its arguments and keywords. Returns its result."""
@@ -47,17 +48,23 @@ class Execution:
         stop = len(program.ops) if stop is None else stop
         later = Execution(dict(self.values), self.device, stop)
         for op in program.ops[self.position : stop]:
-            args = later.resolve(program, op.args)
-            if op.kind == "conv2d" and args[0].ndim == 4 and not torch.compiler.is_exporting():
-                args = (args[0].to(memory_format=torch.channels_last), *args[1:])
-            kwargs = later.resolve(program, dict(op.kwargs))
-            result = override(op, args, kwargs) if override else op.target(*args, **kwargs)
-            if hook:
-                hook(op, args, result)
-            later.values[op.name] = result
+            later._call(program, op, override, hook)
             for name in program.last_reads[op.name]:
                 later.values.pop(name, None)
         return later
+
+    def ahead(self, program: Program, argument: Any, override: Override | None = None) -> Any:
+        """What `argument` will be, by running only those later operators that it needs."""
+        needed, pending = set[str](), names_in(argument)
+        while pending:
+            name = pending.pop()
+            if not (name in self.values or name in program.tensors or name in needed):
+                needed.add(name)
+                pending += program.op(name).reads
+        later = Execution(dict(self.values), self.device)
+        for name in sorted(needed, key=program.position.__getitem__):
+            later._call(program, program.op(name), override, None)
+        return later.resolve(program, argument)
 
     def resolve(self, program: Program, argument: Any) -> Any:
         def value_of(item: Any) -> Any:
@@ -75,8 +82,25 @@ class Execution:
         end = self.advance(program, None, override, hook)
         return tree_unflatten(end.resolve(program, program.outputs), program.output_structure)
 
+    def _call(self, program: Program, op: Op, override: Override | None, hook: Hook | None) -> None:
+        args = self.resolve(program, op.args)
+        if op.kind == "conv2d" and args[0].ndim == 4 and not torch.compiler.is_exporting():
+            args = (args[0].to(memory_format=torch.channels_last), *args[1:])
+        kwargs = self.resolve(program, dict(op.kwargs)) if op.kwargs else {}
+        result = override(op, args, kwargs) if override else op.target(*args, **kwargs)
+        if hook:
+            hook(op, args, result)
+        self.values[op.name] = result
+
 
 def run(
     program: Program, batch: Batch, override: Override | None = None, hook: Hook | None = None
 ) -> Any:
     return Execution.start(program, batch).finish(program, override, hook)
+
+
+def quickly(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The override for runs that only measure: they take the fastest matrix product there is."""
+    return (
+        linear(*args) if op.target is torch.ops.aten.linear.default else op.target(*args, **kwargs)
+    )

@@ -1,26 +1,18 @@
-"""What every budget knows, and a network's exact cost as a function of the sets that it keeps."""
+"""A budget, as plain data, and the one way to meet a cost that has to be measured."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from numbers import Real
+from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
-
-from energy.macs import mac_terms, samples_in
-from graphs.channels.coupling import Coupling, spread
-from graphs.ir.program import Op, Program
-from mlbase.batches import Batch
 from mlbase.errors import InputError
-from pruning.core.scores import floored
+from mlbase.progress import track
 
-if TYPE_CHECKING:
-    from pruning.methods.channels.analysis import Analysis
-    from pruning.search.choice import Choice
-    from pruning.search.instruments import Instruments
-    from pruning.search.planning import Planner
+Plan = TypeVar("Plan")
+
+_ATTEMPTS = 8
+_CLOSE_ENOUGH, _JUST_WITHIN = 0.96, 0.99
 
 
 class UnreachableBudget(InputError):
@@ -28,171 +20,121 @@ class UnreachableBudget(InputError):
 
 
 @dataclass(frozen=True)
-class Budget:
-    """Keep at most the fraction `value` of some cost. `Budget(kind, value)` gives an instance of
-    that kind's class, from `budget_kinds.py`.
+class BudgetKind:
+    """`keyword` is its argument of `gnnprune.prune`, and `own_keywords` have a use only with it.
 
-    The defaults here suit a cost that `terms` counts exactly from the widths.
+    Scores are per unit of the cost that it is `priced_by`. If it `is_measured`, no count of the
+    kept sets shows that it is met.
+    """
+
+    keyword: str
+    unit: str
+    priced_by: str = "macs"
+    is_measured: bool = False
+    own_keywords: tuple[str, ...] = ()
+
+
+KINDS = {
+    # Its users want fewer MACs too, so sets are still priced by those.
+    "prune": BudgetKind("ratio", "channels"),
+    "macs": BudgetKind("max_macs", "MACs"),
+    "params": BudgetKind("max_params", "parameters", priced_by="params"),
+    "latency": BudgetKind("max_latency", "time", "macs", True, ("latency_table",)),
+    "energy": BudgetKind("max_energy", "energy", "macs", True, ("precisions", "hardware")),
+    "drop": BudgetKind("max_drop", "quality"),
+}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Keep at most the fraction `value` of some `kind` of cost.
+
+    For `prune` it is the fraction of the sets to remove, and for `drop` the quality that may be
+    lost, which a search over the other kinds meets.
     """
 
     kind: str
     value: float
 
-    kinds: ClassVar[dict[str, type["Budget"]]] = {}
-    name: ClassVar[str]
-    keyword: ClassVar[str]
-    """Its argument of `gnnprune.prune`."""
-    own_keywords: ClassVar[tuple[str, ...]] = ()
-    """Further arguments, which have a use only with this kind."""
-    unit: ClassVar[str]
-    bounds: ClassVar[str] = "above 0 and at most 1"
-    priced_by: ClassVar[str] = "macs"
-    """The kind whose cost per set a scorer weighs each set against."""
-    is_measured: ClassVar[bool] = False
-    """Whether only a measurement shows that it is met, and no count of the kept sets."""
-    rounds: ClassVar[bool] = False
-    """Whether widths are multiples of `step`, unless the user says."""
-
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            Budget.kinds[cls.name] = cls
-
-    def __new__(cls, kind: str = "", value: float = 1.0) -> "Budget":
-        return super().__new__(cls.of_kind(kind) if cls is Budget else cls)
-
     def __post_init__(self) -> None:
-        if not isinstance(self.value, int | float) or not 0 < self.kept_fraction <= 1:
+        if self.kind not in KINDS:
+            raise InputError(f"A budget's kind is one of {', '.join(KINDS)}, not {self.kind!r}.")
+        is_number = isinstance(self.value, Real) and not isinstance(self.value, bool)
+        if self.kind == "drop" and not (is_number and 0 <= self.value < math.inf):
             raise InputError(
-                f"A {self.kind} budget is a fraction {self.bounds}, not {self.value!r}."
+                "max_drop= is 0 or more, in points for a measure in percent, and else in percent "
+                f"of the original's value. It cannot be {self.value!r}."
             )
+        if not (is_number and 0 < self.kept_fraction <= 1):
+            bounds = "from 0 to below 1" if self.kind == "prune" else "above 0 and at most 1"
+            raise InputError(f"A {self.kind} budget is a fraction {bounds}, not {self.value!r}.")
 
-    @classmethod
-    def of_kind(cls, kind: str) -> type["Budget"]:
-        if kind not in cls.kinds:
-            raise InputError(f"A budget's kind is one of {', '.join(cls.kinds)}, not {kind!r}.")
-        return cls.kinds[kind]
+    @property
+    def unit(self) -> str:
+        return KINDS[self.kind].unit
 
-    @classmethod
-    def terms(cls, model: nn.Module, program: Program, coupling: Coupling) -> Iterable["Term"]:
-        """The cost as a function of the widths. MACs stand in for one that has to be measured."""
-        return (
-            Term.product(op.name, macs, axes)
-            for op in program.ops
-            for macs, axes in mac_products(op, program, coupling)
-        )
+    @property
+    def is_measured(self) -> bool:
+        return KINDS[self.kind].is_measured
 
     @property
     def kept_fraction(self) -> float:
-        return self.value
+        if self.kind == "drop":
+            return 1.0
+        return 1 - self.value if self.kind == "prune" else self.value
 
     def limit(self, total: int) -> int:
         # Rounding first keeps 1 - 0.9 from falling just short of a tenth.
         return math.floor(round(self.kept_fraction * total, 6))
 
-    def step(self, full: int, width: int) -> int:
-        """What `width` must be a multiple of, in a layer that had `full` channels."""
-        return 1
-
-    def worth(self, per_price: Tensor, analysis: "Analysis") -> Tensor:
-        """(S,): what each set is worth, from that per unit of its price."""
-        return per_price * floored(analysis.price(self.kind))
-
-    def choose(
-        self, planner: "Planner", coupling: Coupling, instruments: "Instruments", refit: bool
-    ) -> "Choice":
-        return planner.choose(self, coupling)
-
-    def check(self, planner: "Planner", instruments: "Instruments") -> None:
-        """Raise `UnreachableBudget` if that shows quickly, without a clock. Any scores serve."""
-        self.choose(planner, planner.analysis.coupling, instruments, False)
-
-    def recount(self, model: nn.Module, analysis: "Analysis") -> float | None:
-        """The fraction that the real `model` keeps, if that can differ from what `terms` give."""
-        return None
-
-    def limit_for_bits(self, analysis: "Analysis", instruments: "Instruments") -> Any:
-        """What it leaves for quantization to meet, if the cut alone does not meet it."""
-        return None
-
-    def remeasure(
-        self,
-        model: nn.Module,
-        original: nn.Module,
-        sample: Sequence[Batch],
-        instruments: "Instruments",
-    ) -> float | None:
-        """The fraction that a retrained `model` achieves, if its weights' values matter."""
-        return None
-
-    def describe_best(self, kept: float) -> str:
-        return f"the least is {kept:.4g}"
-
     def __str__(self) -> str:
-        return f"keeping at most {100 * self.value:g}% of the {self.unit}"
+        if self.kind == "drop":
+            return f"losing at most {self.value:g} in {self.unit}"
+        verb = "removing" if self.kind == "prune" else "keeping at most"
+        return f"{verb} {100 * self.value:g}% of the {self.unit}"
 
 
-@dataclass(frozen=True, eq=False)
-class Term:
-    """A part of a cost, which goes if the operator or tensor `owner` does.
+def meet(
+    limit: float,
+    plan: Callable[[float], tuple[Plan, float]],
+    measure: Callable[[Plan], float],
+    *,
+    margin: float = 1.0,
+    fills: bool = True,
+) -> tuple[Plan, float]:
+    """Aim, measure and correct. Returns a plan that is measured within the `limit`, and its cost.
+    Failing that, it is the cheapest that was tried.
 
-    `at` takes a size, or an array of sizes, for each of `axes`.
+    `plan` takes an aim, and gives a plan and its predicted cost. The aim is the share `margin` of
+    the limit, and moves by what each measurement shows of the prediction's error. If it `fills`
+    the budget, it goes on until little is left. If not, the first plan within it will do.
     """
-
-    owner: str
-    axes: tuple[Tensor, ...]
-    at: Callable[..., Any]
-
-    @classmethod
-    def product(cls, owner: str, full: float, axes: Sequence[Tensor]) -> "Term":
-        """The `full` cost, times the kept fraction of each axis."""
-        unit = full / math.prod(map(len, axes))
-        return cls(owner, tuple(axes), lambda *sizes: math.prod(sizes, start=unit))
-
-    @property
-    def full(self) -> float:
-        return float(self.at(*map(len, self.axes)))
-
-
-def mac_products(op: Op, program: Program, coupling: Coupling) -> list[tuple[int, list[Tensor]]]:
-    """The operator's MACs per sample in parts, each with the axes that it is proportional to."""
-    samples = samples_in(op, program, len(program.signature.example))
-    load = program.loads.get(op.name, 1)
-    return [
-        (
-            int(load * math.prod(program.examples[n].shape[axis] for n, axis in term)) // samples,
-            [coupling.axes[n][axis] for n, axis in term if axis in coupling.axes.get(n, {})],
-        )
-        for term in mac_terms(op, program)
-    ]
+    aim = goal = limit * margin
+    target = goal * (1 + (_CLOSE_ENOUGH if fills else _JUST_WITHIN)) / 2
+    plans, costs = dict[float, Plan](), dict[float, float]()
+    for _ in track(range(_ATTEMPTS), "meeting the budget"):
+        candidate, predicted = plan(aim)
+        if predicted in costs and (larger := [other for other in costs if other > predicted]):
+            # Plans move in steps, so an aim can land on one that was measured already.
+            candidate, predicted = plan(min(larger) * (1 - 1e-6))
+        if predicted in costs:
+            break
+        plans[predicted], costs[predicted] = candidate, measure(candidate)
+        if fills * _CLOSE_ENOUGH * goal <= costs[predicted] <= goal:
+            break
+        aim = _next_aim(costs, goal, target)
+    met = [[x for x in costs if costs[x] <= bound] for bound in (goal, limit)]
+    best = max(met[0] or met[1], default=min(costs, key=costs.__getitem__))
+    return plans[best], costs[best]
 
 
-class Cost:
-    """The exact count of channels, MACs or parameters: a sum of products of kept widths."""
-
-    def __init__(self, count: int, terms: Iterable[Term]) -> None:
-        self.count, self.terms = count, list(terms)
-
-    @classmethod
-    def of(cls, kind: str, model: nn.Module, program: Program, coupling: Coupling) -> "Cost":
-        return cls(coupling.count, Budget.of_kind(kind).terms(model, program, coupling))
-
-    def without(self, owners: Collection[str]) -> "Cost":
-        return Cost(self.count, (term for term in self.terms if term.owner not in owners))
-
-    def __call__(self, kept: Tensor) -> int:
-        """The cost of the network that keeps the sets in this mask (S,)."""
-        return round(float(self._evaluate(kept.cpu().double())))
-
-    @cached_property
-    def total(self) -> int:
-        return self(torch.ones(self.count))
-
-    @cached_property
-    def per_set(self) -> Tensor:
-        """(S,): what removing each set from the whole network saves, to first order."""
-        kept = torch.ones(self.count, dtype=torch.float64)
-        return torch.func.grad(self._evaluate)(kept).float()
-
-    def _evaluate(self, kept: Tensor) -> Tensor:
-        costs = (t.at(*(spread(kept, sets, 1).sum() for sets in t.axes)) for t in self.terms)
-        return sum(costs, kept.new_zeros(()))
+def _next_aim(measured: dict[float, float], goal: float, target: float) -> float:
+    """From predicted costs and their measurements to the prediction that should hit the target."""
+    over = min(((p, m) for p, m in measured.items() if m > goal), default=None)
+    below = [(p, m) for p, m in measured.items() if m <= goal and (not over or p < over[0])]
+    under = max(below, default=None)
+    if over and under:
+        return under[0] + (over[0] - under[0]) * (target - under[1]) / (over[1] - under[1])
+    predicted, actual = over or under or (goal, goal)
+    # A cost that no cut removes makes every plain correction fall short, so each is bolder.
+    return predicted * math.pow(target / actual, len(measured))

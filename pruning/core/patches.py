@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from graphs.ir.kinds import TRANSPOSED_CONVOLUTIONS
 from graphs.ir.program import Op
+from mlbase.products import masked_columns
 
 _MOST_ROWS = 32_768
 _MOST_MATRIX_ELEMENTS = 2**26
@@ -54,18 +55,13 @@ def input_rows(
     return rows.flip(2) if transposed else rows
 
 
-def masked_columns(x: Tensor, mask: Tensor) -> Tensor:
-    """`x[..., mask]`, several times faster."""
-    return x if mask.all() else x.index_select(-1, mask.nonzero().flatten().to(x.device))
-
-
 def random_places(shape: Sequence[int], count: int, allowed: Tensor | None) -> tuple[Tensor, ...]:
-    """At most `count` distinct indices into a tensor of this shape, where `allowed` is true."""
+    """At most `count` distinct indices, in random order, where `allowed` is true."""
     if not (order := torch.randperm(torch.Size(shape).numel())).numel():
         return (order,) * len(shape)
     if allowed is not None:
         order = order[allowed.cpu().flatten()[order]]
-    return torch.unravel_index(order[:count].sort().values, tuple(shape))
+    return torch.unravel_index(order[:count], tuple(shape))
 
 
 def _spread(x: Tensor, stride: Sequence[int]) -> Tensor:

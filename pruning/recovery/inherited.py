@@ -8,9 +8,8 @@ makes up for the inputs that it lost, and one at the branch's end cancels half o
 from collections.abc import Iterator
 
 from graphs.ir.branches import Branch, find_branches
-from graphs.ir.kinds import MATRIX_PRODUCTS
 from graphs.ir.layers import weight_layout
-from graphs.ir.padding import holds_flattened_samples
+from graphs.ir.padding import is_token_matrix
 from graphs.ir.program import Program
 
 _INSIDE, _AT_END = 0.0, 0.5
@@ -28,7 +27,8 @@ def inherited_shares(program: Program, shortened: Program) -> dict[str, float]:
         for name, is_last in _token_matrices(program, branch):
             if not (before or (after and is_last)):
                 shares[name] = _AT_END if is_last else _INSIDE
-    return shares
+    # An edited network sends other rows to a routed layer, which have no match in the original.
+    return shares | dict.fromkeys(program.routed, _INSIDE)
 
 
 def _token_matrices(program: Program, branch: Branch) -> Iterator[tuple[str, bool]]:
@@ -37,7 +37,5 @@ def _token_matrices(program: Program, branch: Branch) -> Iterator[tuple[str, boo
     for op in reversed([op for op in program.ops if op.name in branch.names]):
         if op.name in feed_a_layer or weight_layout(op, program):
             feed_a_layer.update(op.reads)
-        if op.kind in MATRIX_PRODUCTS and (
-            program.examples[op.name].ndim > 2 or holds_flattened_samples(program, op.args[0].name)
-        ):
+        if is_token_matrix(op, program):
             yield op.name, op.name not in feed_a_layer

@@ -11,7 +11,10 @@ from torch import Tensor
 from graphs.channels.coupling import Coupling, survivors
 from mlbase.errors import InputError
 from mlbase.io.files import read_tensors, reading, write_tensors
-from pruning.core.budget import Budget, Cost, UnreachableBudget
+from pruning.core.budget import Budget, UnreachableBudget
+from pruning.core.costs import Cost
+from pruning.core.edits import Edit
+from pruning.methods.channels.analysis import Analysis
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,13 +70,19 @@ def cut_to_limit(scores: Tensor, coupling: Coupling, cost: Cost, limit: float) -
     return without(bisect_left(range(len(order)), True, key=lambda n: cost(without(n)) <= limit))
 
 
+def edits_by(analysis: Analysis, scores: Tensor, kept: float) -> list[Edit]:
+    """The lowest `scores` go, until this fraction of the MACs is `kept`."""
+    cost = analysis.cost("macs")
+    return analysis.edits(cut_to_limit(scores, analysis.coupling, cost, kept * cost.total))
+
+
 def unreachable(
     coupling: Coupling, budget: Budget, least: float, rule: str = ""
 ) -> UnreachableBudget:
     """`least` is the smallest fraction that can be kept, under the `rule` for widths."""
     # Rounded towards the side that can be met.
     kept = math.ceil(round(10_000 * least, 6)) / 10_000
-    best = budget.describe_best(kept)
+    best = f"the most is {1 - kept:.4g}" if budget.kind == "prune" else f"the least is {kept:.4g}"
     reasons = "".join(f"\n  {pin}" for pin in coupling.pins[:8])
     left = "within max_layer_ratio" if coupling.floors else "with a channel left per layer"
     return UnreachableBudget(

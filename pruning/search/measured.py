@@ -14,7 +14,7 @@ from graphs.ir.program import Program
 from graphs.runtime.latency import LatencyTable
 from graphs.runtime.probes import Probe
 from mlbase.batches import tensors_in
-from pruning.core.budget import Term, mac_products
+from pruning.core.costs import Term, mac_products
 
 # The time outside the weighted layers is shared out by these rough equivalents of moving a value.
 _VALUES_PER_CALL = 2048

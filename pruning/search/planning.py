@@ -1,10 +1,9 @@
 """From scores and a budget to a `Choice`, for budgets that a threshold cannot serve."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +11,19 @@ from torch import Tensor, nn
 from graphs.channels.coupling import Coupling
 from graphs.runtime.kit import time_interleaved
 from graphs.runtime.latency import LatencyTable, measure_table
+from graphs.runtime.probes import natural_step
 from graphs.runtime.timing import Bench
 from mlbase.errors import InputError
-from mlbase.progress import track
-from pruning.core.budget import Budget, Term, UnreachableBudget
-from pruning.core.scores import worth_per_price
+from pruning.core.budget import Budget, UnreachableBudget, meet
+from pruning.core.costs import Term
 from pruning.methods.channels.analysis import Analysis
-from pruning.methods.channels.branches import Removal
-from pruning.methods.channels.cutting import PruningReport, prune_by
+from pruning.methods.channels.edits import RemoveBranch
 from pruning.search.choice import Choice, check_scores, choose, unreachable
+from pruning.search.cutting import prune_by
 from pruning.search.measured import latency_terms
-from pruning.search.shaping import round_widths, shape_to_limit
+from pruning.search.scores import floored, worth_per_price
+from pruning.search.shaping import WidthStep, round_widths, shape_to_limit
 
-_ATTEMPTS = 8
-_CLOSE_ENOUGH = 0.96
 # Another timer, on another day, should still find the budget met.
 _TIMING_MARGIN, _TIMINGS = 0.97, 4
 # A table's prediction cannot be corrected by timing the result.
@@ -45,6 +43,14 @@ class WidthRules:
         if self.align is not None and (not isinstance(self.align, int) or self.align < 1):
             raise InputError(f"align is a whole number of channels, 1 or more, not {self.align!r}.")
 
+    def step(self, budget: Budget) -> WidthStep:
+        def step(full: int, width: int) -> int:
+            # A share of the channels takes finer steps as a layer narrows, so that one is near.
+            natural = {"prune": natural_step(width), "latency": natural_step(full)}
+            return self.align or natural.get(budget.kind, 1)
+
+        return step
+
 
 @dataclass(frozen=True, eq=False)
 class Planner:
@@ -54,16 +60,12 @@ class Planner:
     scores: Tensor
     shape: WidthRules = WidthRules()
 
-    def prune(self, budget: Budget, *, refit: bool = True) -> tuple[nn.Module, PruningReport]:
-        """To a budget of channels, MACs or parameters."""
-        return prune_by(self.analysis, lambda c: self.choose(budget, c), budget, refit=refit)
-
     def choose(self, budget: Budget, coupling: Coupling) -> Choice:
         cost = self.analysis.cost(budget.kind)
         if (self.shape.align or 1) == 1:
             kept = choose(self.scores, coupling, cost, budget)
-            if budget.rounds and not self.shape.align:
-                kept = round_widths(coupling, self.scores, kept, budget.step)
+            if budget.kind == "prune" and not self.shape.align:
+                kept = round_widths(coupling, self.scores, kept, self.shape.step(budget))
             return Choice(kept)
         limit = budget.limit(cost.total)
         choice, left = self._shaped(budget, coupling, cost.terms, limit + 1e-3)
@@ -85,7 +87,7 @@ class Planner:
         if table:
             table.check_covers(analysis.program)
             terms = latency_terms(table, analysis.program, analysis.coupling)
-            choice = self.meet(budget, terms, None, margin=_TABLE_MARGIN)
+            choice = self.within(budget, terms, None, margin=_TABLE_MARGIN)
             return replace(choice, basis=f"predicted for {table.machine} at batch {table.batch}")
         original = bench.stopwatch(analysis.model, analysis.signature)
         table = measure_table(analysis.program, bench, original)
@@ -104,10 +106,10 @@ class Planner:
         if rounded and bench.runtime == "onnxruntime":
             integer = measure_table(analysis.program, bench, original, integer=True)
         terms = latency_terms(table, analysis.program, analysis.coupling, integer)
-        choice = self.meet(budget, terms, timed, margin=_TIMING_MARGIN)
+        choice = self.within(budget, terms, timed, margin=_TIMING_MARGIN)
         return replace(choice, basis=f"measured in {bench}")
 
-    def meet(
+    def within(
         self,
         budget: Budget,
         terms: Sequence[Term],
@@ -115,55 +117,45 @@ class Planner:
         *,
         margin: float = 1.0,
         start: float = 1.0,
-        refit: bool = False,
+        refits: bool = False,
     ) -> Choice:
         """The largest network whose `measure`, a fraction of the original's cost, is in budget.
 
-        `terms` model that cost, and `start` is the fraction with nothing cut. The aim moves by
-        what each measurement shows of the model's error.
+        `terms` model that cost, and `start` is the fraction with nothing cut.
         """
-        analysis, goal = self.analysis, budget.value * margin
+        analysis, unit = self.analysis, start / sum(term.full for term in terms)
         if start <= budget.value:
             return Choice(torch.ones(analysis.coupling.count, dtype=torch.bool), achieved=start)
-        unit = start / sum(term.full for term in terms)
-        aim, tried = goal, dict[float, Choice]()
+        checked: dict[float, Choice] = {}
 
-        def shaped(coupling: Coupling) -> Choice:
+        def shaped(aim: float, coupling: Coupling) -> Choice:
             choice, left = self._shaped(budget, coupling, terms, aim / unit)
             return replace(choice, achieved=left * unit)
 
-        for _ in track(range(_ATTEMPTS if measure else 1), f"meeting the {budget.kind} budget"):
-            predicted = shaped(analysis.coupling).achieved or 0
-            larger = min((other for other in tried if other > predicted), default=None)
-            if predicted in tried and larger:
-                # Widths move in steps, so an aim can land on a network that was measured already.
-                aim = larger * (1 - 1e-6)
-                predicted = shaped(analysis.coupling).achieved or 0
-            if predicted in tried:
-                break
-            model, cut = prune_by(analysis, shaped, budget, refit=refit)
-            predicted = cut.choice.achieved or 0
-            actual = measure(model) if measure else predicted
-            tried[predicted] = replace(cut.choice, achieved=actual)
-            if _CLOSE_ENOUGH * goal <= actual <= goal:
-                break
-            aim = _next_aim({p: choice.achieved or 0 for p, choice in tried.items()}, goal)
+        def plan(aim: float) -> tuple[float, float]:
+            return aim, shaped(aim, analysis.coupling).achieved or 0
 
-        for bound in (goal, budget.value):
-            if met := [p for p, choice in tried.items() if (choice.achieved or 0) <= bound]:
-                return tried[max(met)]
-        raise self._unreachable(budget, min(choice.achieved or 0 for choice in tried.values()))
+        def cost(aim: float) -> float:
+            model, cut = prune_by(analysis, partial(shaped, aim), budget, refits=refits)
+            checked[aim] = cut.choice
+            return measure(model) if measure else cut.choice.achieved or 0
+
+        aim, achieved = meet(budget.value, plan, cost, margin=margin, fills=bool(measure))
+        if achieved > budget.value:
+            raise self._unreachable(budget, achieved)
+        return replace(checked[aim], achieved=achieved)
 
     def _shaped(
         self, budget: Budget, coupling: Coupling, terms: Sequence[Term], limit: float
     ) -> tuple[Choice, float]:
         check_scores(self.scores, coupling)
-        worth = budget.worth(worth_per_price(self.scores), self.analysis)
-        align = self.shape.align
-        step = (lambda *_: align) if align else budget.step
+        worth, step = worth_per_price(self.scores), self.shape.step(budget)
+        # Under a share of the channels, every set counts as one.
+        if budget.kind != "prune":
+            worth = worth * floored(self.analysis.price(budget.kind))
         return shape_to_limit(coupling, worth, self._branch_worth(worth), terms, limit, step)
 
-    def _branch_worth(self, worth: Tensor) -> dict[Removal, float]:
+    def _branch_worth(self, worth: Tensor) -> dict[RemoveBranch, float]:
         """Each branch's measured loss, on the scale that the worth of the channels inside gives."""
         if self.shape.keep_branches:
             return {}
@@ -194,26 +186,6 @@ class Planner:
 
     def _unreachable(self, budget: Budget, least: float) -> UnreachableBudget:
         rule = f"at multiples of {self.shape.align} channels" if self.shape.align else ""
-        if budget.is_measured and budget.rounds and not rule:
+        if budget.kind == "latency" and not rule:
             rule = "at widths that run well"
         return unreachable(self.analysis.coupling, budget, least, rule)
-
-
-def _next_aim(measured: dict[float, float], goal: float) -> float:
-    """From predicted costs and their measurements to the prediction that should meet the goal."""
-    target = goal * (1 + _CLOSE_ENOUGH) / 2
-    over = min(((p, m) for p, m in measured.items() if m > goal), default=None)
-    below = [(p, m) for p, m in measured.items() if m <= goal and (not over or p < over[0])]
-    under = max(below, default=None)
-    if over and under:
-        return under[0] + (over[0] - under[0]) * (target - under[1]) / (over[1] - under[1])
-    predicted, actual = over or under or (goal, goal)
-    # Time that no cut removes makes every plain correction fall short, so each is bolder.
-    return predicted * math.pow(target / actual, len(measured))
-
-
-def prune_to(
-    analysis: Analysis, scores: Tensor, budget: Budget, *, refit: bool = True
-) -> tuple[nn.Module, PruningReport]:
-    """A smaller copy of the analysed module, at free widths."""
-    return Planner(analysis, scores, WidthRules(1)).prune(budget, refit=refit)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pruning.core.scores import per_cost
 from pruning.methods.channels.analysis import Analysis
 from pruning.methods.channels.magnitudes import relative_norms
 from pruning.search.damage import with_measured_damage
+from pruning.search.scores import per_cost
 
 Scorer = Callable[[Analysis, Tensor], Tensor]
 """Given each set's price (S,), returns its score (S,). The lowest scores go first."""

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from graphs.channels.coupling import PINNED, Coupling
-from pruning.core.budget import Term
-from pruning.methods.channels.branches import Removal
+from pruning.core.costs import Term
+from pruning.methods.channels.edits import RemoveBranch
 from pruning.search.choice import Choice
 
 _MOST_WIDTHS = 48
 _NEAR, _MOST_OVERSHOOT = 1.5, 0.02
 
-Step = Callable[[int, int], int]
+WidthStep = Callable[[int, int], int]
 """From a layer's full width and a narrower one to what that must be a multiple of."""
 
 
@@ -36,17 +36,17 @@ class _Moves:
 def shape_to_limit(
     coupling: Coupling,
     worth: Tensor,
-    branches: Mapping[Removal, float],
+    branches: Mapping[RemoveBranch, float],
     terms: Sequence[Term],
     limit: float,
-    step: Step,
+    step: WidthStep,
 ) -> tuple[Choice, float]:
     """The choice and its cost, which is above the limit only if nothing more can go.
 
     `worth` is (S,), and `branches` gives each one's on the same scale. A layer that is cut keeps a
     multiple of its `step`.
     """
-    search = _Search(coupling, worth, branches, terms, step)
+    search = _Widths(coupling, worth, branches, terms, step)
     while search.cost() > limit and search.shrink(search.cost() - limit):
         pass
     while search.grow(limit - search.cost()):
@@ -54,13 +54,13 @@ def shape_to_limit(
     return search.choice(), search.cost()
 
 
-def round_widths(coupling: Coupling, scores: Tensor, kept: Tensor, step: Step) -> Tensor:
+def round_widths(coupling: Coupling, scores: Tensor, kept: Tensor, step: WidthStep) -> Tensor:
     """The mask (S,) with no more sets than `kept`, and each width at a nearby multiple of `step`.
 
     A width stays as it is where none is near, or where the total would fall too far.
     """
     ranks = scores.detach().cpu().argsort(stable=True).argsort()
-    search = _Search(coupling, ranks, {}, [], step)
+    search = _Widths(coupling, ranks, {}, [], step)
     wanted = [int(kept[members].sum()) for members in search.members]
     for group, count in enumerate(wanted):
         search.keep(group, count)
@@ -84,19 +84,19 @@ def round_widths(coupling: Coupling, scores: Tensor, kept: Tensor, step: Step) -
     return search.choice().kept
 
 
-class _Search:
+class _Widths:
     """A group is the sets that lie on the same axes equally often, so only their count matters."""
 
     def __init__(
         self,
         coupling: Coupling,
         worth: Tensor,
-        branches: Mapping[Removal, float],
+        branches: Mapping[RemoveBranch, float],
         terms: Sequence[Term],
-        step: Step,
+        step: WidthStep,
     ) -> None:
         self.terms, self.branches, self.set_count = terms, dict(branches), coupling.count
-        self.removed: list[Removal] = []
+        self.removed: list[RemoveBranch] = []
         self._numbers: dict[bytes, int] = {}
         self._axes: list[np.ndarray] = []
         self.least = {self._number(sets): 1 for sets in coupling.distinct_axes}
@@ -135,7 +135,7 @@ class _Search:
 
     def shrink(self, excess: float) -> bool:
         """Saving more than the `excess` earns a move nothing. Returns whether there was one."""
-        best: tuple[float, int | Removal, int] = (math.inf, 0, 0)
+        best: tuple[float, int | RemoveBranch, int] = (math.inf, 0, 0)
         for group, moves in self._all_moves():
             useful = (moves.saved > 0) & (moves.counts < self.counts[group])
             prices = np.full(len(useful), math.inf)
@@ -153,7 +153,7 @@ class _Search:
             if saved > 0 and worth * left / saved < best[0]:
                 best = (worth * left / saved, removal, 0)
         price, what, count = best
-        if isinstance(what, Removal):
+        if isinstance(what, RemoveBranch):
             self._remove(what)
         elif price < math.inf:
             self.keep(what, count)
@@ -183,7 +183,7 @@ class _Search:
         return number
 
     def _aligned(
-        self, group: int, writers: list[int], readers: list[int], step: Step
+        self, group: int, writers: list[int], readers: list[int], step: WidthStep
     ) -> np.ndarray:
         full, copies = self.counts[group], self.copies[:, group]
         widths = [self.sizes[axis] for axis in (*writers, *readers) if copies[axis]]
@@ -236,7 +236,7 @@ class _Search:
             affected |= self.touches[index]
         self._moves = {g: moves for g, moves in self._moves.items() if not affected[g]}
 
-    def _remove(self, removal: Removal) -> None:
+    def _remove(self, removal: RemoveBranch) -> None:
         del self.branches[removal]
         self.removed.append(removal)
         self.alive &= ~self.owned[removal]

@@ -1,23 +1,21 @@
 """How much each layer suffers at each precision."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from graphs.ir.memory import cacheable
 from graphs.ir.program import Op, Program
-from graphs.ir.runner import Execution, run
 from mlbase.batches import Batch
 from mlbase.progress import track
-from mlbase.tasks.metrics import task_of_output
 from mlbase.tasks.task import Task
+from pruning.core.calibration import Calibration
+from pruning.core.evaluator import Evaluator
 from quant.network.grids import ACTIVATION_BITS, quantize
 from quant.network.layers import Layer
 from quant.network.quantizer import QBits
-from quant.rounding.reconstruction import can_regress, fitted_tensors, observe_alone
+from quant.rounding.reconstruction import fitted_tensors, regressions_alone
 from quant.rounding.schemes import Scheme
 
 
@@ -52,108 +50,68 @@ class Sensitivities:
         return tuple(dict.fromkeys([self.base, *(b for x in self.layers for b in x.outcomes)]))
 
 
-class Verdict:
-    """An `Outcome`, gathered a batch at a time. Without labels, accuracy is agreement with the
-    float network's answers."""
-
-    def __init__(self, task: Task) -> None:
-        self.task, self.samples, self.distance, self.answers, self.correct = task, 0, 0.0, 0, 0
-
-    def add(self, output: Any, reference: Any, batch: Batch) -> None:
-        self.samples += len(batch)
-        self.distance += len(batch) * float(self.task.distance(output, reference, batch))
-        if (hits := self.task.hits(output, reference, batch)) is not None:
-            self.answers, self.correct = self.answers + len(hits), self.correct + int(hits.sum())
-
-    @property
-    def outcome(self) -> Outcome:
-        # Eight digits come back from a file, and from a spreadsheet, as they went in.
-        accuracy = float(f"{100 * self.correct / self.answers:.8g}") if self.answers else None
-        return Outcome(accuracy, round(float(f"{self.distance / self.samples:.8g}"), 9))
+def outcome_of(task: Task, compared: Iterable[tuple[Any, Any, Batch]]) -> Outcome:
+    """From each batch's output, the float network's, and the batch. Without labels, accuracy is
+    agreement with the float network's answers."""
+    samples = answers = correct = distance = 0.0
+    for output, reference, batch in compared:
+        samples += len(batch)
+        distance += len(batch) * float(task.distance(output, reference, batch))
+        if (hits := task.hits(output, reference, batch)) is not None:
+            answers, correct = answers + len(hits), correct + int(hits.sum())
+    # Eight digits come back from a file, and from a spreadsheet, as they went in.
+    accuracy = float(f"{100 * correct / answers:.8g}") if answers else None
+    return Outcome(accuracy, round(float(f"{distance / samples:.8g}"), 9))
 
 
 @torch.no_grad()
 def measure_sensitivities(
-    scheme: Scheme, choices: Mapping[str, Mapping[int, QBits]], sample: Sequence[Batch], task: Task
+    scheme: Scheme, choices: Mapping[str, Mapping[int, QBits]], calibration: Calibration, count: int
 ) -> Sensitivities:
-    """`choices` gives each free layer's bits at each precision, the base one first.
+    """`choices` gives each free layer's bits at each precision, the base one first. Weights are
+    rounded on `count` samples, and judged on as many others.
 
     The loss is the task's distance from the float network. It needs no labels, and it is far less
-    noisy than cross-entropy on a few hundred samples. Each trial resumes just before its layer.
+    noisy than cross-entropy on a few hundred samples.
     """
-    program, sample = scheme.program, cacheable(scheme.program, sample)
-    free = [layer for layer in scheme.layers if layer.name in choices]
+    program = base = scheme.program
+    free = sorted(
+        (x for x in scheme.layers if x.name in choices), key=lambda x: _first_use(x, program)
+    )
     base_bits, *other_bits = choices[free[0].name]
-    variants = _variants(program, free, choices, sample)
-    base = program.with_tensors(
-        {n: t for x in free for n, t in variants[x.name, base_bits].items()}
-    )
-    narrowed: dict[str, int | None] = {}
-
-    def select(layer: Layer, bits: int) -> None:
-        narrowed.update({op.name: choices[layer.name][bits].activations for op in layer.calls})
-
-    def round_input(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_narrow = (bits := narrowed.get(op.name) or ACTIVATION_BITS) < ACTIVATION_BITS
-        if is_narrow and (found := scheme.ranges.get(op.args[0].name)):
-            args = (quantize(args[0], *found.grid(bits, scheme.symmetric), bits), *args[1:])
-        return op.target(*args, **kwargs)
-
-    for layer in free:
-        select(layer, base_bits)
-    free.sort(key=lambda layer: _first_use(layer, program))
-    baseline, verdicts = Verdict(task), {key: Verdict(task) for key in variants}
-    # One batch at a time, since a language model's outputs are too large to keep.
-    for batch in track(sample, "measuring sensitivities"):
-        reference, paused = run(program, batch), Execution.start(program, batch)
-        baseline.add(paused.finish(base, round_input), reference, batch)
-        for layer in free:
-            paused = paused.advance(base, _first_use(layer, program), round_input)
-            for bits in other_bits:
-                select(layer, bits)
-                output = paused.finish(base.with_tensors(variants[layer.name, bits]), round_input)
-                verdicts[layer.name, bits].add(output, reference, batch)
-            select(layer, base_bits)
-    trials = (
-        LayerTrials(
-            x.name, x.elements, x.macs, {b: verdicts[x.name, b].outcome for b in other_bits}
-        )
-        for x in free
-    )
-    return Sensitivities(base_bits, baseline.outcome, tuple(trials))
-
-
-def judge(
-    outputs: Iterable[Any],
-    references: Iterable[Any],
-    sample: Iterable[Batch],
-    task: Task | None = None,
-) -> Outcome:
-    """The `Verdict` on all the batches."""
-    triples = zip(outputs, references, sample, strict=True)
-    first = next(triples)
-    verdict = Verdict(task or task_of_output(first[0], first[2].target))
-    for triple in chain([first], triples):
-        verdict.add(*triple)
-    return verdict.outcome
-
-
-def _variants(
-    program: Program,
-    layers: Sequence[Layer],
-    choices: Mapping[str, Mapping[int, QBits]],
-    sample: Sequence[Batch],
-) -> dict[tuple[str, int], dict[str, torch.Tensor]]:
-    variants, paused = {}, [Execution.start(program, batch) for batch in sample]
-    for layer in track(layers, "rounding at each precision"):
-        paused = [run.advance(program, _first_use(layer, program)) for run in paused]
-        regression = (
-            observe_alone(layer, program, sample, paused) if can_regress(layer, program) else None
-        )
+    weights = {}
+    for layer, regression in track(
+        regressions_alone(calibration.first(count), free), "rounding at each precision"
+    ):
         for bits in choices[layer.name]:
             tensors = fitted_tensors(layer, program, regression, bits, thorough=False)
-            variants[layer.name, bits] = {n: t for n, t in tensors.items() if n in program.tensors}
-    return variants
+            weights[layer, bits] = {n: x for n, x in tensors.items() if n in program.tensors}
+
+    def at(changed: Program, layer: Layer, bits: int) -> Program:
+        ops, width = list(changed.ops), choices[layer.name][bits].activations
+        for op in layer.calls:
+            ops[program.position[op.name]] = _with_narrow_input(program.op(op.name), scheme, width)
+        return replace(changed, ops=tuple(ops)).with_tensors(weights[layer, bits])
+
+    def outcome(changed: Program) -> Outcome:
+        return outcome_of(calibration.task, evaluator.outputs(changed))
+
+    for layer in free:
+        base = at(base, layer, base_bits)
+    evaluator = Evaluator(calibration.last(count), base)
+    trials = tuple(
+        LayerTrials(x.name, x.elements, x.macs, {b: outcome(at(base, x, b)) for b in other_bits})
+        for x in track(free, "measuring sensitivities")
+    )
+    return Sensitivities(base_bits, outcome(base), trials)
+
+
+def _with_narrow_input(op: Op, scheme: Scheme, bits: int | None) -> Op:
+    """Inputs of 8 bits add too little to be worth simulating."""
+    if not (bits and bits < ACTIVATION_BITS and (found := scheme.ranges.get(op.args[0].name))):
+        return op
+    grid = found.grid(bits, scheme.symmetric)
+    return replace(op, target=lambda x, *rest: op.target(quantize(x, *grid, bits), *rest))
 
 
 def _first_use(layer: Layer, program: Program) -> int:

@@ -35,13 +35,15 @@ def fit_codes(
         refined = (projected * weights).sum(2, keepdim=True) / energy.clamp_min(1e-30)
         scales = torch.where((energy > 0) & (refined > SMALLEST_SCALE), refined, scales)
 
-    misfit = codes * scales - weights
-    errors = ((misfit @ gram) * misfit).sum(2, keepdim=True).unflatten(1, (len(factors), -1))
-    best = errors.argmin(1, keepdim=True)
-    codes, scales = (
-        x.unflatten(1, (len(factors), -1)).take_along_dim(best, 1)[:, 0] for x in (codes, scales)
-    )
-    return codes[..., order.argsort()], scales
+    if len(factors) > 1:
+        misfit = codes * scales - weights
+        errors = ((misfit @ gram) * misfit).sum(2, keepdim=True).unflatten(1, (len(factors), -1))
+        best = errors.argmin(1, keepdim=True)
+        codes, scales = (
+            x.unflatten(1, (len(factors), -1)).take_along_dim(best, 1)[:, 0]
+            for x in (codes, scales)
+        )
+    return codes.mT[:, order.argsort()].mT, scales
 
 
 def fit_block_codes(weights: Tensor, gram: Tensor, bits: int, block: int) -> tuple[Tensor, Tensor]:
@@ -55,25 +57,25 @@ def fit_block_codes(weights: Tensor, gram: Tensor, bits: int, block: int) -> tup
 
 
 def _round_in_turn(weights: Tensor, steps: Tensor, gram: Tensor, bits: int) -> Tensor:
-    """The codes of weights (g, k, d), whose `steps` broadcast against them."""
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(in_float64(gram)))
-    upper = torch.linalg.cholesky(inverse, upper=True)
-    shares = (upper / upper.diagonal(dim1=1, dim2=2)[..., None]).float().to(gram.device)
-    columns = weights.mT.clone(memory_format=torch.contiguous_format)
-    steps, limits = steps.mT.contiguous().expand_as(columns), code_range(bits)
-    for start in range(0, columns.shape[1], _BLOCK):
-        stop = start + _BLOCK
-        block = columns[:, start:stop]
-        errors = torch.empty_like(block)
-        for i in range(block.shape[1]):
-            step = steps[:, start + i]
-            error = block[:, i] - (block[:, i] / step).round_().clamp_(*limits).mul_(step)
-            errors[:, i] = error
-            # The share of a column in itself is 1, so this rounds it too.
-            share = shares[:, start + i, start + i : stop, None]
-            block[:, i:].baddbmm_(share, error[:, None], alpha=-1)
-        columns[:, stop:] -= shares[:, start:stop, stop:].mT @ errors
-    return (columns / steps).round_().clamp_(*limits).mT
+    """The codes of weights (g, k, d), whose `steps` broadcast against them.
+
+    With H = U D U^T, and ones on U's diagonal, column j is rounded after it has taken the sum of
+    (w_i - s q_i) U_ij over the columns i before it. That needs no inverse of H.
+    """
+    upper = torch.linalg.cholesky(in_float64(gram).flip(1, 2)).flip(1, 2)
+    shares = (upper / upper.diagonal(dim1=1, dim2=2)[:, None]).float().to(gram.device)
+    exact = weights.mT.contiguous()
+    codes, steps, limits = exact.clone(), steps.mT.contiguous().expand_as(exact), code_range(bits)
+    for start in range(0, exact.shape[1], _BLOCK):
+        stop = min(start + _BLOCK, exact.shape[1])
+        errors = exact[:, start:stop].clone()
+        for i in range(start, stop):
+            column, step = codes[:, i : i + 1], steps[:, i : i + 1]
+            column += shares[:, None, start:i, i] @ errors[:, : i - start]
+            column.div_(step).round_().clamp_(*limits)
+            errors[:, i - start, None].addcmul_(column, step, value=-1)
+        codes[:, stop:] += shares[:, start:stop, stop:].mT @ errors
+    return codes.mT
 
 
 def _descend(codes: Tensor, ideal: Tensor, gram: Tensor, bits: int) -> Tensor:

@@ -19,24 +19,21 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from graphs.ir.memory import cacheable
 from graphs.ir.program import Op, Program
-from graphs.ir.runner import Execution, run
+from graphs.ir.runner import run
 from mlbase.batches import Batch, tensors_in, with_tensors
-from mlbase.data.sampling import both_ends
 from mlbase.errors import explain
 from mlbase.progress import track
-from mlbase.tasks.task import Task
+from pruning.core.calibration import Calibration
+from pruning.core.evaluator import Evaluator
 from quant.network.grids import ACTIVATION_BITS, SMALLEST_SCALE, code_range, quantize, quantize_rows
 from quant.network.layers import Layer
 from quant.network.placement import FLOAT, PER_ROW, Kept, keeping
 from quant.network.quantizer import QBits
 from quant.rounding.ranges import growing_values
-from quant.rounding.reconstruction import can_regress, fitted_tensors, observe_alone
+from quant.rounding.reconstruction import can_regress, fitted_tensors, regressions_alone
 from quant.rounding.schemes import Scheme
 
-# A small network is tried on more samples, since harm may show only on rare ones.
-_FEWEST_SAMPLES, _MACS_PER_TRIAL = 64, 10**10
 # Each task's distance has its own unit, so harm is a share of the distance of a network that gives
 # every sample the mean output. One rounding may cost the first share, and all of them the second.
 _MOST_FOR_ONE, _MOST_FOR_ALL = 0.002, 0.015
@@ -46,14 +43,19 @@ _GOAL = 0.004
 _NEGLIGIBLE = _MOST_FOR_ONE / 10
 _TINY = 1e-30
 
-Step = tuple[str, str]
+Exemption = tuple[str, str]
 """A value or a weight, and the form that it keeps."""
 
 
 @torch.no_grad()
 def find_harm(
-    scheme: Scheme, bits: Mapping[str, QBits], task: Task, stated: Collection[str], *, per_row: bool
-) -> list[Step]:
+    scheme: Scheme,
+    bits: Mapping[str, QBits],
+    evaluator: Evaluator,
+    stated: Collection[str],
+    *,
+    per_row: bool,
+) -> list[Exemption]:
     """What must keep more than `bits`, the worst first. With `per_row`, a matrix's input may get a
     scale for each row before it gets floats.
 
@@ -77,23 +79,24 @@ def find_harm(
         for layer in scheme.layers
         if layer.quantizer.is_plain and is_open(layer, "bits_weights", bits[layer.name].weights)
     ]
-    count = max(_FEWEST_SAMPLES, _MACS_PER_TRIAL // max(1, sum(x.macs for x in scheme.layers)))
-    fitted, judged = (cacheable(program, part) for part in both_ends(scheme.sample, count))
+    judged = evaluator.calibration.sample
     weights = {layer.weight: {layer.weight: _nearest(layer, program)} for layer in layers}
-    references = [run(program, batch) for batch in judged]
-    trial = _Trial(scheme, bits, settled, by_row, weights, task, judged, references)
+    roundings = _Roundings(scheme, bits, settled, by_row, weights, evaluator)
 
-    static = [op.args[0].name for op in trial.staged({}).ops if op.target is quantize]
+    static = [op.args[0].name for op in roundings.staged({}).ops if op.target is quantize]
     growing = growing_values(program, {name: scheme.ranges[name] for name in static}, judged[0])
     first = [(name, PER_ROW if name in by_row else FLOAT) for name in growing]
-    gains = trial.gains(first)
+    gains = roundings.gains(first)
     if _is_harmless(gains):
         return first
     # Reconstruction may mend a weight, which costs the file nothing.
     blamed = [x for x in layers if gains.get((x.weight, FLOAT), 0) > _NEGLIGIBLE]
     if blamed := [x for x in blamed if x.quantizer.reconstructs and can_regress(x, program)]:
-        weights |= _reconstructed(blamed, program, fitted)
-        if _is_harmless(gains := trial.gains(first)):
+        fitted = Calibration(program, scheme.sample, evaluator.calibration.task, scheme.seed)
+        for layer, regression in regressions_alone(fitted.first(sum(map(len, judged))), blamed):
+            tensors = fitted_tensors(layer, program, regression, 8, thorough=False)
+            weights[layer.weight] = {n: x for n, x in tensors.items() if n in program.tensors}
+        if _is_harmless(gains := roundings.gains(first)):
             return first
     # Every step costs about as much time, and float weights also make the file larger.
     total = sum(layer.elements for layer in scheme.layers)
@@ -103,18 +106,18 @@ def find_harm(
     count = sum(gain > _MOST_FOR_ONE for gain in gains.values())
 
     def harm_after(count: int) -> float:
-        return trial.harm(first + steps[:count])
+        return roundings.harm(first + steps[:count])
 
     if not count or harm_after(count) > _MOST_FOR_ALL:
         count = bisect_left(range(len(steps)), True, count, key=lambda n: harm_after(n) <= _GOAL)
     return first + steps[:count]
 
 
-def _is_harmless(gains: Mapping[Step, float]) -> bool:
+def _is_harmless(gains: Mapping[Exemption, float]) -> bool:
     return sum(gains.values()) <= _MOST_FOR_ALL and max(gains.values(), default=0) <= _MOST_FOR_ONE
 
 
-def kept_by(steps: Sequence[Step]) -> dict[str, str]:
+def kept_by(steps: Sequence[Exemption]) -> dict[str, str]:
     return dict(steps) | {name: form for name, form in steps if form == FLOAT}
 
 
@@ -135,8 +138,8 @@ def describe_kept(scheme: Scheme, kept: Kept) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class _Trial:
-    """The network at `bits`, beside the float one's `references` for some `batches`.
+class _Roundings:
+    """The network at `bits`, as the `evaluator` sees it beside the float one.
 
     The `settled` values stay in float, and those `by_row` may get a scale for each row. Only the
     `weights` are rounded, each to the tensors that it maps to.
@@ -147,9 +150,7 @@ class _Trial:
     settled: Collection[str]
     by_row: Collection[str]
     weights: Mapping[str, Mapping[str, Tensor]]
-    task: Task
-    batches: Sequence[Batch]
-    references: Sequence[Any]
+    evaluator: Evaluator
 
     def staged(self, kept: Kept) -> Program:
         """With its weights in float."""
@@ -159,11 +160,12 @@ class _Trial:
 
     @cached_property
     def unit(self) -> float:
-        return self.task.mean_distance(
-            _mean_outputs(self.references), self.references, self.batches
+        judged = self.evaluator.calibration
+        return judged.task.mean_distance(
+            _mean_outputs(judged.outputs), judged.outputs, judged.sample
         )
 
-    def harm(self, steps: Sequence[Step]) -> float:
+    def harm(self, steps: Sequence[Exemption]) -> float:
         """The distance after these steps, in the `unit`."""
         # Outputs that never vary, or that cannot be compared, give nothing to judge by.
         if not self.unit > 0:
@@ -175,17 +177,15 @@ class _Trial:
             is_finer = self._gains_a_bit(layer) and kept.get(layer.calls[0].args[0].name) == FLOAT
             for name, x in self.weights[layer.weight].items():
                 tensors[name] = x.lerp(program.tensors[name], 0.5) if is_finer else x
-        program = program.with_tensors(tensors)
-        outputs = (run(program, batch) for batch in track(self.batches, "trying 8 bits"))
-        distance = self.task.mean_distance(outputs, self.references, self.batches)
+        distance = self.evaluator.distance(program.with_tensors(tensors))
         return distance / self.unit if math.isfinite(distance) else 1
 
-    def gains(self, taken: Sequence[Step]) -> dict[Step, float]:
+    def gains(self, taken: Sequence[Exemption]) -> dict[Exemption, float]:
         """Each further step's share of the `harm`. There is none if the whole does not matter."""
         if (harm := self.harm(taken)) <= _MOST_FOR_ONE:
             return {}
-        staged, gains = self.staged(kept_by(taken)), defaultdict[Step, float](lambda: _TINY)
-        for batch in track(self.batches, "finding what 8 bits harm"):
+        staged, gains = self.staged(kept_by(taken)), defaultdict[Exemption, float](lambda: _TINY)
+        for batch in track(self.evaluator.calibration.sample, "finding what 8 bits harm"):
             for step, estimate in self._estimates(staged, batch):
                 gains[step] += estimate
         # A scale for each row leaves some noise, which only floats take away.
@@ -205,12 +205,12 @@ class _Trial:
         return may_saturate and not self.scheme.symmetric
 
     @torch.enable_grad()
-    def _estimates(self, staged: Program, batch: Batch) -> list[tuple[Step, float]]:
+    def _estimates(self, staged: Program, batch: Batch) -> list[tuple[Exemption, float]]:
         """Runs in float, and adds each rounding's error times a gate of zeros. A gate's gradient
         is then g . e for each index of the value's first axis, and the estimate sums its square."""
-        gates: list[tuple[Step, Tensor]] = []
+        gates: list[tuple[Exemption, Tensor]] = []
 
-        def gated(value: Tensor, step: Step, changed: Tensor) -> Tensor:
+        def gated(value: Tensor, step: Exemption, changed: Tensor) -> Tensor:
             if not value.is_floating_point():
                 return value
             gate = value.new_zeros((*value.shape[:1], *[1] * (value.ndim - 1)), requires_grad=True)
@@ -233,7 +233,7 @@ class _Trial:
                 output = with_tensors(output, [gated(x, (name, FLOAT), y) for x, y in pairs])
             return output
 
-        projection = self.task.projection(run(staged, batch, call), batch)
+        projection = self.evaluator.calibration.task.projection(run(staged, batch, call), batch)
         leaves = slopes = tuple(gate for _, gate in gates)
         try:
             slopes = torch.autograd.grad(projection, leaves, materialize_grads=True)
@@ -254,18 +254,6 @@ def _nearest(layer: Layer, program: Program) -> Tensor:
     largest = weight.abs().amax([x for x in range(weight.ndim) if x != axis], keepdim=True)
     step = (largest / code_range(layer.quantizer.code_bits(8))[1]).clamp_min(SMALLEST_SCALE)
     return (weight / step).round_().mul_(step)
-
-
-def _reconstructed(
-    layers: Sequence[Layer], program: Program, sample: Sequence[Batch]
-) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Each weight at 8 bits, fitted on its own, with its corrected bias."""
-    paused = [Execution.start(program, batch) for batch in sample]
-    for layer in sorted(layers, key=lambda x: program.position[x.calls[0].name]):
-        paused = [x.advance(program, program.position[layer.calls[0].name]) for x in paused]
-        regression = observe_alone(layer, program, sample, paused)
-        tensors = fitted_tensors(layer, program, regression, 8, thorough=False)
-        yield layer.weight, {name: x for name, x in tensors.items() if name in program.tensors}
 
 
 def _mean_outputs(outputs: Sequence[Any]) -> Iterator[Any]:

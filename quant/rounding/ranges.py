@@ -13,7 +13,7 @@ from graphs.ir.kinds import NORMS, SOFTMAXES
 from graphs.ir.module import ProgramModule
 from graphs.ir.padding import real_rows
 from graphs.ir.program import Program, Ref
-from graphs.ir.runner import Execution
+from graphs.ir.runner import Execution, quickly
 from graphs.ir.tracing.agreement import output_if_it_runs
 from graphs.ir.tracing.resizing import axis_groups, with_size
 from mlbase.batches import Batch, tensors_in
@@ -58,7 +58,7 @@ def counted_values(
     for batch in batches if stops else ():
         execution = Execution.start(program, batch)
         for stop, name in stops:
-            value = (execution := execution.advance(program, stop)).values[name]
+            value = (execution := execution.advance(program, stop, quickly)).values[name]
             # Values that are no numbers stay in, so that they rule a grid out.
             numbers = value.nan_to_num(0, 0, 0) if not value.sum().isfinite() else value
             real = real_rows(program, batch, name, -1, numbers) if value.ndim > 1 else None

@@ -4,48 +4,56 @@ Each layer is fed the quantized network's activations. Its codes are chosen to g
 network's outputs, so that it also cancels the errors of the layers before it.
 """
 
-import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from graphs.ir.branches import following_sum
-from graphs.ir.memory import PausedRuns, pausable
-from graphs.ir.padding import real_rows
-from graphs.ir.program import Op, Program
-from graphs.ir.runner import Execution
-from mlbase.batches import Batch
-from mlbase.least_squares import NormalEquations
+from graphs.ir.program import Program
+from mlbase.least_squares import NormalEquations, damping
 from mlbase.progress import track
-from pruning.core.patches import input_rows, most_rows, random_places
+from pruning.core.aims import Aim
+from pruning.core.calibration import Activation, Calibration, Covariance
+from pruning.core.patches import most_rows
+from pruning.core.walk import Walk
 from quant.network.grids import dequantize, quantize_weight
 from quant.network.layers import LOOK_UPS, Layer
 from quant.rounding.gptq import fit_block_codes, fit_codes
 
 # A Gram matrix for more inputs than this would take gigabytes.
 _WIDEST = 8192
+# From so many bits on, there is little error to cancel, and this share of the rows shows it.
+_FINE_BITS, _FINE_SHARE = 8, 0.25
 
 
 @dataclass(frozen=True)
 class Regression:
-    """A layer's inputs x (g, n, d) by group, as their `mean` and damped `gram` matrix, and the
-    float `weights` (g, k, d) that would best cancel an error in its output of mean `offset`."""
+    """A layer's inputs x (g, n, d) by group, as their `mean` (g, 1, d) and damped `gram` matrix,
+    and the float `weights` (g, k, d) that would best cancel an error in its output of mean
+    `offset`."""
 
     mean: Tensor
     gram: Tensor
     weights: Tensor
-    offset: Tensor
+    offset: Tensor | float = 0.0
 
     @classmethod
-    def of(cls, equations: NormalEquations, weight: Tensor) -> "Regression":
+    def of_inputs(cls, covariance: Covariance, weight: Tensor, *, centred: bool) -> "Regression":
+        """With no error to cancel, for a matrix (k, d)."""
+        gram, mean = torch.block_diag(*covariance.blocks), covariance.mean
+        gram, mean = (gram, mean) if centred else (gram.addr_(mean, mean), torch.zeros_like(mean))
+        gram.diagonal().add_(damping(gram.diagonal(), mean, covariance.rows))
+        return cls(mean[None, None], gram[None], weight[None])
+
+    @classmethod
+    def of_errors(cls, equations: NormalEquations, weight: Tensor) -> "Regression":
         """From the equations of the output's error, by group, and the weight (g k, d)."""
         gram, (mean, offset) = equations.mean_gram(), equations.means()
-        typical = gram.diagonal(dim1=1, dim2=2).mean(1, keepdim=True) + 1e-4 * mean.square().mean(2)
-        damping = (0.003 + 0.3 * (gram.shape[2] / equations.count) ** 2) * typical + 1e-12
-        gram.diagonal(dim1=1, dim2=2).add_(damping)
-        change = equations.solver(damping * equations.count)().mT
+        added = damping(gram.diagonal(dim1=1, dim2=2), mean[:, 0], equations.count)
+        gram.diagonal(dim1=1, dim2=2).add_(added)
+        change = equations.solver(added * equations.count)().mT
         return cls(mean, gram, weight.unflatten(0, (len(gram), -1)) + change, offset)
 
 
@@ -57,55 +65,71 @@ def can_regress(layer: Layer, program: Program) -> bool:
     return plain and len(users) == len(layer.calls) == 1 and layer.elements // filters <= _WIDEST
 
 
-def is_looked_up(layer: Layer, program: Program) -> bool:
-    return any(op.kind in LOOK_UPS for op in program.users[layer.weight])
-
-
-def observe_alone(
-    layer: Layer, program: Program, sample: Sequence[Batch], runs: Iterable[Execution]
-) -> Regression | None:
-    """With no earlier error to cancel. The `runs` are paused anywhere before the layer."""
-    stop = program.position[layer.calls[0].name]
-    return observe(layer, program, sample, ((run.advance(program, stop), None) for run in runs))
-
-
-def observe(
-    layer: Layer,
-    program: Program,
-    sample: Sequence[Batch],
-    paused: Iterable[tuple[Execution, Tensor | None]],
-) -> Regression | None:
-    """The regression from each batch's run, paused at the layer, and its output's error, if any.
-    None if no row reaches the layer."""
-    op, axis, groups = (
-        program.op(layer.calls[0].name),
-        layer.layout.channel_axis,
-        layer.layout.groups,
+def regressions_alone(
+    calibration: Calibration, layers: Sequence[Layer]
+) -> Iterator[tuple[Layer, Regression | None]]:
+    """Each layer's in the float network, where there is no earlier error to cancel. None if it
+    cannot be regressed, or if no row reaches it."""
+    program, regressed = (
+        calibration.program,
+        [x for x in layers if can_regress(x, calibration.program)],
     )
-    weight = program.tensors[layer.weight].movedim(layer.layout.filter_axis, 0)
-    rows = math.ceil(most_rows(max(weight[0].numel() * groups, len(weight) // 8)) / len(sample))
-    equations = NormalEquations(centred=layer.bias(program) is not None)
-    for batch, (execution, error) in zip(sample, paused, strict=True):
-        x = execution.resolve(program, op.args[0])
-        if error is None:
-            meta = [
-                a.to("meta") if isinstance(a, Tensor) else a
-                for a in execution.resolve(program, op.args)
-            ]
-            # One column of zeros stands for all of them.
-            shape = op.target(*meta).movedim(axis, -1).shape[:-1]
-            error = x.new_zeros(()).expand(*shape, groups)
-        else:
-            error = error.movedim(axis, -1)
-        real = real_rows(program, batch, layer.calls[0].args[0].name, axis, error)
-        places = random_places(error.shape[:-1], rows, real)
-        every = torch.ones(x.shape[axis], dtype=torch.bool)
-        parts = [input_rows(op, x, weight.shape[2:], places, every).flatten(1), error[places]]
-        if not (finite := parts[0].sum(1).isfinite()).all():
-            parts = [part[finite] for part in parts]
-        if len(parts[0]):
-            equations.add(*(part.unflatten(1, (groups, -1)).transpose(0, 1) for part in parts))
-    return Regression.of(equations, weight.flatten(1)) if equations.count else None
+    inputs = {x: Activation(x.calls[0].args[0].name, -1) for x in regressed if x.is_matrix}
+    calibration.expect(inputs.values())
+    observer = _Observer(calibration, [x for x in regressed if x not in inputs], 1)
+    for layer in layers:
+        if layer not in inputs:
+            yield layer, observer.regression(layer, program)
+            continue
+        covariance, centred = calibration.covariance(inputs[layer]), bool(layer.bias(program))
+        weight = program.tensors[layer.weight].movedim(layer.layout.filter_axis, 0)
+        yield (
+            layer,
+            Regression.of_inputs(covariance, weight, centred=centred) if covariance.rows else None,
+        )
+
+
+class _Observer:
+    """Regresses the `layers` on their errors, in order, with this `share` of the usual rows."""
+
+    def __init__(self, calibration: Calibration, layers: Sequence[Layer], share: float) -> None:
+        self.calibration, self.aims = calibration, dict[Layer, tuple[Aim, Activation]]()
+        for layer in layers:
+            aim = Aim.of(
+                calibration.program.op(layer.calls[0].name), calibration.program, through_norm=False
+            )
+            filters = calibration.program.tensors[layer.weight].shape[layer.layout.filter_axis]
+            rows = most_rows(max(layer.elements // filters * layer.layout.groups, filters // 8))
+            self.aims[layer] = (
+                aim,
+                Activation(aim.name, layer.layout.channel_axis, int(share * rows)),
+            )
+        self._uses = Counter(value for _, value in self.aims.values())
+        self._walk = Walk(calibration.walked)
+        calibration.expect(self._uses)
+
+    def regression(self, layer: Layer, program: Program) -> Regression | None:
+        if layer not in self.aims:
+            return None
+        (aim, wanted), groups = self.aims[layer], layer.layout.groups
+        weight = program.tensors[layer.weight].movedim(layer.layout.filter_axis, 0)
+        masks = [
+            torch.ones(size, dtype=torch.bool) for size in (groups * weight.shape[1], len(weight))
+        ]
+        equations = NormalEquations(centred=layer.bias(program) is not None)
+        runs = self._walk.at(program, program.position[aim.op.name])
+        for rows, execution in zip(self.calibration.rows(wanted), runs, strict=True):
+            if len(rows.values):
+                x, actual = aim.read(program, execution, rows, *masks)
+                error = (rows.values - actual).unflatten(1, (groups, -1)).transpose(0, 1)
+                if not (finite := error.sum((0, 2)).isfinite()).all():
+                    x, error = x[:, finite], error[:, finite]
+                if finite.any():
+                    equations.add(x, error)
+        self._uses[wanted] -= 1
+        if not self._uses[wanted]:
+            self.calibration.forget(wanted)
+        return Regression.of_errors(equations, weight.flatten(1)) if equations.count else None
 
 
 def fitted_tensors(
@@ -140,50 +164,33 @@ def fitted_tensors(
 
 @torch.no_grad()
 def reconstruct(
-    folded: Program,
+    calibration: Calibration,
     staged: Program,
     layers: Sequence[Layer],
     weight_bits: Mapping[str, int],
-    sample: Sequence[Batch],
 ) -> Program:
     """`staged` has the activations' quantizers and float weights. Returns it with the weights on
     their grids, and with their codes and scales among its tensors."""
-    sample = pausable(folded, sample)
+    folded, layers = calibration.program, [x for x in layers if x.weight in weight_bits]
 
-    def float_runs(op: Op) -> Iterator[Execution]:
-        for index in range(len(sample)):
-            floats[index] = exact = floats[index].advance(folded, folded.position[op.name])
-            yield exact
+    def is_alone(layer: Layer) -> bool:
+        """A tied table goes first, so that the layers between its uses cancel its error. To a
+        routed layer the quantized network sends other rows, whose errors are unknown."""
+        is_table = any(op.kind in LOOK_UPS for op in folded.users[layer.weight])
+        return is_table or not can_regress(layer, folded) or layer.calls[0].name in folded.routed
 
-    def with_errors(op: Op, staged: Program) -> Iterator[tuple[Execution, Tensor]]:
-        # Aiming at a residual sum cancels the errors in the shortcut too.
-        aim = (following_sum(op, folded) or op).name
-        for index, exact in enumerate(float_runs(op)):
-            paused[index] = rounded = paused[index].advance(staged, staged.position[op.name])
-            error = _value(exact, folded, aim) - _value(rounded, staged, aim)
-            yield (
-                rounded,
-                error.flatten(0, -2) if error.ndim > folded.examples[op.name].ndim else error,
-            )
+    def rounded(layer: Layer, regression: Regression | None) -> Program:
+        bits = weight_bits[layer.weight]
+        return staged.with_tensors(fitted_tensors(layer, staged, regression, bits, thorough=True))
 
-    with PausedRuns(folded, sample) as floats, PausedRuns(staged, sample) as paused:
-        for layer in track([x for x in layers if x.weight in weight_bits], "reconstructing"):
-            regression = None
-            if can_regress(layer, folded) and is_looked_up(layer, folded):
-                # A tied table goes first, so that the layers between its uses cancel its error.
-                runs = (Execution.start(folded, batch) for batch in sample)
-                regression = observe_alone(layer, folded, sample, runs)
-            elif can_regress(layer, folded) and layer.calls[0].name in folded.routed:
-                # The quantized network sends other rows here, so their errors are unknown.
-                regression = observe_alone(layer, folded, sample, float_runs(layer.calls[0]))
-            elif can_regress(layer, folded):
-                regression = observe(layer, staged, sample, with_errors(layer.calls[0], staged))
-            tensors = fitted_tensors(
-                layer, staged, regression, weight_bits[layer.weight], thorough=True
-            )
-            staged = staged.with_tensors(tensors)
+    for layer, regression in regressions_alone(calibration, list(filter(is_alone, layers))):
+        staged = rounded(layer, regression)
+    others = [layer for layer in layers if not is_alone(layer)]
+    observer = _Observer(calibration, others, _FINE_SHARE if is_fine(weight_bits.values()) else 1)
+    for layer in track(others, "reconstructing"):
+        staged = rounded(layer, observer.regression(layer, staged))
     return staged
 
 
-def _value(execution: Execution, program: Program, name: str) -> Tensor:
-    return execution.advance(program, program.position[name] + 1).values[name]
+def is_fine(widths: Iterable[int | None]) -> bool:
+    return all(bits is None or bits >= _FINE_BITS for bits in widths)

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from graphs.ir.program import Program
-from graphs.ir.runner import run
 from mlbase.batches import Batch
 from mlbase.data.sampling import both_ends
 from mlbase.devices import seeded
-from mlbase.tasks.task import Task
+from pruning.core.evaluator import Evaluator
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.layers import Layer
 from quant.network.placement import PER_ROW, STATIC, Kept, Plan, make_plan, place_quantizers
@@ -21,8 +20,7 @@ from quant.network.quantizer import QBits
 from quant.rounding.outliers import tame_outliers
 from quant.rounding.ranges import Range, calibrate
 
-_SAMPLES = 96
-_MOST_BATCHES = 8
+_SAMPLES, _MOST_BATCHES = 96, 8
 # Static scales throughout are the simplest to deploy, so another scheme must be clearly better.
 _CLEARLY_BETTER = 0.7
 
@@ -130,7 +128,7 @@ class Scheme:
 
 @torch.no_grad()
 def choose_scheme(
-    throughout: Scheme, grids: Grids, bits: Mapping[str, QBits], task: Task
+    throughout: Scheme, grids: Grids, bits: Mapping[str, QBits], evaluator: Evaluator
 ) -> Scheme:
     """From static scales `throughout` to the scheme that suits the network at its widest `bits`.
 
@@ -141,17 +139,14 @@ def choose_scheme(
     is_asked = grids.activations == "run-time"
     if not is_asked and 2 * sum(x.macs for x in matrices) <= sum(x.macs for x in layers if x.calls):
         return throughout
-    fitted, judged = (part[:_MOST_BATCHES] for part in both_ends(throughout.sample, _SAMPLES))
+    fitted = both_ends(throughout.sample, _SAMPLES)[0][:_MOST_BATCHES]
     # Blocks have scales of their own, which leave smoothing nothing to mend.
     smooth = not all(x.block_at(bits[x.name].weights) for x in matrices)
     other = throughout.for_matrices(grids, fitted, smooth=smooth)
     if is_asked or not smooth:
         return other
-    programs = [
-        replace(scheme, sample=fitted).staged(bits, {})[1] for scheme in (throughout, other)
-    ]
-    losses = torch.zeros(2)
-    for batch in judged:
-        reference = run(throughout.program, batch)
-        losses += torch.tensor([task.distance(run(x, batch), reference, batch) for x in programs])
-    return other if losses[1] < _CLEARLY_BETTER * losses[0] else throughout
+    static, own = (
+        evaluator.distance(replace(x, sample=fitted).staged(bits, {})[1])
+        for x in (throughout, other)
+    )
+    return other if own < _CLEARLY_BETTER * static else throughout

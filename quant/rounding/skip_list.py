@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program
-from graphs.ir.runner import run
+from graphs.ir.runner import quickly, run
 from mlbase.batches import Batch
 from mlbase.data.sampling import both_ends
 from quant.network.layers import Layer
@@ -87,7 +87,7 @@ def _reading_nan(program: Program, sample: Sequence[Batch]) -> set[str]:
             found.add(op.name)
 
     for batch in {id(x): x for part in both_ends(sample, _SAMPLES) for x in part}.values():
-        run(program, batch, hook=note)
+        run(program, batch, quickly, note)
     return found
 
 

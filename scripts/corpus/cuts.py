@@ -13,12 +13,12 @@ from mlbase.devices import seeded
 from mlbase.errors import InputError
 from mlbase.io.files import read_tensors, write_tensors
 from mlbase.progress import track
-from pruning.core.scores import per_cost
 from pruning.methods.channels.analysis import Analysis
 from pruning.methods.channels.branches import interior_sets
-from pruning.methods.channels.cutting import TrialCuts
+from pruning.methods.channels.edits import RemoveBranch
 from pruning.methods.channels.statistics import ChannelStatistics
 from pruning.search.choice import cut_to_limit
+from pruning.search.scores import per_cost
 
 ALONE, BRANCH, TOGETHER = range(3)
 _MOST_ALONE, _MOST_BRANCHES, _CUTS_TOGETHER = 22, 3, 20
@@ -57,11 +57,11 @@ class MeasuredCuts:
 def measure_cuts(analysis: Analysis, samples: int) -> MeasuredCuts:
     """Cuts of one family, of one branch, and of all families together, in `residual`'s order.
     Each is refitted on so many `samples`, and judged on as many others."""
-    coupling, worth = analysis.coupling, analysis.statistics.residual_fisher
+    coupling, worth = analysis.coupling, analysis.joint_statistics.residual_fisher
     if not samples:
         none = torch.empty(0, coupling.count, dtype=torch.bool), torch.empty(0), torch.empty(0)
-        return MeasuredCuts(analysis.statistics, coupling.family_of, *none)
-    trials = TrialCuts.on(analysis, samples)
+        return MeasuredCuts(analysis.joint_statistics, coupling.family_of, *none)
+    trials = analysis.trials(samples)
     removed, kinds, distances = [], [], []
     with seeded(analysis.seed):
         cuts = [(ALONE, x) for x in _alone(analysis)] + [(TOGETHER, x) for x in _together(analysis)]
@@ -70,16 +70,16 @@ def measure_cuts(analysis: Analysis, samples: int) -> MeasuredCuts:
     for kind, kept in track(cuts, "measuring cuts"):
         removed.append(~kept)
         kinds.append(kind)
-        distances.append(trials.distance(kept))
+        distances.append(trials.distance(analysis.edits(kept)))
     for branch in chosen:
         interior = interior_sets(coupling, branch.names)
         if inside := [sets for sets in coupling.families if interior[sets].all()]:
             least = min(inside, key=lambda sets: float(worth[sets].sum()))
             removed.append(torch.zeros_like(interior).index_fill(0, least, True))
             kinds.append(BRANCH)
-            distances.append(trials.distance(torch.ones_like(interior), [branch]))
+            distances.append(trials.distance([RemoveBranch(branch, {}, branch.names, interior)]))
     return MeasuredCuts(
-        analysis.statistics,
+        analysis.joint_statistics,
         coupling.family_of,
         torch.stack(removed),
         *(torch.tensor(values) for values in (kinds, distances)),
@@ -88,7 +88,7 @@ def measure_cuts(analysis: Analysis, samples: int) -> MeasuredCuts:
 
 def _alone(analysis: Analysis) -> list[Tensor]:
     """Masks of kept sets: a deep cut of each family, and then a mild one."""
-    coupling, worth = analysis.coupling, analysis.statistics.residual_fisher
+    coupling, worth = analysis.coupling, analysis.joint_statistics.residual_fisher
     stays, masks = survivors(worth, coupling), []
     for least, most in _SHARES:
         for family in torch.randperm(len(coupling.families)):
@@ -103,7 +103,7 @@ def _alone(analysis: Analysis) -> list[Tensor]:
 def _together(analysis: Analysis) -> Iterator[Tensor]:
     """Masks of kept sets, at random budgets. Each family's scores are shifted by chance, and by a
     random part of what their joint Fisher information adds to their sum."""
-    coupling, statistics, cost = analysis.coupling, analysis.statistics, analysis.cost("macs")
+    coupling, statistics, cost = analysis.coupling, analysis.joint_statistics, analysis.cost("macs")
     scores, excess = per_cost(statistics.residual_fisher, cost.per_set), []
     for sets in coupling.families:
         lower = sets[statistics.residual_fisher[sets].argsort()[: (len(sets) + 1) // 2]]

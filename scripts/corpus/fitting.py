@@ -7,16 +7,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch_geometric.data import Data
 
 from gnn.scorer import GNNScorer
 from gnn.views import FeatureSet, log_worth
-from graphs.pyg.library import Data
 from mlbase.batches import Batch
 from mlbase.devices import seeded
 from mlbase.loop import Step, fit
 from mlbase.optimizing.schedule import Schedule
-from pruning.core.scores import floored_log
 from pruning.methods.channels.analysis import Analysis
+from pruning.search.scores import floored_log
 
 from corpus.cuts import ALONE, BRANCH, TOGETHER, MeasuredCuts
 

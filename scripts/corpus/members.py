@@ -91,7 +91,7 @@ class Corpus:
     def read(self, member: Member) -> tuple[Analysis, MeasuredCuts]:
         """The analysis has the statistics that the cuts were made by."""
         cuts = MeasuredCuts.read(self._cuts_file(member), analysis := member.analyse())
-        vars(analysis)["statistics"] = cuts.statistics
+        vars(analysis)["joint_statistics"] = cuts.statistics
         return analysis, cuts
 
     def _cuts_file(self, member: Member) -> Path:

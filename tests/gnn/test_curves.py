@@ -9,12 +9,11 @@ from filelock import FileLock
 from torch import nn
 
 from gnn.features.weight_features import WEIGHT_FEATURES, weight_features
-from gnn.forecast import Forecast
 from gnn.scorer import GNNScorer
 from gnnprune.bundled import SCORER, WEIGHTS_SCORER
 from mlbase.devices import seeded
 from mlbase.errors import InputError
-from pruning.methods.channels.cutting import TrialCuts
+from pruning.search.choice import edits_by
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, convnet, images, same_weights, trained_convnet
 from tests.tiny_transformers import analysis_of
@@ -26,8 +25,9 @@ from corpus.members import TRAINING, VALIDATION, Corpus, Member
 
 @pytest.fixture(scope="module")
 def trained():
-    model, data = trained_convnet()
-    return analysed(model, data)
+    analysis = analysed(*trained_convnet())
+    assert analysis.joint_statistics is analysis.statistics
+    return analysis
 
 
 def test_chained_information_adds_up_to_what_refit_cannot_restore():
@@ -36,7 +36,7 @@ def test_chained_information_adds_up_to_what_refit_cannot_restore():
     with torch.no_grad():
         model[0].weight.copy_(torch.tensor([[1, 0, 0, 0], [1, 0.01, 0, 0], [1, 0, 0.01, 0]]))
         model[1].weight.copy_(model[1].weight[:, :1] * torch.tensor([1, 0.9, 0.8]))
-    found = analysed(model, list(torch.randn(8, 32, 4))).statistics
+    found = analysed(model, list(torch.randn(8, 32, 4))).joint_statistics
     # Without any of them the whole output is lost, which is a distance of 1.
     assert float(found.chained_fisher.sum()) / 2 == pytest.approx(1, rel=0.3)
     assert float(found.joint_fisher[0].max()) / 2 == pytest.approx(1, rel=0.3)
@@ -59,11 +59,12 @@ def test_any_curves_keep_the_order_within_a_family(trained):
 
 
 def test_the_bundled_scorer_foresees_the_damage_of_a_network_that_it_never_saw(trained):
-    scores = GNNScorer.load(SCORER)(trained, trained.price("macs"))
-    forecast, trial = Forecast(trained, scores), TrialCuts.on(trained, 128)
-    assert forecast(1) == 0
+    price, trials = trained.price("macs"), trained.trials(128)
+    scores = GNNScorer.load(SCORER)(trained, price)
     for kept in (0.6, 0.3):
-        assert 1 / 3 < forecast(kept) / trial.distance_by(scores, "macs", kept) < 3
+        edits = edits_by(trained, scores, kept)
+        foreseen = (scores.exp() * price)[~edits[0].kept].sum()
+        assert 1 / 3 < foreseen / trials.distance(edits) < 3
 
 
 def test_scores_from_weights_run_nothing_and_find_silenced_channels(monkeypatch):
@@ -94,14 +95,16 @@ def test_like_filters_are_linked_and_lose_their_novelty():
     assert sets[[5, 9]].tolist() in links.T.tolist()
 
 
-@pytest.mark.parametrize("file", [SCORER, WEIGHTS_SCORER])
-def test_the_bundled_scorers_use_their_edges_on_a_transformer(file):
-    analysis, scorer = analysis_of("llama"), GNNScorer.load(file)
-    scores, blind = (
-        x(analysis, analysis.price("macs")) for x in (scorer, replace(scorer, edges=False))
+def test_the_bundled_scorer_of_weights_ranks_a_transformer_as_samples_do():
+    """Which one with random weights, on the same graph, does not."""
+    analysis = analysis_of("llama")
+    price, scorer = analysis.price("macs"), GNNScorer.load(WEIGHTS_SCORER)
+    truth, untrained = BASELINE_SCORERS["residual"](analysis, price), GNNScorer.untrained("weights")
+    nn.init.normal_(untrained.network.head.weight)
+    ours, chance = (
+        torch.stack([x(analysis, price), truth]).corrcoef()[0, 1] for x in (scorer, untrained)
     )
-    assert scores.isfinite().all()
-    assert (scores - blind).std() > 0.01
+    assert ours > max(0.5, chance + 0.1)
 
 
 def test_no_architecture_is_both_fitted_and_held_out():

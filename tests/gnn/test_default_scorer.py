@@ -1,4 +1,4 @@
-"""A scorer's trial against its prior, and which scorer training starts from."""
+"""Which scorer chooses the channels, and which one training starts from."""
 
 import pytest
 import torch
@@ -18,46 +18,19 @@ def backwards(analysis, price):
     return -RESIDUAL(analysis, price)
 
 
-@pytest.mark.parametrize("options", [{}, {"scorer": "gnn"}])
-@pytest.mark.parametrize("is_better", [True, False])
-def test_a_scorer_gives_way_if_its_prior_does_better_on_a_real_cut(monkeypatch, is_better, options):
-    model = torch.nn.Sequential(torch.nn.Linear(32, 16), torch.nn.ReLU(), torch.nn.Linear(16, 4))
-    data = list(torch.randn(4, 32, 32))
-    with torch.no_grad():
-        model[2].weight[:, ::2] *= 0.01
-    ours, prior = (RESIDUAL, backwards) if is_better else (backwards, RESIDUAL)
-    monkeypatch.setattr(GNNScorer, "__call__", staticmethod(ours))
-    monkeypatch.setitem(BASELINE_SCORERS, "measured", ours)
-    monkeypatch.setitem(BASELINE_SCORERS, "residual", prior)
-    default, best = (
-        gnnprune.prune(model, data, max_macs=0.5, **x) for x in (options, {"scorer": RESIDUAL})
-    )
-    assert torch.equal(default.cut.choice.kept, best.cut.choice.kept)
-    assert ("`residual`'s, since it left a distance" in str(default)) != is_better
-
-
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [({"calibration": 8}, "needs 16 samples"), ({"loss": torch.nn.CrossEntropyLoss()}, "loss=")],
-)
-def test_where_no_trial_can_tell_the_gnn_is_its_prior(options, reason):
+@pytest.mark.parametrize("name", ["measured", "gnn"])
+def test_the_scorer_that_is_named_chooses_however_bad_it_is(monkeypatch, name):
+    monkeypatch.setattr(GNNScorer, "__call__", staticmethod(backwards))
+    monkeypatch.setitem(BASELINE_SCORERS, "measured", backwards)
     model = convnet()
-    default, prior = (
-        gnnprune.prune(model, images(), max_macs=0.5, scorer=x, **options)
-        for x in ("gnn", RESIDUAL)
+    named, given, good = (
+        gnnprune.prune(model, images(), max_macs=0.5, scorer=x)
+        for x in (name, backwards, "residual")
     )
-    assert torch.equal(default.cut.choice.kept, prior.cut.choice.kept)
-    assert reason in default.cut.why_prior
-
-
-def test_scores_that_are_the_priors_need_no_trial(monkeypatch):
-    monkeypatch.setattr(scoring, "TrialCuts", None)
-    assert gnnprune.prune(convnet(), images(), max_macs=0.5).cut.why_prior == ""
-
-
-def test_a_file_is_used_as_it_is_unless_it_is_the_runs_own():
-    assert isinstance(scoring.find_scorer(SCORER), GNNScorer)
-    assert isinstance(scoring.find_scorer(SCORER, priors=("residual",)), scoring.OnTrial)
+    assert torch.equal(named.cut.choice.kept, given.cut.choice.kept)
+    assert not torch.equal(named.cut.choice.kept, good.cut.choice.kept)
+    assert (named.cut.scorer, given.cut.scorer) == (name, "backwards")
+    assert f"Scorer: {name}" in str(named)
 
 
 def test_training_starts_from_the_bundled_curves_unless_told_otherwise(tmp_path):

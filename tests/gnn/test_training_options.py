@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gnn.loss import LossRecipe, ScorerLoss, temper, temperature_at
 from gnnprune.pipeline.scoring import fit_scorer
 from gnnprune.settings.training import ScorerSettings
-from graphs.channels.gating import gate_hook
+from graphs.channels.gating import gated
 from graphs.ir.runner import run
 from mlbase.devices import seeded
 from mlbase.loop import Step
@@ -38,8 +38,8 @@ def evaluate(analysis, recipe, epoch=0):
 
 def test_the_classic_loss_and_its_gradient_are_the_formulas(analysis):
     logits, batch = LOGITS.clone().requires_grad_(), analysis.sample[0]
-    gated = run(analysis.program, batch, gate_hook(analysis.coupling, logits.sigmoid()))
-    expected = 10 * label_loss(gated, batch.target) + 0.1 * logits.sigmoid().sum().log2()
+    masked = run(gated(analysis.program, analysis.coupling, logits.sigmoid()), batch)
+    expected = 10 * label_loss(masked, batch.target) + 0.1 * logits.sigmoid().sum().log2()
     terms, gradient = evaluate(analysis, CLASSIC)
     torch.testing.assert_close(terms["loss"], expected)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, logits)[0])

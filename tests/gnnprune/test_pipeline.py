@@ -14,7 +14,7 @@ from gnnprune.reports.record import Record
 from gnnprune.settings.common import TASK_NAMES, Common
 from gnnprune.settings.evaluation import BUDGETS
 from mlbase.tasks.finding import TASKS
-from pruning.core.budget import Budget, Term, UnreachableBudget
+from pruning.core.budget import KINDS, UnreachableBudget
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
 from tests.helpers import convnet, images, same_weights
@@ -96,29 +96,8 @@ def test_bars_show_where_someone_watches_unless_told(stream, progress, shown, mo
     assert ("refitting" in text and " left" in text) if shown else text == ""
 
 
-def test_a_new_kind_of_budget_is_one_class(monkeypatch):
-    monkeypatch.setattr(Budget, "kinds", dict(Budget.kinds))
-
-    class WrittenValues(Budget):
-        name, keyword, unit = "values", "max_values", "written values"
-        priced_by = "values"
-
-        @classmethod
-        def terms(cls, model, program, coupling):
-            for site in coupling.writers:
-                yield Term.product(
-                    site.op.name, program.examples[site.op.name][0].numel(), [site.sets]
-                )
-
-    small = gnnprune.prune(convnet(), images(), max_values=0.5, scorer="l2")
-    first, second = small.model[0].out_channels, small.model[3].out_channels
-    assert 0.4 < (64 * first + 16 * second + 4) / (64 * 8 + 16 * 16 + 4) <= 0.5
-    assert "50% of the written values" in repr(small)
-    assert type(Budget("values", 0.5)) is WrittenValues
-
-
 def test_the_flags_name_every_kind_of_budget_and_task():
-    assert [name.removeprefix("max_") for name in BUDGETS] == list(Budget.kinds)
+    assert [name.removeprefix("max_") for name in BUDGETS] == list(KINDS)
     assert sorted(TASK_NAMES) == sorted(TASKS)
 
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import gnnprune
 from energy.hardware_files import find_hardware
 from gnnprune import InputError
-from gnnprune.pipeline.deployment import Deployment
-from gnnprune.pipeline.prune_stage import PruneStage
+from gnnprune.pipeline.prune_stage import Deployment, PruneStage
+from gnnprune.pipeline.scoring import find_scorer
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.fields import DepthField, find_fields
 from gnnprune.settings.quantization import QuantizationSettings
@@ -22,7 +22,6 @@ from mlbase.modules import count_parameters
 from pruning.core.budget import Budget, UnreachableBudget
 from pruning.methods.channels.protection import Protection
 from pruning.search.planning import WidthRules
-from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights
 from tests.tiny_transformers import analysis_of, assert_generates_alike, batches, logits, tiny
 
@@ -42,7 +41,7 @@ for folder in sys.argv[1:]:
 @cache
 def stage_for(name, portable=True, **rules):
     deployment = Deployment(Bench(), None, find_hardware(None), QuantizationSettings((), 1.0))
-    scorer, rules = BASELINE_SCORERS["l2"], WidthRules(**rules)
+    scorer, rules = find_scorer("l2"), WidthRules(**rules)
     return PruneStage(analysis_of(name), scorer, rules, deployment, portable=portable)
 
 

@@ -37,18 +37,19 @@ def test_the_distance_steadies_only_a_noisy_accuracy():
         assert bound_of(own, deep) == pytest.approx(1.4)
 
 
-def test_the_best_of_many_is_seldom_beyond_the_budget():
-    """True drops lie around a line through the distances, and are measured with noise."""
+@pytest.mark.parametrize("power", [0.7, 1, 1.3])
+def test_the_best_of_many_is_seldom_beyond_the_budget(power):
+    """True drops lie around a curve, more widely than the bound supposes around its line."""
     distances, broken = torch.tensor([0.01, 0.04, 0.06, 0.08, 0.1, 0.12, 0.15, 0.2, 0.6]), 0
-    for _ in range(300):
-        true = 10 * distances * (1 + 0.2 * torch.randn(9))
+    for _ in range(200):
+        true = (10 * distances) ** power * (0.35 * torch.randn(9)).exp()
         errors = 0.5 * (10 * distances) ** 0.25
         seen = true + errors * (0.6 * torch.randn(()) + 0.8 * torch.randn(9))
         rows = zip(seen.tolist(), errors.tolist(), distances.tolist(), strict=True)
         tried = [Candidate(quality=quality(*x), cost=1 - x[2], exported=True) for x in rows]
         search = Search(1, "size", with_bounds([Candidate(cost=2, exported=True), *tried]))
         broken += search.chosen > 0 and true[search.chosen - 1] > 1
-    assert broken < 15
+    assert broken <= 20
 
 
 def test_a_small_validation_set_is_told_its_size():
@@ -133,21 +134,3 @@ def test_retraining_leaves_time_to_round_to_fewer_bits():
     search = Search(1, "size", with_bounds(tried))
     step = next_step(search, (4,), can_cut=True, left=500, longest=math.inf)
     assert step.bits == 4 and 0 < step.seconds <= 500 - (100 - 30) - 90
-
-
-@pytest.mark.parametrize("power", [1.2, 2.8])
-def test_the_second_cut_follows_the_scorers_curve(power):
-    def distance(kept):
-        return 3 * (1 / kept - 1) ** power
-
-    tried = [
-        Candidate(1, bits, quality=quality(0, 0, 0), cost=bits, exported=True) for bits in (32, 8)
-    ]
-    first = Candidate(0.5, 8, quality=quality(3, 0.01, 3), cost=4, distances=(3, 3), seconds=40)
-    search = Search(1, "latency", with_bounds((*tried, first)))
-    blind, led = (
-        next_step(search, (), can_cut=True, left=150, longest=0, forecast=x).kept
-        for x in (None, lambda kept: 7 * distance(kept))
-    )
-    assert distance(led) == pytest.approx(0.88, rel=0.02)
-    assert distance(blind) != pytest.approx(0.88, rel=0.2)

@@ -17,8 +17,8 @@ from gnnprune.results.saved import Origin
 from mlbase.io.files import read_tensors
 from pruning.core.budget import Budget
 from pruning.methods.channels import branch_losses
-from pruning.methods.channels.cutting import prune_by
 from pruning.search.choice import Choice
+from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner, WidthRules
 from pruning.stubs import put_stubs, stubs_in
 from tests.helpers import convnet, images, relative_error, run_onnx, same_weights

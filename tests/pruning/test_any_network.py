@@ -9,11 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gnnprune
 from graphs.channels.following import couple
-from graphs.channels.gating import gate_hook
+from graphs.channels.gating import gated
 from graphs.ir.runner import run
 from mlbase.batches import Batch, float_outputs
-from pruning.core.budget import Budget, Cost
-from pruning.methods.channels.surgery import cut
+from pruning.core.budget import Budget
+from pruning.core.costs import Cost
+from pruning.core.edits import applied
+from pruning.methods.channels.edits import RemoveChannels
 from pruning.search.choice import choose
 from tests.awkward import CASES
 from tests.helpers import as_if_trained, program_of, relative_error
@@ -64,10 +66,10 @@ def check_cut_equals_gated(model):
     cost = Cost.of("prune", model, program, coupling)
     for _ in range(3):
         kept = choose(torch.rand(coupling.count), coupling, cost, Budget("prune", 0.35))
-        gated = run(program, Batch((x,)), gate_hook(coupling, kept))
-        smaller = cut(model, program, coupling, kept)
-        assert relative_error(smaller(x), gated) < 1e-4
-        assert relative_error(model(x), gated) > 1e-3
+        masked = run(gated(program, coupling, kept), Batch((x,)))
+        smaller = applied(model, [RemoveChannels(coupling, kept)])
+        assert relative_error(smaller(x), masked) < 1e-4
+        assert relative_error(model(x), masked) > 1e-3
     return coupling
 
 

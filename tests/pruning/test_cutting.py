@@ -6,16 +6,15 @@ from torchvision.models import DenseNet
 from gnnprune.zoo.lenet import LeNet5
 from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideResNet
-from graphs.channels.gating import gate_hook
+from graphs.channels.gating import gated
 from graphs.ir.runner import run
 from mlbase.batches import Batch, float_outputs
 from mlbase.errors import InputError
 from pruning.core.budget import Budget, UnreachableBudget
-from pruning.methods.channels.surgery import cut
+from pruning.core.edits import applied
 from pruning.search.choice import choose
-from pruning.search.planning import prune_to
 from pruning.search.scorers import BASELINE_SCORERS
-from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
+from tests.helpers import analysed, as_if_trained, convnet, images, prune_to, relative_error
 from tests.tiny_transformers import batches, tiny
 
 NETWORKS = {
@@ -34,13 +33,13 @@ def test_a_cut_network_equals_the_gated_one(kind):
         torch.rand(coupling.count), coupling, analysis.cost("prune"), Budget("prune", 0.5)
     )
     smaller, batch = (
-        cut(analysis.model, program, coupling, kept),
+        applied(analysis.model, analysis.edits(kept)),
         Batch((torch.randn(5, 3, 32, 32),)),
     )
 
-    gated = run(program, batch, gate_hook(coupling, kept))
-    assert relative_error(batch.feed(smaller), gated) < 1e-5
-    assert relative_error(run(program, batch), gated) > 1e-2
+    masked = run(gated(program, coupling, kept), batch)
+    assert relative_error(batch.feed(smaller), masked) < 1e-5
+    assert relative_error(run(program, batch), masked) > 1e-2
     assert sum(p.numel() for p in smaller.parameters()) == analysis.cost("params")(kept)
 
 
@@ -107,7 +106,7 @@ def test_a_mask_gives_what_gates_of_zero_do_with_less_work(kind):
         kept[sets[0]] = True
     for gates in (kept, kept.float()):
         with FlopCounterMode(display=False) as counter:
-            output = run(analysis.program, analysis.sample[0], gate_hook(analysis.coupling, gates))
+            output = run(gated(analysis.program, analysis.coupling, gates), analysis.sample[0])
         outputs.append(float_outputs(output)[0])
         work.append(counter.get_total_flops())
     assert relative_error(*outputs) < 1e-5

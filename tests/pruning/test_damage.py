@@ -10,12 +10,10 @@ from gnnprune.pipeline.sample import Sample
 from graphs.ir.branches import following_sum
 from mlbase.devices import seeded
 from pruning.core.budget import Budget
-from pruning.methods.channels.statistics import measure_channels
-from pruning.recovery.refitting import _shrink_stray_rows
+from pruning.core.calibration import shrunk_to
 from pruning.search.damage import _log_slope, with_measured_damage
-from pruning.search.planning import prune_to
 from pruning.search.scorers import BASELINE_SCORERS
-from tests.helpers import analysed, convnet, relative_error
+from tests.helpers import analysed, convnet, prune_to, relative_error
 from tests.tiny_transformers import batches, tiny
 
 
@@ -58,10 +56,7 @@ def test_flattened_tokens_are_scored_sample_by_sample_and_refitted_towards_their
     data = list(torch.randn(2, 16, 5, 6))
     found = []
     for analysis in (analysed(Block(flat), data) for flat in (False, True)):
-        with seeded(0):
-            found.append(
-                measure_channels(analysis.program, analysis.coupling, analysis.sample).fisher
-            )
+        found.append(analysis.statistics.fisher)
     torch.testing.assert_close(*found, rtol=1e-3, atol=0)
     assert following_sum(analysis.program.op("down:linear:0"), analysis.program).kind == "add"
 
@@ -120,11 +115,6 @@ def test_a_huge_token_keeps_its_weight_in_a_refit_unless_the_task_shrinks_it(mon
     assert huge < 0.9 * huge_if_shrunk
 
 
-def test_a_stray_huge_row_is_shrunk_unless_the_layers_lost_inputs_explain_it():
-    wanted = torch.ones(5, 4)
-    wanted[:2] *= 51
-    actual, uncut = torch.ones(5, 4), torch.ones(5, 4)
-    uncut[1], actual[2], actual[3] = 51, 11, 1.5
-    uncut[2] = 11
-    factors = _shrink_stray_rows(wanted, actual, uncut)
-    assert factors.flatten().tolist() == pytest.approx([1 / 50, 1, 1 / 10, 1, 1])
+def test_rows_are_shrunk_to_a_size_and_never_enlarged():
+    factors = shrunk_to(torch.tensor([100.0, 2, 1, 0]), torch.tensor(2.0))
+    assert factors.flatten().tolist() == pytest.approx([1 / 50, 1, 1, 1])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from gnnprune.zoo.resnet import CifarResNet
-from graphs.channels.gating import gate_hook
+from graphs.channels.gating import gated
 from graphs.ir.branches import find_branches, without_branches
 from graphs.ir.runner import run
 from pruning.recovery.inherited import inherited_shares
@@ -40,15 +40,14 @@ def test_a_branch_makes_up_for_its_own_lost_units_and_half_of_the_error_before_i
     # One unit cannot do its block's work. Four span the second block's input, and so can.
     kept = torch.zeros(coupling.count, dtype=torch.bool)
     kept[first[:1]] = kept[second[:6]] = True
-    fitted, changed = refit(program, coupling, kept, analysis.sample)
-    assert {program.op(name).layer for name in changed} == {"0.down", "1.down"}
+    fitted = refit(analysis.calibration, analysis.edits(kept), analysis.layers)
+    changed = {name for name, x in fitted.tensors.items() if x is not program.tensors[name]}
+    assert {name.rpartition(".")[0] for name in changed} == {"0.down", "1.down"}
 
     x = analysis.sample[0]
     early = program.with_tensors({n: t for n, t in fitted.tensors.items() if n.startswith("0.")})
-    inherited = run(early, x, gate_hook(coupling, kept.index_fill(0, second, True))) - run(
-        program, x
-    )
-    left = run(fitted, x, gate_hook(coupling, kept)) - run(program, x)
+    inherited = run(gated(early, coupling, kept.index_fill(0, second, True)), x) - run(program, x)
+    left = run(fitted, x) - run(program, x)
     assert float((left - inherited / 2).norm() / inherited.norm()) < 0.05
 
 

@@ -58,5 +58,5 @@ def test_samples_beyond_memory_are_used_all_the_same(monkeypatch):
     assert same_weights(compressed(), in_memory)
 
     monkeypatch.setattr(memory.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    with pytest.warns(UserWarning, match="only 8 of the 64 calibration samples"):
+    with pytest.warns(UserWarning, match="only 32 of the 64 calibration samples"):
         assert not same_weights(compressed(), in_memory)

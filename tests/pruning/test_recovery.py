@@ -10,8 +10,7 @@ from pruning.core.budget import Budget
 from pruning.recovery.ridge import RidgeRegression, Targets
 from pruning.recovery.training.retraining import retrain
 from pruning.recovery.training.taps import tapped
-from pruning.search.planning import prune_to
-from tests.helpers import analysed, as_if_trained, convnet, images, relative_error
+from tests.helpers import analysed, as_if_trained, convnet, images, prune_to, relative_error
 
 
 @pytest.mark.parametrize("geometry", [{}, {"stride": 2, "padding": 1}, {"dilation": 2}])

@@ -16,8 +16,8 @@ from gnnprune.zoo.resnet import CifarResNet
 from gnnprune.zoo.wrn import WideBlock
 from mlbase.errors import InputError
 from pruning.core.budget import Budget, UnreachableBudget
-from pruning.methods.channels.cutting import prune_by
 from pruning.search.choice import Choice
+from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner, WidthRules
 from pruning.stubs import stubs_in
 from tests.awkward import CASES

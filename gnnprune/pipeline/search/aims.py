@@ -16,7 +16,7 @@ class Meters:
 
 
 @dataclass(frozen=True)
-class Aim:
+class Criterion:
     """Cuts are made by a budget of the kind `cut_by`. Bits below 8 are tried from the `narrower`
     ones, the fewest first. One that is no whole number is a mixture of the `precisions`."""
 
@@ -31,10 +31,10 @@ def _file_bytes(_: Meters, __: nn.Module, file: Path) -> float:
 
 
 AIMS = {
-    "latency": Aim(lambda meters, _, file: meters.milliseconds(file), "latency"),
+    "latency": Criterion(lambda meters, _, file: meters.milliseconds(file), "latency"),
     # A file holds no weight in fewer than 4 bits.
-    "size": Aim(_file_bytes, "params", (4, 4.5, 5.5), (8, 4)),
-    "energy": Aim(
+    "size": Criterion(_file_bytes, "params", (4, 4.5, 5.5), (8, 4)),
+    "energy": Criterion(
         lambda meters, model, _: meters.picojoules(model), "macs", (3.5, 4, 5.5), (8, 4, 3, 2)
     ),
 }

@@ -10,7 +10,7 @@ import torch
 
 from energy.hardware import HardwareModel
 from gnnprune.pipeline.measure_stage import typical_signature
-from gnnprune.pipeline.search.aims import Aim, Meters
+from gnnprune.pipeline.search.aims import Criterion, Meters
 from gnnprune.results.networks import Result
 from gnnprune.results.profiling import count_costs
 from graphs.runtime.kit import Timing
@@ -27,7 +27,7 @@ class FileJudge:
     They are scaled to that file's first time, so that a change in load does not reorder them."""
 
     meter: QualityMeter
-    aim: Aim
+    aim: Criterion
     sample: Sequence[Batch]
     hardware: HardwareModel
     latency_batch: int

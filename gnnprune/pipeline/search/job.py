@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from energy.hardware import HardwareModel
-from gnnprune.pipeline.deployment import Deployment
-from gnnprune.pipeline.prune_stage import PruneStage, analyse_model
+from gnnprune.pipeline.prune_stage import Deployment, PruneStage, analyse_model
 from gnnprune.pipeline.quality import meter_for
 from gnnprune.pipeline.sample import Sample
+from gnnprune.pipeline.scoring import NamedScorer
 from gnnprune.pipeline.search.aims import AIMS
 from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.searching import Searcher, file_of
@@ -27,14 +27,13 @@ from mlbase.quality.meter import Validation
 from pruning.methods.channels.analysis import Analysis
 from pruning.methods.channels.protection import LayerRatios, Protection
 from pruning.search.planning import WidthRules
-from pruning.search.scorers import Scorer
 
 
 @dataclass(frozen=True)
 class CutRules:
     """What every cut of a search keeps to."""
 
-    scorer: Scorer
+    scorer: NamedScorer
     widths: WidthRules = field(default_factory=WidthRules)
     keep: Sequence[str] = ()
     max_layer_ratio: LayerRatios = None

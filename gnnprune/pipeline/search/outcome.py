@@ -34,5 +34,5 @@ def with_outcome(
         for own, timing in zip((record.original, stage), judge.timings(file), strict=True)
     )
     kind = "retrained" if best.retrained and best.bits == FLOAT else target.name
-    run = BudgetRun(budget, name, {kind: chosen}, search=search, prior=cut.get("prior", ""))
+    run = BudgetRun(budget, name, {kind: chosen}, search=search)
     return replace(record, original=original, runs=(run,)).with_scorer(record.scorer)

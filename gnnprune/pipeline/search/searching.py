@@ -124,7 +124,6 @@ class Searcher:
             can_cut=not self._why_uncut,
             left=self.time_limit - self._spent,
             longest=self._longest if is_known else self.time_limit,
-            forecast=self.workshop.forecast,
         )
 
     def _try(self, step: Step) -> None:

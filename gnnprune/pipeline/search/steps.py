@@ -5,7 +5,7 @@ the distance that the budget allows, the distance after a cut, and the share tha
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gnnprune.pipeline.search.bounds import needs_deeper_point
@@ -22,9 +22,6 @@ _USUAL_POWER, _POWERS = 1.7, (1.0, 3.0)
 _LONGEST_STRIDE = 1.2
 _USUAL_REMAINDER, _USELESS_REMAINDER, _GAIN_FROM_TIME = 0.5, 0.9, 0.15
 _EARLY_SHARE, _SLOWER = 0.35, 1.15
-
-Foreseen = Callable[[float], float] | None
-"""The distance after refit that the scorer predicts, for the fraction that is kept."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,6 @@ def next_step(
     can_cut: bool,
     left: float,
     longest: float,
-    forecast: Foreseen = None,
 ) -> Step | None:
     """None once nothing is worth trying. `longest` is the most seconds for one retraining."""
     uncut = {x.bits: x for x in search.tried if x.kept == 1}
@@ -66,7 +62,7 @@ def next_step(
             break
     if not can_cut or len(cuts) >= _MOST_CUTS:
         return None
-    return _Cuts(search, allowed, forecast).next(left, longest)
+    return _Cuts(search, allowed).next(left, longest)
 
 
 def cut_bits(search: Search) -> float:
@@ -89,8 +85,7 @@ def allowed_distance(search: Search) -> float:
 class _Cuts:
     """The next step among the cuts, once there is a first."""
 
-    def __init__(self, search: Search, allowed: float, forecast: Foreseen) -> None:
-        self.forecast = forecast
+    def __init__(self, search: Search, allowed: float) -> None:
         self.search, self.cuts = search, [x for x in search.tried if x.kept < 1]
         self.base = base = _base(search, allowed)
         self.room = _AIM * allowed - _distance(base)
@@ -136,7 +131,7 @@ class _Cuts:
         if not needs_deeper_point(self.cuts, self.search.max_drop):
             return None
         distance = _PROBE_DISTANCE * max(x.distances[0] for x in self.cuts)
-        kept = _kept_at(self.cuts, distance, self.forecast)
+        kept = _kept_at(self.cuts, distance)
         return Step(round(kept, 3), self.base.bits, reach=self.reach)
 
     def _further(self, seconds: float) -> Step | None:
@@ -151,7 +146,7 @@ class _Cuts:
         return Step(latest.kept, self.base.bits, seconds, continues=True, reach=self.reach)
 
     def _fresh(self, seconds: float) -> Step | None:
-        kept = _kept_at(self.cuts, self.room / _remainder(self.cuts, seconds), self.forecast)
+        kept = _kept_at(self.cuts, self.room / _remainder(self.cuts, seconds))
         as_long = [x for x in self.cuts if x.error or 1.5 * x.retrained >= seconds]
         too_deep = max(
             (x.kept for x in as_long if not x.is_within(self.search.max_drop)), default=0
@@ -179,9 +174,8 @@ def _uncut_cost(search: Search, base: Candidate) -> float:
     return (nearest.cost or 0) / nearest.kept
 
 
-def _kept_at(cuts: Sequence[Candidate], distance: float, forecast: Foreseen) -> float:
-    """The cut that has this distance after refit, which is a power of removed over kept. Until two
-    cuts show the power, it is that of the `forecast`."""
+def _kept_at(cuts: Sequence[Candidate], distance: float) -> float:
+    """The cut that has this distance after refit, which is a power of removed over kept."""
     points = {
         math.log(1 / x.kept - 1): math.log(max(x.distances[0], 1e-12)) for x in cuts if x.distances
     }
@@ -190,19 +184,10 @@ def _kept_at(cuts: Sequence[Candidate], distance: float, forecast: Foreseen) -> 
     aim = math.log(distance)
     (odds, near), *others = sorted(points.items(), key=lambda point: abs(point[1] - aim))
     slopes = ((far - near) / (other - odds) for other, far in others if abs(other - odds) > 0.2)
-    power = next(slopes, None) or _foreseen_power(forecast, odds, (aim - near) / _USUAL_POWER)
+    power = next(slopes, _USUAL_POWER)
     power = min(max(power, _POWERS[0]), _POWERS[1])
     odds = min(odds + (aim - near) / power, max(points) + _LONGEST_STRIDE)
     return max(1 / (1 + math.exp(odds)), _DEEPEST_CUT)
-
-
-def _foreseen_power(forecast: Foreseen, odds: float, stride: float) -> float:
-    """Between these log odds of removal, and those about a `stride` away."""
-    stride = math.copysign(min(max(abs(stride), 0.3), _LONGEST_STRIDE), stride)
-    here, there = (
-        forecast(1 / (1 + math.exp(x))) if forecast else 0 for x in (odds, odds + stride)
-    )
-    return math.log(there / here) / stride if here and there else _USUAL_POWER
 
 
 def _remainder(cuts: Sequence[Candidate], seconds: float) -> float:

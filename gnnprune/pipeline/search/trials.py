@@ -1,37 +1,30 @@
 """Making one candidate: cut, retrain, round, export and measure. The stages do the work."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gnn.forecast import Forecast
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.quality import quick_copy
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.sample import Sample
-from gnnprune.pipeline.scoring import forecast_of
 from gnnprune.pipeline.search.files import FileJudge
-from gnnprune.pipeline.search.steps import PLAIN_BITS, Step
+from gnnprune.pipeline.search.steps import Step
 from gnnprune.reports.search import FLOAT, Candidate
 from gnnprune.results.networks import Pruned, Result
 from gnnprune.settings.quantization import QuantizationSettings
 from graphs.runtime.latency import measure_table
 from graphs.runtime.timing import Bench, onnx_stopwatch
-from mlbase.batches import Batch
-from mlbase.data.sampling import draw_sample
 from mlbase.quality.comparison import Comparison
 from mlbase.ranks import adopt_leaders_tensors, is_leader
 from pruning.core.budget import Budget
 from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.choice import Choice
-
-# 8 bits gain nothing from more.
-_PLAIN_SAMPLES = 128
 
 
 @dataclass(frozen=True)
@@ -55,7 +48,6 @@ class Workshop:
     rounding: QuantizationSettings
     checkpoint: Callable[[str], Path | None]
     stage: PruneStage | None = None
-    forecast: Forecast | None = field(default=None, init=False)
     _latest: _Cut | None = field(default=None, init=False)
 
     def score(self, base_file: Path, *, integer: bool) -> None:
@@ -66,8 +58,7 @@ class Workshop:
             whole = onnx_stopwatch(base_file, stage.analysis.signature.example.resized(bench.batch))
             table = measure_table(stage.analysis.program, bench, whole, integer)
             self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
-        stage.planner(uncut := self._budget(1.0))
-        self.forecast = forecast_of(stage.scorer, stage.analysis, uncut.priced_by)
+        stage.planner(self._budget(1.0))
 
     def cut(self, step: Step, place: int) -> Choice:
         """The float network that the step starts from becomes the latest."""
@@ -123,7 +114,7 @@ class Workshop:
         return candidate, replace(result, quality=quality)
 
     def _rounded(self, source: Result, bits: float) -> Result:
-        drawn, is_mixed = self.calibration, bits != int(bits)
+        is_mixed = bits != int(bits)
         settings = replace(
             self.rounding,
             precisions=self.judge.aim.precisions if is_mixed else (int(bits),),
@@ -131,11 +122,9 @@ class Workshop:
         )
         stage = QuantizeStage.start(
             source if isinstance(source, Pruned) else source.model,
-            _from_each(drawn.batches, _PLAIN_SAMPLES) if bits == PLAIN_BITS else drawn.batches,
+            self.calibration,
             settings,
             origin=source.origin,
-            seed=drawn.seed,
-            task=drawn.task,
         )
         return stage.build(stage.best_policy())
 
@@ -149,13 +138,6 @@ class Workshop:
     def _stage(self) -> PruneStage:
         assert self.stage
         return self.stage
-
-
-def _from_each(sample: Sequence[Batch], count: int) -> list[Batch]:
-    """About `count` samples, of every size that the sample has."""
-    share = count / sum(map(len, sample))
-    some = [batch.take(slice(max(2, round(share * len(batch))))) for batch in sample]
-    return draw_sample(some, sum(map(len, some)))
 
 
 def _same(one: Choice, other: Choice) -> bool:

@@ -1,10 +1,11 @@
 """All that is known of a network before a budget is chosen."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from energy.macs import unpriced_products, with_loads
@@ -13,7 +14,7 @@ from graphs.channels.coupling import Coupling
 from graphs.channels.following import couple
 from graphs.ir.memory import micro_batches
 from graphs.ir.padding import with_padding
-from graphs.ir.program import Program
+from graphs.ir.program import Op, Program
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.parts import capture_whole_or_parts, task_of_parts
 from mlbase.batches import Batch
@@ -22,16 +23,21 @@ from mlbase.devices import has_fast_bfloat16, seeded
 from mlbase.errors import InputError
 from mlbase.modules import device_of, working_copy
 from mlbase.tasks.finding import find_task
-from mlbase.tasks.kinds.outputs import Outputs
 from mlbase.tasks.metrics import Loss
 from mlbase.tasks.task import Task
-from pruning.core.budget import Budget, Cost
+from pruning.core.budget import KINDS
+from pruning.core.calibration import Calibration
+from pruning.core.costs import Cost
+from pruning.core.edits import Edit
 from pruning.core.held_out import fitted_in
 from pruning.methods.channels.branch_losses import measure_losses
-from pruning.methods.channels.branches import Removal, find_removals
+from pruning.methods.channels.branches import find_removals
+from pruning.methods.channels.edits import RemoveBranch, RemoveChannels
 from pruning.methods.channels.protection import LayerRatios, Protection
 from pruning.methods.channels.statistics import ChannelStatistics, measure_channels
 from pruning.methods.channels.verification import Verifier
+from pruning.recovery.refitting import expect_refit
+from pruning.recovery.trials import Trials
 
 _FEWEST_SCORED = 320
 _SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11
@@ -39,7 +45,7 @@ _SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
-    """An fp32 copy of a network, its program and coupling, and a calibration sample.
+    """An fp32 copy of a network, its calibration, and the coupling of its channels.
 
     `signature` is the model's own. It differs from the program's if only parts were captured.
     `loss` is the user's, if scores are to follow that and not the `task`'s distance. Unless the cut
@@ -49,27 +55,54 @@ class Analysis:
 
     model: nn.Module
     signature: Signature
-    program: Program
+    calibration: Calibration
     coupling: Coupling
-    sample: Sequence[Batch]
     verifier: Verifier
-    seed: int
     loss: Loss | None = None
     refits: bool = True
     protected: frozenset[str] = frozenset()
     _costs: dict[str, Cost] = field(default_factory=dict)
-    task: Task = field(default_factory=Outputs)
     given: Sequence[Batch] = ()
+
+    @property
+    def program(self) -> Program:
+        return self.calibration.program
+
+    @property
+    def sample(self) -> Sequence[Batch]:
+        return self.calibration.sample
+
+    @property
+    def task(self) -> Task:
+        return self.calibration.task
+
+    @property
+    def seed(self) -> int:
+        return self.calibration.seed
+
+    @property
+    def layers(self) -> list[Op]:
+        """Those that a refit may change."""
+        return [site.op for site in self.coupling.readers if self.refits]
 
     @cached_property
     def statistics(self) -> ChannelStatistics:
-        is_costly = self.cost("macs").total * sum(map(len, self.scored)) > _SCORING_MACS / 5
-        bfloat16 = is_costly and has_fast_bfloat16(device_of(self.model))
-        with seeded(self.seed):
-            found = measure_channels(
-                self.program, self.coupling, self.scored, self.loss, self.task, bfloat16=bfloat16
-            )
-        return found if self.refits else replace(found, residual_fisher=found.fisher)
+        return vars(self).get("joint_statistics") or self._measure(chained=False)
+
+    @cached_property
+    def joint_statistics(self) -> ChannelStatistics:
+        """With the chained and the joint Fisher information."""
+        return self._measure(chained=True)
+
+    def trials(self, samples: int) -> Trials:
+        return Trials.on(self.calibration, samples, self.layers)
+
+    def edits(self, kept: Tensor, branches: Iterable[str] = ()) -> list[Edit]:
+        """Those that leave the `kept` sets (S,), and remove the branches at these additions."""
+        removals = [self.removals[add] for add in branches]
+        # What lies inside a removed branch goes with its stubs, and needs no cutting.
+        kept = torch.stack([kept, *(x.interior for x in removals)]).any(0)
+        return [RemoveChannels(self.coupling, kept), *removals]
 
     @cached_property
     def scored(self) -> Sequence[Batch]:
@@ -87,7 +120,7 @@ class Analysis:
         return fitted_in(self.sample, self.task) if is_known else frozenset()
 
     @cached_property
-    def removals(self) -> dict[str, Removal]:
+    def removals(self) -> dict[str, RemoveBranch]:
         """The residual branches that may go, by their addition."""
         with seeded(self.seed):
             found = find_removals(self.verifier, self.coupling, self.protected)
@@ -95,11 +128,7 @@ class Analysis:
 
     @cached_property
     def branch_losses(self) -> Mapping[str, float]:
-        branches = [removal.branch for removal in self.removals.values()]
-        with seeded(self.seed):
-            return measure_losses(
-                self.program, self.coupling, branches, self.sample, self.task, refits=self.refits
-            )
+        return measure_losses(self.calibration, self.removals.values(), self.layers)
 
     @property
     def whole_sample(self) -> Sequence[Batch]:
@@ -132,7 +161,7 @@ class Analysis:
 
     def price(self, kind: str) -> Tensor:
         """(S,): what a scorer weighs each set against, under this kind of budget."""
-        return self.cost(Budget.of_kind(kind).priced_by).per_set
+        return self.cost(KINDS[kind].priced_by).per_set
 
     def check_prunable(self) -> "Analysis":
         if not self.coupling.count:
@@ -141,6 +170,21 @@ class Analysis:
             name = type(self.model).__name__
             raise InputError(f"{name} has no channel that can be removed.{listed}")
         return self
+
+    def _measure(self, *, chained: bool) -> ChannelStatistics:
+        is_costly = self.cost("macs").total * sum(map(len, self.scored)) > _SCORING_MACS / 5
+        bfloat16 = is_costly and has_fast_bfloat16(device_of(self.model))
+        expect_refit(self.calibration, self.layers)
+        with seeded(self.seed):
+            found = measure_channels(
+                self.calibration,
+                self.coupling,
+                self.scored,
+                self.loss,
+                bfloat16=bfloat16,
+                chained=chained,
+            )
+        return found if self.refits else replace(found, residual_fisher=found.fisher)
 
 
 def analyse(
@@ -167,17 +211,14 @@ def analyse(
         warnings.warn(message, stacklevel=2)
     verifier = Verifier(model, program, inputs[0], signature.example)
     coupling = verifier.pin_what_breaks(protection.apply(program, couple(program)))
-    inputs = micro_batches(program, inputs)
+    calibration = Calibration(program, micro_batches(program, inputs), task, seed)
     return Analysis(
         model,
         signature,
-        program,
+        calibration,
         coupling,
-        inputs,
         verifier,
-        seed,
         loss,
         protected=protection.layers,
-        task=task,
         given=sample,
     )

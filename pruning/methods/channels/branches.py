@@ -1,38 +1,26 @@
 """Which residual branches can leave a user's module."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from graphs.channels.coupling import PINNED, Coupling
-from graphs.ir.branches import Branch, find_branches, without_branches
+from graphs.ir.branches import find_branches
 from mlbase.batches import Batch
 from mlbase.modules import clone, feed_copy, named_tensors
+from pruning.core.edits import applied, simulated
+from pruning.methods.channels.edits import RemoveBranch
 from pruning.methods.channels.verification import Verifier
-from pruning.stubs import Absent, Stubs, put_stubs
-
-
-@dataclass(frozen=True, eq=False)
-class Removal:
-    """`stubs` take the branch's place. With them go the operators and tensors in `names`, and the
-    sets in the mask `interior` (S,)."""
-
-    branch: Branch
-    stubs: Stubs
-    names: frozenset[str]
-    interior: Tensor
-
-    def apply(self, model: nn.Module) -> None:
-        put_stubs(model, self.stubs)
+from pruning.stubs import Absent, Stubs
 
 
 def find_removals(
     verifier: Verifier, coupling: Coupling, protected: Collection[str]
-) -> list[Removal]:
+) -> list[RemoveBranch]:
     """The branches whose stubs work in the user's real code. None has a `protected` layer."""
     model, program = verifier.model, verifier.program
     branches = [] if program.parts else find_branches(program)
@@ -52,15 +40,8 @@ def find_removals(
         ops = [op for op in program.ops if op.name in branch.names]
         names = frozenset({op.name for op in ops} | gone)
         if stubs and not any(op.layer in protected for op in ops):
-            candidates.append(Removal(branch, stubs, names, interior_sets(coupling, names)))
-    return _verified(verifier, coupling, candidates)
-
-
-def with_stubs(model: nn.Module, removals: Iterable[Removal]) -> nn.Module:
-    """In place."""
-    for removal in removals:
-        removal.apply(model)
-    return model
+            candidates.append(RemoveBranch(branch, stubs, names, interior_sets(coupling, names)))
+    return _verified(verifier, candidates)
 
 
 def tuple_lengths(model: nn.Module, example: Batch) -> Stubs:
@@ -71,28 +52,26 @@ def tuple_lengths(model: nn.Module, example: Batch) -> Stubs:
     }
 
 
-def _verified(verifier: Verifier, coupling: Coupling, removals: list[Removal]) -> list[Removal]:
+def _verified(verifier: Verifier, removals: list[RemoveBranch]) -> list[RemoveBranch]:
     """By bisection. Layers such as dropout leave no operator, and show only in a trial run."""
     if not removals:
         return []
-    model = with_stubs(clone(verifier.model, share_tensors=True), removals)
-    program = without_branches(verifier.program, (x.branch for x in removals))
-    if (
-        verifier.mismatch(model, program, coupling, torch.ones(coupling.count, dtype=torch.bool))
-        is None
-    ):
+    model = applied(verifier.model, removals)
+    if verifier.mismatch(model, simulated(verifier.program, removals)) is None:
         completed = _with_idle_layers(model, verifier.example, removals)
-        if not verifier.breaks_training(with_stubs(model, completed)):
+        if not verifier.breaks_training(applied(model, completed)):
             return completed
     halves = removals[: len(removals) // 2], removals[len(removals) // 2 :]
-    return [x for half in halves for x in _verified(verifier, coupling, half)] if halves[0] else []
+    return [x for half in halves for x in _verified(verifier, half)] if halves[0] else []
 
 
 @torch.no_grad()
-def _with_idle_layers(stubbed: nn.Module, example: Batch, removals: list[Removal]) -> list[Removal]:
+def _with_idle_layers(
+    stubbed: nn.Module, example: Batch, removals: list[RemoveBranch]
+) -> list[RemoveBranch]:
     """A module that only passes an `Absent` on joins the branch whose stub was called last."""
     owners = {name: removal for removal in removals for name in removal.stubs}
-    idle: dict[str, Removal] = {}
+    idle: dict[str, RemoveBranch] = {}
     busy, latest = set(), removals[0]
     for name, output in _calls(stubbed, example):
         latest = owners.get(name, latest)

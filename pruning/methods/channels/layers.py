@@ -11,7 +11,8 @@ from graphs.ir.layers import weight_layout
 from graphs.ir.program import Program
 from mlbase.batches import tensors_in
 from mlbase.modules import named_tensors
-from pruning.methods.channels.branches import Removal, interior_sets, tuple_lengths
+from pruning.methods.channels.branches import interior_sets, tuple_lengths
+from pruning.methods.channels.edits import RemoveBranch
 from pruning.methods.channels.verification import Verifier
 
 
@@ -29,11 +30,13 @@ class _Passage(nn.Module):
 
 
 @dataclass(frozen=True, eq=False)
-class LayerRemoval(Removal):
+class RemoveLayer(RemoveBranch):
     """Its branch's `add` is the layer's last operator, and its `shortcut` the layer's input.
 
     No saved file describes the result. The caller has to close the gap in the stack.
     """
+
+    kind = "remove-layer"
 
     def apply(self, model: nn.Module) -> None:
         for name, returns in self.stubs.items():
@@ -42,7 +45,7 @@ class LayerRemoval(Removal):
 
 def find_layer_removals(
     verifier: Verifier, coupling: Coupling, layers: Iterable[str], protected: Collection[str]
-) -> dict[str, LayerRemoval]:
+) -> dict[str, RemoveLayer]:
     """By name, those of the modules `layers` whose input could stand in for their output."""
     lengths, found = tuple_lengths(verifier.model, verifier.example), {}
     for layer in layers:
@@ -51,7 +54,7 @@ def find_layer_removals(
             tensors = (n for n in named_tensors(verifier.model) if n.startswith(f"{layer}."))
             names = branch.names.union(tensors, [branch.add])
             stubs = {layer: lengths[layer]}
-            found[layer] = LayerRemoval(branch, stubs, names, interior_sets(coupling, names))
+            found[layer] = RemoveLayer(branch, stubs, names, interior_sets(coupling, names))
     return found
 
 

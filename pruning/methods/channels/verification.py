@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from energy.real_macs import NoFastPaths
 from graphs.channels.coupling import Coupling, survivors
-from graphs.channels.gating import gate_hook
 from graphs.ir.program import Program
 from graphs.ir.runner import run
 from graphs.ir.tracing.limits.state import find_state
@@ -21,7 +20,8 @@ from mlbase.batches import Batch, float_outputs
 from mlbase.devices import full_float32, seeded
 from mlbase.errors import InputError, explain
 from mlbase.modules import clone, device_of, feed_copy
-from pruning.methods.channels.surgery import cut
+from pruning.core.edits import applied
+from pruning.methods.channels.edits import RemoveChannels
 
 # A literal view(-1, n) can turn one batch size into another, so a single size proves little.
 _BATCH_SIZES = (2, 3)
@@ -39,10 +39,8 @@ class Verifier:
     whole_example: Batch
 
     @torch.no_grad()
-    def mismatch(
-        self, smaller: nn.Module, program: Program, coupling: Coupling, kept: Tensor
-    ) -> str | None:
-        """How the cut module differs from `program` gated by `kept`, or None if it does not."""
+    def mismatch(self, smaller: nn.Module, program: Program) -> str | None:
+        """How an edited module differs from the `program` that simulates it, or else None."""
         for size in _BATCH_SIZES[: 1 if program.fixed_batch else None]:
             batch = self.example.resized(size).to(device_of(smaller))
             try:
@@ -52,7 +50,7 @@ class Verifier:
             except Exception as error:  # The user's forward may raise anything.
                 return explain(error)
             with _exact(program):
-                expected = float_outputs(run(program, batch, gate_hook(coupling, kept)))
+                expected = float_outputs(run(program, batch))
             if [x.shape for x in actual] != [x.shape for x in expected]:
                 return "the outputs change shape"
             for new, old in zip(actual, expected, strict=True):
@@ -108,8 +106,8 @@ class Verifier:
         return coupling
 
     def _try(self, coupling: Coupling, kept: Tensor) -> str | None:
-        smaller = cut(self.model, self.program, coupling, kept)
-        return self.mismatch(smaller, self.program, coupling, kept)
+        edit = RemoveChannels(coupling, kept)
+        return self.mismatch(applied(self.model, [edit]), edit.simulate(self.program))
 
     @cached_property
     def _uncaptured_modes(self) -> list[bool]:

@@ -6,27 +6,34 @@ candidates are compared by their loss on calibration samples that none of them w
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import torch
+import numpy as np
 from torch import nn
 
 from energy.counts import Counts, Widths, count_operations, metering_batch
-from energy.hardware import BitAwareModel
-from mlbase.data.sampling import both_ends
-from mlbase.modules import feed_copy
+from energy.hardware import BitAwareModel, HardwareModel
+from gnnprune.pipeline.quantize_stage import QuantizeStage
+from gnnprune.pipeline.sample import Sample
+from gnnprune.results.profiling import count_costs
+from gnnprune.settings.quantization import QuantizationSettings
+from mlbase.batches import Batch
 from mlbase.progress import track
 from pruning.core.budget import Budget, UnreachableBudget
-from pruning.methods.channels.cutting import prune_by
+from pruning.recovery.trials import Trials
 from pruning.search.choice import Choice
-from pruning.search.instruments import Instruments
+from pruning.search.cutting import prune_by
 from pruning.search.measured import energy_terms
 from pruning.search.planning import Planner
+from quant.bits.energy_limit import EnergyLimit
+from quant.network.grids import ACTIVATION_BITS
+from quant.network.module import QuantizedNetwork
+from quant.planning import BitPlanner
 
 _MEAN_BITS = (3, 4, 6)
-_SAMPLES = 256
+_SAMPLES, _SENSITIVITY_SAMPLES = 256, 96
 # Refit and retraining move the zeros that some hardware models skip.
 _DRIFT_MARGIN = 0.96
 
@@ -37,24 +44,24 @@ class EnergySearch:
 
     planner: Planner
     budget: Budget
-    instruments: Instruments
-    refit: bool = True
+    hardware: HardwareModel
+    quantization: QuantizationSettings
 
     def choose(self) -> Choice:
-        choice = self._with_bits() if self.instruments.precisions else self._cut_for(None)
+        choice = self._with_bits() if self.quantization.precisions else self._cut_for(None)
         # With bits still to choose, the energy is known only after quantization.
-        achieved = None if self.instruments.precisions else choice.achieved
+        achieved = None if self.quantization.precisions else choice.achieved
         return replace(
             choice,
             achieved=achieved,
-            basis=f"estimated by the {self.instruments.hardware.name} model",
+            basis=f"estimated by the {self.hardware.name} model",
         )
 
     def check_reachable(self) -> None:
-        self._cut_for(min(self.instruments.precisions, default=None), corrected=False)
+        self._cut_for(min(self.quantization.precisions, default=None), corrected=False)
 
     def _with_bits(self) -> Choice:
-        low, high = min(self.instruments.precisions), max(self.instruments.precisions)
+        low, high = min(self.quantization.precisions), max(self.quantization.precisions)
         # A little above the lowest precision, the few most sensitive layers can leave it.
         between = (bits for bits in (low + 0.25, *_MEAN_BITS) if low < bits < high)
         widths = sorted({low, high, *between})
@@ -75,7 +82,7 @@ class EnergySearch:
 
     def _cut_for(self, bits: float | None, *, corrected: bool = True) -> Choice:
         analysis = self.planner.analysis
-        widths = Widths(default=self.instruments.activation_bits) if bits else None
+        widths = Widths(default=ACTIVATION_BITS) if bits else None
         counts = count_operations(analysis.program, metering_batch(analysis.sample), widths)
         if bits:
             counts = Counts(
@@ -87,47 +94,61 @@ class EnergySearch:
                 return self._by_bits(model)(bits)
             return self._energy(model) / self._original_pj
 
-        sees_zeros = type(self.instruments.hardware) is not BitAwareModel
-        return self.planner.meet(
+        sees_zeros = type(self.hardware) is not BitAwareModel
+        return self.planner.within(
             self.budget,
-            energy_terms(counts, self.instruments.hardware, analysis.program, analysis.coupling),
+            energy_terms(counts, self.hardware, analysis.program, analysis.coupling),
             measure if corrected else None,
             margin=_DRIFT_MARGIN if sees_zeros else 1.0,
             start=self._uncut(bits) if bits else 1.0,
-            refit=self.refit and sees_zeros,
+            refits=sees_zeros,
         )
 
-    @torch.no_grad()
     def _loss(self, choice: Choice) -> float:
-        analysis = self.planner.analysis
-        fitted, judged = both_ends(analysis.sample, _SAMPLES)
-        model, _ = prune_by(
-            analysis, lambda _: choice, self.budget, refit=self.refit, sample=fitted
+        analysis = replace(self.planner.analysis, calibration=self._trials.fitted)
+        vars(analysis)["removals"] = self.planner.analysis.removals
+        stage = self._stage(prune_by(analysis, lambda _: choice, self.budget)[0], analysis.sample)
+        stage.planner.sensitivity_samples = _SENSITIVITY_SAMPLES
+        network = stage.planner.build(stage.best_policy())[0]
+        # With no bits at all, it is the float module.
+        program = (
+            network.program if isinstance(network, QuantizedNetwork) else stage.planner.program
         )
-        network = self.instruments.quantized(
-            model, fitted, analysis.task, self._limit, analysis.seed
-        )
-        outputs, references = ([feed_copy(m, b) for b in judged] for m in (network, analysis.model))
-        return analysis.task.mean_distance(outputs, references, judged)
+        return self._trials.evaluator.distance(program)
+
+    @cached_property
+    def _trials(self) -> Trials:
+        return self.planner.analysis.trials(_SAMPLES)
 
     @cached_property
     def _original_pj(self) -> float:
         return self._energy(self.planner.analysis.model)
-
-    @property
-    def _limit(self) -> object:
-        return self.instruments.energy_limit(self._original_pj, self.budget.value)
 
     @cached_property
     def _uncut(self) -> Callable[[float], float]:
         return self._by_bits(self.planner.analysis.model)
 
     def _by_bits(self, model: nn.Module) -> Callable[[float], float]:
-        analysis = self.planner.analysis
-        sample = [metering_batch(analysis.sample)]
-        return self.instruments.energy_by_bits(
-            model, sample, analysis.task, self._limit, analysis.seed
+        """From a mean width of the weights, which may lie between two precisions, to the fraction
+        of the original's energy."""
+        problem = self._stage(model, [metering_batch(self.planner.analysis.sample)]).planner.sizes
+
+        def fraction(bits: float) -> float:
+            sizes = (
+                np.interp(bits, sorted(own), [own[precision].size for precision in sorted(own)])
+                for own in problem.options.values()
+            )
+            return float(problem.fixed_size + sum(sizes)) / problem.float_size
+
+        return fraction
+
+    def _stage(self, model: nn.Module, batches: Sequence[Batch]) -> QuantizeStage[BitPlanner]:
+        analysis, limit = (
+            self.planner.analysis,
+            EnergyLimit(self.hardware, self._original_pj, self.budget.value),
         )
+        sample = Sample(list(batches), analysis.task, analysis.seed)
+        return QuantizeStage.start(model, sample, self.quantization, energy=limit)
 
     def _energy(self, model: nn.Module) -> float:
-        return self.instruments.energy_pj(model, self.planner.analysis.whole_sample)
+        return count_costs(model, self.planner.analysis.whole_sample, self.hardware).energy_pj

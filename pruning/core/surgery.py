@@ -10,40 +10,10 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from graphs.channels.coupling import Coupling, spread
-from graphs.ir.program import Program
 from mlbase.modules import (
-    clone,
     in_mode,
-    integer_attributes,
     named_tensors,
-    set_integer_attributes,
 )
-
-
-def cut(model: nn.Module, program: Program, coupling: Coupling, kept: Tensor) -> nn.Module:
-    """A copy of `model` that has the program's tensors, less the sets that `kept` (S,) drops."""
-    smaller = {}
-    for name, own in named_tensors(model).items():
-        tensor = whole = program.tensors.get(name, own)
-        for axis, sets in coupling.axes.get(name, {}).items():
-            indices = spread(kept, sets, True).nonzero().flatten()
-            tensor = tensor.index_select(axis, indices.to(tensor.device))
-        smaller[name] = tensor.detach().clone() if tensor is whole else tensor
-
-    attributes = integer_attributes(model)
-    for attribute, width in coupling.attributes.items():
-        own_attributes, size = attributes[attribute.module], round(float(width.at(kept)))
-        if attribute.index is None:
-            own_attributes[attribute.name] = size
-        else:
-            sizes = list(own_attributes[attribute.name])
-            sizes[attribute.index] = size
-            own_attributes[attribute.name] = sizes
-    result = clone(model, share_tensors=True)
-    set_integer_attributes(result, attributes)
-    replace_tensors(result, smaller)
-    return result
 
 
 @torch.no_grad()

@@ -1,0 +1,68 @@
+"""The matrix products that calibration spends its time in."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Below this many MACs, preparing oneDNN's kernel for a new shape takes longer than it saves.
+_LEAST_MACS = 2**26
+_NARROWEST_HALVED = 512
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x W^T + b, for x (..., d) and W (k, d).
+
+    Large ones go to oneDNN. torch's default library leaves the widest registers of AMD's
+    processors unused, and takes twice as long there.
+    """
+    operands = [x, weight] if bias is None else [x, weight, bias]
+    if (
+        weight.ndim == 2
+        and x.numel() * len(weight) >= _LEAST_MACS
+        and (bias is None or bias.shape == weight.shape[:1])
+        and all(map(_suits_onednn, operands))
+    ):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def inner(x: Tensor, y: Tensor) -> Tensor:
+    """X^T Y (..., d, k), for X (..., n, d) and Y (..., n, k)."""
+    return _by_rows(x.mT, y.mT)
+
+
+def gram(x: Tensor) -> Tensor:
+    """X^T X (..., d, d). It is symmetric, so by halves it takes little more than half the work."""
+
+    def halved(rows: Tensor) -> Tensor:
+        if rows.shape[-2] < _NARROWEST_HALVED:
+            return _by_rows(rows, rows)
+        top, bottom = rows.chunk(2, -2)
+        corner = _by_rows(top, bottom)
+        blocks = [halved(top), corner], [corner.mT, halved(bottom)]
+        return torch.cat([torch.cat(row, -1) for row in blocks], -2)
+
+    return halved(x.mT.contiguous())
+
+
+def columns(x: Tensor, indices: Tensor) -> Tensor:
+    """`x[..., indices]`, several times faster."""
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return rows.index_select(1, indices.to(x.device)).view(*x.shape[:-1], len(indices))
+
+
+def masked_columns(x: Tensor, mask: Tensor) -> Tensor:
+    return x if mask.all() else columns(x, mask.nonzero().flatten())
+
+
+def _by_rows(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[:-2].numel() > 1:
+        return a @ b.mT
+    return linear(a, b.reshape(b.shape[-2:]))
+
+
+def _suits_onednn(x: Tensor) -> bool:
+    is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    needs_gradient = x.requires_grad and torch.is_grad_enabled()
+    is_there = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return is_plain and is_there and x.is_cpu and x.dtype == torch.float32 and not needs_gradient

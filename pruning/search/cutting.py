@@ -1,0 +1,142 @@
+"""Choose, refit, cut and check."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphs.channels.coupling import Coupling, Pin, Site, spread
+from mlbase.errors import InputError
+from mlbase.modules import clone, named_tensors
+from pruning.core.budget import Budget
+from pruning.core.edits import applied, priced
+from pruning.methods.channels.analysis import Analysis
+from pruning.recovery.refitting import refit
+from pruning.recovery.training.taps import Tap, find_taps
+from pruning.recovery.weights import LayerWeight
+from pruning.search.choice import Choice
+
+
+@dataclass(frozen=True)
+class LayerCut:
+    """A layer's output channels: how many it had, and the indices of those that stay."""
+
+    layer: str
+    before: int
+    kept: tuple[int, ...]
+    refitted: bool
+
+
+@dataclass(frozen=True)
+class PruningReport:
+    """What was asked and achieved. Each pair is (before, after).
+
+    `edits` are as they are saved, and the `scorer` chose their channels. `why_parts` is the reason,
+    if only parts of the network could be captured. `stubs` are the layers of the residual branches
+    that went, and `taps` are for retraining. `moved` gives the new name of each layer of a stack
+    that was numbered again, or "" for one that went.
+    """
+
+    budget: Budget
+    channels: tuple[int, int]
+    macs: tuple[int, int]
+    params: tuple[int, int]
+    layers: tuple[LayerCut, ...]
+    pins: tuple[Pin, ...]
+    choice: Choice = field(compare=False, repr=False)
+    edits: tuple[dict[str, Any], ...] = field(compare=False, repr=False)
+    why_parts: str = ""
+    stubs: tuple[str, ...] = ()
+    taps: tuple[Tap, ...] = field(default=(), compare=False, repr=False)
+    moved: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    scorer: str = ""
+
+
+def prune_by(
+    analysis: Analysis,
+    choose: Callable[[Coupling], Choice],
+    budget: Budget,
+    *,
+    refits: bool = True,
+) -> tuple[nn.Module, PruningReport]:
+    """A physically smaller copy of the analysed module, proven equal to the simulated one.
+
+    If some widths break the module, `choose` is asked again with floors that rule them out.
+    """
+    coupling, original = analysis.coupling, analysis.program
+    own = named_tensors(analysis.model)
+    while True:
+        choice = choose(coupling)
+        edits = analysis.edits(choice.kept, choice.branches)
+        program = refit(analysis.calibration, edits, analysis.layers if refits else ())
+        new = {
+            n: x for n, x in program.tensors.items() if n in own and x is not original.tensors[n]
+        }
+        model = applied(analysis.model, edits, new)
+        if (problem := analysis.verifier.mismatch(model, program)) is None:
+            return clone(model), _describe(analysis, coupling, choice, budget, new)
+        interiors = (analysis.removals[add].interior for add in choice.branches)
+        kept = torch.stack([choice.kept, *interiors]).any(0)
+        coupling = _without_faults(analysis, coupling, kept, problem)
+
+
+def _describe(
+    analysis: Analysis, coupling: Coupling, choice: Choice, budget: Budget, new: Collection[str]
+) -> PruningReport:
+    removals = [analysis.removals[add] for add in choice.branches]
+    gone = {name for removal in removals for name in removal.names}
+    edits = analysis.edits(choice.kept, choice.branches)
+    weights = ((op, LayerWeight.of(op, analysis.program)) for op in analysis.layers)
+    refitted = {op.name for op, weight in weights if weight and weight.name in new}
+
+    def kept_indices(site: Site) -> tuple[int, ...]:
+        stays = spread(choice.kept, site.sets, True) & (site.op.name not in gone)
+        return tuple(stays.nonzero().flatten().tolist())
+
+    layers = {
+        site.operand: LayerCut(
+            site.layer, len(site.sets), kept_indices(site), site.op.name in refitted
+        )
+        for site in coupling.writers
+    }
+    channels, macs, params = (
+        (cost.total, priced(cost, edits))
+        for cost in (analysis.cost("prune"), analysis.cost("macs"), analysis.cost("params"))
+    )
+    return PruningReport(
+        budget,
+        channels,
+        macs,
+        params,
+        tuple(layers.values()),
+        tuple(dict.fromkeys(coupling.pins)),
+        choice,
+        tuple({"kind": edit.kind, **edit.to_json()} for edit in edits),
+        analysis.program.why_parts,
+        tuple(name for removal in removals for name in removal.stubs),
+        find_taps(analysis.program, coupling, choice.kept, choice.branches),
+    )
+
+
+def _without_faults(analysis: Analysis, coupling: Coupling, kept: Tensor, problem: str) -> Coupling:
+    """Some faults show only at certain widths, as when `squeeze()` meets a single channel.
+
+    Such a family must then keep twice as many sets as it did.
+    """
+    faults = analysis.verifier.find_faults(coupling, kept)
+    ignored = any(spread(kept, sets, True).sum() < least for sets, least in coupling.floors)
+    if ignored or not faults:
+        name = type(analysis.model).__name__
+        raise InputError(f"{name} fails its check after refit: {problem}. Try refit=False.")
+    floors, pins = list(coupling.floors), list(coupling.pins)
+    for sets, fault in faults:
+        least = min(len(sets), 2 * int(kept[sets].sum()) or 1)
+        floors.append((sets, least))
+        pins += [
+            Pin(site.layer, least, f"with fewer, {fault}")
+            for site in coupling.writers
+            if torch.isin(site.sets, sets).any()
+        ]
+    return replace(coupling, floors=tuple(floors), pins=tuple(pins))
