@@ -28,13 +28,14 @@ from gnnprune.settings.evaluation import EvaluateSettings
 from gnnprune.settings.training import ScorerSettings
 from mlbase.batches import Batch
 from mlbase.devices import seeded
-from mlbase.loop import Step, fit
+from mlbase.loop import TrainingStep, fit
 from mlbase.modules import clone, prefer_channels_last
 from mlbase.optimizing.schedule import Schedule
-from mlbase.tasks.metrics import label_loss, measure_quality
+from mlbase.tasks.kinds.class_scores import cross_entropy
+from mlbase.tasks.kinds.classification import Classification
 from pruning.core.budget import Budget
 from pruning.methods.channels.analysis import Analysis
-from pruning.recovery.training.retraining import retrain
+from pruning.recovery.training.retraining import retrain, retraining_schedule
 from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner
 
@@ -86,7 +87,8 @@ class Trial:
             analysis.model,
             self.train,
             analysis.signature.example,
-            Schedule(epochs, EvaluateSettings.retrain_lr),
+            retraining_schedule(epochs, lr=EvaluateSettings.retrain_lr),
+            task=analysis.task,
             taps=cut.taps,
             seed=analysis.seed,
             checkpoint=checkpoint,
@@ -103,13 +105,15 @@ class Trial:
 
     def _best(self, *builders: Callable[[], nn.Module]) -> nn.Module:
         candidates = (build() for build in builders)
-        return max(candidates, key=lambda model: measure_quality(model, self.validation).accuracy)
+        return max(
+            candidates, key=lambda model: Classification().measure(model, self.validation).value
+        )
 
     def _tuned(self, model: nn.Module, epochs: int, rate: float) -> nn.Module:
         model = clone(model)
 
-        def objective(batch: Batch, _: Step) -> dict[str, Tensor]:
-            return {"loss": label_loss(batch.feed(model), batch.target)}
+        def objective(batch: Batch, _: TrainingStep) -> dict[str, Tensor]:
+            return {"loss": cross_entropy(batch.feed(model), batch.target)}
 
         fit(model, objective, self.train, Schedule(epochs, rate), seed=self.analysis.seed)
         return model
@@ -160,7 +164,7 @@ def measure(options: argparse.Namespace, folder: Path) -> None:
             model = this.ours(method, kept, epochs, file.with_suffix(".safetensors"))
         seconds = time.perf_counter() - start
         prefer_channels_last(model, this.analysis.signature.example)
-        accuracy = measure_quality(model, this.inputs.test).accuracy
+        accuracy = Classification().measure(model, this.inputs.test).value
         figures = {"accuracy": accuracy, "seconds": seconds}
         figures["test_seconds"] = time.perf_counter() - start - seconds
         file.write_text(json.dumps({"run": [method, kept, epochs], **figures}))

@@ -9,7 +9,7 @@ from gnnprune.results.networks import Result
 from gnnprune.results.profiling import count_costs
 from gnnprune.settings.common import Common
 from gnnprune.settings.evaluation import ENERGY_PRECISIONS
-from mlbase.tasks.metrics import measure_quality
+from mlbase.tasks.kinds.classification import Classification
 
 METHODS = ("together", "quantizing", "pruning", "pruning-8-bits")
 
@@ -41,7 +41,7 @@ def compare(settings: Common, budgets: list[float], methods: list[str]) -> None:
                 f"{costs.energy_pj / original.energy_pj:.4f}",
                 f"{costs.macs / original.macs:.2f}",
                 f"{bits:.1f}",
-                f"{measure_quality(result, inputs.test).accuracy:.2f}",
+                f"{Classification().measure(result, inputs.test).value:.2f}",
             )
             print(f"| {budget} | {method} | {' | '.join(cells)} |", flush=True)
 

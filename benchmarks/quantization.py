@@ -15,7 +15,7 @@ from gnnprune.results.networks import Quantized
 from gnnprune.settings.common import Common
 from gnnprune.settings.quantization import QuantizationSettings
 from mlbase.modules import clone, named_tensors, prefer_channels_last
-from mlbase.tasks.metrics import measure_quality
+from mlbase.tasks.kinds.classification import Classification
 from quant.bits.allocation import Option, Problem, allocate
 from quant.rounding.training import Training
 
@@ -56,7 +56,7 @@ def compare(inputs: NetworkAndData, compressions: list[float]) -> None:
     model = clone(inputs.model)
     prefer_channels_last(model, next(iter(inputs.test)))
     start = time.perf_counter()
-    original = measure_quality(model, inputs.test).accuracy
+    original = Classification().measure(model, inputs.test).value
     one_pass, start = time.perf_counter() - start, time.perf_counter()
     settings = QuantizationSettings(PRECISIONS)
     job = QuantizeStage.start(inputs.model, inputs.sample(), settings, origin=inputs.origin)
@@ -83,7 +83,7 @@ def compare(inputs: NetworkAndData, compressions: list[float]) -> None:
             cells += [f"{problem.cost(policy):.4f}", f"{accuracy:.2f}"]
             if choose is allocate:
                 cells += [
-                    f"{measure_quality(result.model, inputs.test).accuracy:.2f}",
+                    f"{Classification().measure(result.model, inputs.test).value:.2f}",
                     f"{passes:.1f}",
                 ]
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 import gnnprune
 from gnnprune.zoo.catalog import NetworkSpec, build_network
+from mlbase.batches import Batch
 from mlbase.modules import clone
-from mlbase.tasks.metrics import distillation_loss
+from mlbase.tasks.kinds.classification import Classification
 
 _BATCH = 64
 
@@ -26,7 +27,7 @@ def plain_loop(
         if teacher:
             with torch.no_grad():
                 reference = teacher(images)
-            loss = loss + distillation_loss(logits, reference, labels)
+            loss = loss + Classification().distance(logits, reference, Batch((images,)))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

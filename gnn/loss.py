@@ -11,7 +11,7 @@ from graphs.ir.program import Program
 from graphs.ir.runner import run
 from mlbase.batches import Batch
 from mlbase.errors import InputError
-from mlbase.loop import Step
+from mlbase.loop import TrainingStep
 from mlbase.tasks.metrics import user_loss
 from pruning.methods.channels.analysis import Analysis
 from pruning.search.choice import cut_to_limit
@@ -53,7 +53,7 @@ class ScorerLoss:
         self.cost = analysis.cost("macs")
         self.gated_program = _with_batch_statistics(analysis.program)
 
-    def __call__(self, logits: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+    def __call__(self, logits: Tensor, batch: Batch, step: TrainingStep) -> dict[str, Tensor]:
         """The terms `data` and `sparsity`, and the `loss` to minimise, for logits (S,)."""
         scores, gates = self.scores_and_gates(logits, step)
         data, data_gradient = self._data_term(gates, batch)
@@ -72,7 +72,7 @@ class ScorerLoss:
             loss = gamma2 * sparsity if step.epoch % 3 == 0 else gamma1 * data
         return {"loss": loss, "data": data, "sparsity": sparsity}
 
-    def scores_and_gates(self, logits: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    def scores_and_gates(self, logits: Tensor, step: TrainingStep) -> tuple[Tensor, Tensor]:
         """Soft gates are the scores. Hard ones are a real cut, with the scores' gradient."""
         kept = None
         if self.recipe.gates == "hard":

@@ -11,7 +11,7 @@ from gnn.scorer import GNNScorer
 from gnn.validation import choose_strength
 from mlbase.batches import Batch
 from mlbase.data.sampling import RandomBatches
-from mlbase.loop import EpochObserver, Step, fit
+from mlbase.loop import EpochObserver, TrainingStep, fit
 from mlbase.modules import device_of
 from mlbase.optimizing.schedule import Schedule
 from pruning.methods.channels.analysis import Analysis
@@ -51,7 +51,7 @@ def train_scorer(
     graphs = [scorer.graph(analysis, analysis.price("macs")) for analysis in analyses]
     losses = [ScorerLoss(analysis, recipe, schedule.epochs) for analysis in analyses]
 
-    def objective(batch: Batch, step: Step) -> dict[str, Tensor]:
+    def objective(batch: Batch, step: TrainingStep) -> dict[str, Tensor]:
         turn = step.index % len(analyses)
         return losses[turn](scorer.logits(graphs[turn]), batch, step)
 

@@ -27,7 +27,7 @@ from mlbase.threads import muted
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     """Where training stands: the epoch, the fraction of all steps done, and the step's place in
     its epoch. Both counts start at 0."""
 
@@ -53,7 +53,7 @@ def length_or_infinity(batches: EpochBatches, patience: float) -> float:
         return math.inf
 
 
-Objective = Callable[[Batch, Step], Mapping[str, Tensor]]
+Objective = Callable[[Batch, TrainingStep], Mapping[str, Tensor]]
 """Returns scalars by name. `loss` is minimised, and all are averaged over each epoch. If the least
 loss is far from 0, `excess` gives the part that training could remove."""
 
@@ -67,7 +67,7 @@ class _WithObjective(nn.Module):
         super().__init__()
         self.module, self.objective = module, objective
 
-    def forward(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, step: TrainingStep) -> dict[str, Tensor]:
         terms = dict(self.objective(batch, step))
         if rank_count() > 1:
             # Ranks wait for every parameter's gradient, and a step may leave some out.
@@ -117,7 +117,7 @@ def fit(
             "in the data."
         )
 
-    def take_step(batch: Batch, step: Step) -> dict[str, float]:
+    def take_step(batch: Batch, step: TrainingStep) -> dict[str, float]:
         for group in optimizer.param_groups:
             group["lr"] = schedule.rate(step.epoch, step.progress, pace.steps)
         with ExitStack() as stack:
@@ -151,7 +151,9 @@ def fit(
                 for index, batch in enumerate(batches):
                     if (progress := pace.progress(epoch, index)) is None:
                         break
-                    for name, value in take_step(batch, Step(epoch, progress, index)).items():
+                    for name, value in take_step(
+                        batch, TrainingStep(epoch, progress, index)
+                    ).items():
                         seen[name].append(value)
                     bar.update(progress - bar.n)
             if not seen and pace.has_ended(epoch):

@@ -9,16 +9,25 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
+from torch import Tensor
+from torch.nn import functional as F
+
 from gnnprune.bundled import CIFAR10_WEIGHTS
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.pipeline.original import Recipe, train_original
 from gnnprune.settings.common import Common
+from mlbase.batches import Batch
 from mlbase.io.files import write_tensors
+from mlbase.loop import TrainingStep, fit
+from mlbase.modules import prefer_channels_last
+from mlbase.optimizing.schedule import Schedule
 from mlbase.progress import show_progress
 from mlbase.ranks import joined
-from mlbase.tasks.metrics import measure_quality
+from mlbase.tasks.kinds.classification import Classification
 
-RECIPE = Recipe("muon", peak_rate=0.025, label_smoothing=0.1, sides=(16, 20, 20, 24, 28, 32, 32))
+from corpus.muon import Muon
+
+SIDES = (16, 20, 20, 24, 28, 32, 32)
+SCHEDULE = Schedule(len(SIDES), 0.025, Muon, mixed_precision=True)
 
 
 def main() -> None:
@@ -29,19 +38,17 @@ def main() -> None:
     options = parser.parse_args()
 
     inputs = open_inputs(Common(net="WRN_40_2", data=options.data), random_weights=True)
-    model, images, epochs = inputs.model, replace(inputs.train, mirror=True), len(RECIPE.sides)
+    model, images = inputs.model, replace(inputs.train, mirror=True).for_training(128)
+
+    def objective(batch: Batch, step: TrainingStep) -> dict[str, Tensor]:
+        pixels = F.interpolate(batch.inputs[0], SIDES[step.epoch], mode="bicubic", antialias=True)
+        return {"loss": F.cross_entropy(model(pixels), batch.target, label_smoothing=0.1)}
+
+    prefer_channels_last(model, next(iter(inputs.train)))
     with show_progress():
-        train_original(
-            model,
-            images,
-            epochs,
-            seed=0,
-            checkpoint=options.checkpoint,
-            on_epoch=print,
-            recipe=RECIPE,
-        )
+        fit(model, objective, images, SCHEDULE, checkpoint=options.checkpoint, on_epoch=print)
         write_tensors(options.out, "weights", model.half().state_dict())
-        print(measure_quality(model.float(), inputs.test.own_share()))
+        print(Classification().measure(model.float(), inputs.test.own_share()))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,27 @@
 """Optimizers and learning rates."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from torch import nn, optim
 
 from mlbase.errors import InputError
-from mlbase.optimizing.muon import Muon
 from mlbase.optimizing.soap import Soap
 
 _STEP_POINTS = (0.3, 0.6, 0.8)
 _STEP_FACTOR = 0.2
 _WARM_UP = 0.15
+
+MakesOptimizer = Callable[[Iterable[nn.Parameter], float], optim.Optimizer]
+"""From the parameters and the rate."""
+_OPTIMIZERS: dict[str, MakesOptimizer] = {
+    "adam": optim.Adam,
+    "sgd": partial(optim.SGD, momentum=0.9, weight_decay=5e-4, nesterov=True),
+    "soap": Soap,
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Schedule:
 
     epochs: int
     lr: float
-    optimizer: Literal["adam", "sgd", "muon", "soap"] = "sgd"
+    optimizer: Literal["adam", "sgd", "soap"] | MakesOptimizer = "sgd"
     decay: Literal["constant", "steps", "one-cycle"] = "one-cycle"
     mixed_precision: bool = False
     least_warm_up: int = 0
@@ -41,21 +49,14 @@ class Schedule:
             raise InputError(f"Training needs at least 1 epoch, not {self.epochs}.")
         if not 0 < self.lr < math.inf:
             raise InputError(f"The learning rate must be above 0, not {self.lr}.")
-        if self.optimizer not in ("adam", "sgd", "muon", "soap"):
-            raise InputError(f"The optimizer is adam, sgd, muon or soap, not '{self.optimizer}'.")
         if self.seconds is not None and not (
             isinstance(self.seconds, int | float) and 0 < self.seconds < math.inf
         ):
             raise InputError(f"A time limit is a number of seconds above 0, not {self.seconds!r}.")
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> optim.Optimizer:
-        if self.optimizer == "adam":
-            return optim.Adam(parameters, self.lr)
-        if self.optimizer == "muon":
-            return Muon(parameters, self.lr)
-        if self.optimizer == "soap":
-            return Soap(parameters, self.lr)
-        return optim.SGD(parameters, self.lr, momentum=0.9, weight_decay=5e-4, nesterov=True)
+        build = _OPTIMIZERS[self.optimizer] if isinstance(self.optimizer, str) else self.optimizer
+        return build(parameters, self.lr)
 
     def rate(self, epoch: int, progress: float, steps: int = 0) -> float:
         """The learning rate in this epoch, when a fraction `progress` of all `steps` is done."""

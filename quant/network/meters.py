@@ -12,8 +12,7 @@ from energy.meters import read_meters
 from graphs.ir.program import Program
 from graphs.ir.runner import run
 from mlbase.batches import Batch
-from mlbase.tasks.kinds.class_scores import ClassScores
-from mlbase.tasks.metrics import label_loss
+from mlbase.tasks.kinds.class_scores import ClassScores, cross_entropy
 from mlbase.tasks.task import Task
 
 PHASES = ("train", "valid")
@@ -25,7 +24,7 @@ def quality_terms(task: Task, output: Any, reference: Any, batch: Batch) -> dict
     if isinstance(task, ClassScores) and (labelled := task.labelled_rows(output, batch)):
         logits, labels = labelled
         hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-        terms["ce_loss"] = label_loss(logits.detach(), labels)
+        terms["ce_loss"] = cross_entropy(logits.detach(), labels)
         terms["acc"], terms["acc5"] = (
             100 * h.any(1).sum() / max(1, len(h)) for h in (hits[:, :1], hits)
         )

@@ -13,7 +13,7 @@ from energy.products import set_bits
 from graphs.ir.program import Program
 from graphs.ir.runner import run
 from mlbase.batches import Batch
-from mlbase.loop import EpochBatches, EpochObserver, Step, fit
+from mlbase.loop import EpochBatches, EpochObserver, TrainingStep, fit
 from mlbase.optimizing.schedule import Schedule
 from mlbase.tasks.task import Task
 from quant.network.grids import code_range, dequantize
@@ -101,7 +101,7 @@ def train_quantized(
     latest: deque[Batch] = deque(maxlen=1)
     history: list[dict[str, float]] = []
 
-    def objective(batch: Batch, step: Step) -> dict[str, Tensor]:
+    def objective(batch: Batch, step: TrainingStep) -> dict[str, Tensor]:
         latest.append(batch)
         with torch.no_grad():
             reference = run(folded, batch)

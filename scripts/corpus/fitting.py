@@ -13,7 +13,7 @@ from gnn.scorer import GNNScorer
 from gnn.views import FeatureSet, log_worth
 from mlbase.batches import Batch
 from mlbase.devices import seeded
-from mlbase.loop import Step, fit
+from mlbase.loop import TrainingStep, fit
 from mlbase.optimizing.schedule import Schedule
 from pruning.methods.channels.analysis import Analysis
 from pruning.search.scores import floored_log
@@ -129,7 +129,7 @@ def fitted_scorer(examples: Sequence[Example], *, edges: bool = True) -> GNNScor
     with seeded(0):
         scorer, recipe = GNNScorer.untrained(features, edges=edges), _RECIPES[features]
 
-    def objective(batch: Batch, _: Step) -> dict[str, Tensor]:
+    def objective(batch: Batch, _: TrainingStep) -> dict[str, Tensor]:
         example = examples[int(batch.args[0])]
         graph = example.graph.clone()
         noise = torch.randn(graph.x.shape[1]) + torch.randn_like(graph.x)

@@ -14,11 +14,12 @@ from torch.nn import functional as F
 
 from mlbase.batches import Batch, float_outputs
 from mlbase.devices import seeded
-from mlbase.loop import Step, fit
+from mlbase.loop import TrainingStep, fit
 from mlbase.modules import device_of
 from mlbase.optimizing.schedule import Schedule
 
 from corpus.architectures import BYTES, SIDE, WINDOW, WORDS, Problem
+from corpus.muon import Muon
 
 _IMAGES = 10_000
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -120,7 +121,7 @@ class _Draws:
 def train(model: nn.Module, samples: Samples) -> float:
     """In place. Returns the last fifth's mean loss."""
 
-    def objective(batch: Batch, _: Step) -> dict[str, Tensor]:
+    def objective(batch: Batch, _: TrainingStep) -> dict[str, Tensor]:
         logits = float_outputs(batch.feed(model))[0]
         return {"loss": F.cross_entropy(logits.flatten(0, -2), batch.target.flatten())}
 
@@ -136,5 +137,5 @@ def _schedule(model: nn.Module, problem: Problem) -> Schedule:
         return Schedule(_EPOCHS, 0.15, "sgd", largest_gradient=2.0)
     if problem == "masked bytes":
         # Adam takes thousands of steps to find the neighbours of a gap.
-        return Schedule(_EPOCHS, 0.02, "muon")
+        return Schedule(_EPOCHS, 0.02, Muon)
     return Schedule(_EPOCHS, 3e-3, "adam", largest_gradient=1.0)

@@ -13,8 +13,8 @@ from gnnprune.settings.training import ScorerSettings
 from graphs.channels.gating import gated
 from graphs.ir.runner import run
 from mlbase.devices import seeded
-from mlbase.loop import Step
-from mlbase.tasks.metrics import label_loss
+from mlbase.loop import TrainingStep
+from mlbase.tasks.kinds.class_scores import cross_entropy
 from tests.helpers import analysed, convnet, same_weights
 
 DEFAULT = LossRecipe("hard", "balanced", "distillation", 10, 0.1, False, False)
@@ -32,14 +32,16 @@ def analysis():
 def evaluate(analysis, recipe, epoch=0):
     logits = LOGITS.clone().requires_grad_()
     with seeded(0):
-        terms = ScorerLoss(analysis, recipe, 9)(logits, analysis.sample[0], Step(epoch, 0.5))
+        terms = ScorerLoss(analysis, recipe, 9)(
+            logits, analysis.sample[0], TrainingStep(epoch, 0.5)
+        )
     return terms, torch.autograd.grad(terms["loss"], logits)[0]
 
 
 def test_the_classic_loss_and_its_gradient_are_the_formulas(analysis):
     logits, batch = LOGITS.clone().requires_grad_(), analysis.sample[0]
     masked = run(gated(analysis.program, analysis.coupling, logits.sigmoid()), batch)
-    expected = 10 * label_loss(masked, batch.target) + 0.1 * logits.sigmoid().sum().log2()
+    expected = 10 * cross_entropy(masked, batch.target) + 0.1 * logits.sigmoid().sum().log2()
     terms, gradient = evaluate(analysis, CLASSIC)
     torch.testing.assert_close(terms["loss"], expected)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected, logits)[0])
@@ -74,7 +76,7 @@ def test_use_temp_sharpens_soft_gates_more_after_each_third(analysis):
     formula = math.exp(4 * 0.8) / (math.exp(4 * 0.8) + math.exp(4 * 0.2))
     assert float(temper(torch.tensor(0.8), 4)) == pytest.approx(formula)
     loss = ScorerLoss(analysis, replace(CLASSIC, use_temp=True), 9)
-    _, gates = loss.scores_and_gates(LOGITS, Step(8, 1))
+    _, gates = loss.scores_and_gates(LOGITS, TrainingStep(8, 1))
     torch.testing.assert_close(gates, temper(LOGITS.sigmoid(), 4))
 
 
@@ -87,7 +89,7 @@ def test_use_temp_changes_only_the_gradient_of_hard_gates(analysis):
 
 def test_hard_gates_are_a_real_cut_at_a_new_budget_each_step(analysis):
     loss, cost = ScorerLoss(analysis, DEFAULT, 9), analysis.cost("macs")
-    cuts = torch.stack([loss.scores_and_gates(LOGITS, Step(0, 1))[1] for _ in range(20)])
+    cuts = torch.stack([loss.scores_and_gates(LOGITS, TrainingStep(0, 1))[1] for _ in range(20)])
     assert cuts.unique().tolist() == [0, 1]
     assert len({cost(gates) for gates in cuts}) > 4
 

@@ -1,22 +1,27 @@
+import pytest
 import torch
 from torch import nn
 
 from gnnprune.data.images import GREY, ImageBatches
-from gnnprune.pipeline.original import Recipe, train_original
+from gnnprune.pipeline.original import train_original
+from mlbase.errors import InputError
 
 
-def test_a_recipe_resizes_each_epochs_images(tmp_path):
-    torch.manual_seed(0)
-    pixels, rows = torch.randint(256, (4, 1, 28, 28), dtype=torch.uint8), torch.arange(4)
-    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    sides = []
-    model.register_forward_pre_hook(lambda m, x: sides.extend([x[0].shape[-1]] * m.training))
-    train_original(
-        model,
-        ImageBatches(pixels, rows % 2, rows, GREY),
-        2,
-        seed=0,
-        checkpoint=tmp_path / "checkpoint.safetensors",
-        recipe=Recipe("muon", sides=(8, 12)),
-    )
-    assert sides == [8, 12]
+def test_a_classifier_learns_and_any_other_network_is_refused(tmp_path):
+    rows, history = torch.arange(16), []
+    pixels = (255 * (rows % 2)).view(-1, 1, 1, 1).expand(-1, 1, 4, 4).byte()
+
+    def train(outputs):
+        train_original(
+            nn.Sequential(nn.Flatten(), nn.Linear(16, outputs)),
+            ImageBatches(pixels, rows % 2, rows, GREY),
+            6,
+            seed=0,
+            checkpoint=tmp_path / f"{outputs}.safetensors",
+            on_epoch=lambda _, means: history.append(means["loss"]),
+        )
+
+    train(2)
+    assert history[-1] < 0.2 * history[0]
+    with pytest.raises(InputError, match="needs logits"):
+        train(1)

@@ -15,7 +15,7 @@ from gnnprune.zoo.catalog import NetworkSpec, find_architecture
 from gnnprune.zoo.weights import load_weights
 from gnnprune.zoo.wrn import WideResNet
 from mlbase.errors import InputError
-from mlbase.tasks.metrics import measure_quality
+from mlbase.tasks.kinds.classification import Classification
 from tests.helpers import convnet, same_weights
 
 
@@ -53,7 +53,7 @@ def test_the_demo_is_balanced_and_its_weights_are_trained():
     inputs = open_inputs(Common(net="wrn_40_2", data="demo"))
     assert inputs.train.labels.bincount().tolist() == [600] * 10
     assert inputs.test.labels.bincount().tolist() == [200] * 10
-    assert measure_quality(inputs.model, inputs.train.sample(32, 0)).accuracy > 85
+    assert Classification().measure(inputs.model, inputs.train.sample(32, 0)).value > 85
 
 
 def test_cifar10_comes_with_weights_for_the_default_network_alone(monkeypatch):

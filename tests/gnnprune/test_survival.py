@@ -23,7 +23,7 @@ from mlbase import loop
 from mlbase.devices import has_fast_bfloat16
 from mlbase.errors import InputError
 from mlbase.io.files import read_tensors
-from mlbase.tasks.metrics import measure_quality
+from mlbase.tasks.kinds.classification import Classification
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command, results_in, same_files
 from tests.gnnprune.processes import run_ranks
 from tests.helpers import relative_error
@@ -164,8 +164,8 @@ def test_two_ranks_train_and_evaluate_as_one(home, tmp_path, no_exports):
     stages = results_in(tmp_path / "cut-2")["runs"][0]["stages"]
     for folder, stage in (("pruned", "retrained"), ("quantized", "quantized")):
         model = gnnprune.load(tmp_path / "cut-2/prune-0.5" / folder, inputs.model)
-        quality = measure_quality(model, inputs.test)
-        assert quality.accuracy == pytest.approx(stages[stage]["accuracy"])
+        quality = Classification().measure(model, inputs.test)
+        assert quality.value == pytest.approx(stages[stage]["accuracy"])
         assert quality.loss == pytest.approx(stages[stage]["loss"], rel=1e-3)
 
 

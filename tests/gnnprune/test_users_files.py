@@ -15,7 +15,7 @@ from gnnprune.commands import evaluate
 from gnnprune.data.images import Preprocessing
 from gnnprune.data.sources import open_dataset
 from gnnprune.zoo.lenet import LeNet5
-from mlbase.tasks.metrics import measure_quality
+from mlbase.tasks.kinds.classification import Classification
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in
 
 
@@ -41,7 +41,7 @@ def opened(home, monkeypatch):
 
 
 def accuracy(inputs):
-    return measure_quality(inputs.model, inputs.test).accuracy
+    return Classification().measure(inputs.model, inputs.test).value
 
 
 def expected(home):

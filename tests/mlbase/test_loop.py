@@ -6,16 +6,18 @@ from mlbase.errors import InputError
 from mlbase.io.files import read_json, read_tensors, write_tensors
 from mlbase.loop import fit
 from mlbase.modules import clone
-from mlbase.optimizing.muon import orthogonalise
 from mlbase.optimizing.schedule import Schedule
-from mlbase.tasks.metrics import label_loss, measure_quality
+from mlbase.tasks.kinds.class_scores import cross_entropy
+from mlbase.tasks.kinds.classification import Classification
 from tests.helpers import convnet, images, same_weights
+
+from corpus.muon import Muon, orthogonalise
 
 
 def train(model, schedule, **options):
     def objective(batch, _):
         noisy = batch.args[0] + 0.1 * torch.randn_like(batch.args[0])
-        return {"loss": label_loss(model(noisy), batch.target)}
+        return {"loss": cross_entropy(model(noisy), batch.target)}
 
     return fit(model, objective, Batches(images()), schedule, **options)
 
@@ -23,11 +25,11 @@ def train(model, schedule, **options):
 def test_training_learns_and_restores_the_mode():
     model = convnet()
     train(model, Schedule(15, 0.1))
-    assert measure_quality(model, Batches(images())).accuracy > 90
+    assert Classification().measure(model, Batches(images())).value > 90
     assert not model.training
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon", "soap"])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", Muon, "soap"])
 def test_a_resumed_run_ends_with_the_same_weights(optimizer, tmp_path):
     start, schedule = convnet(), Schedule(4, 0.01, optimizer)
     unbroken, resumed, checkpoint = clone(start), clone(start), tmp_path / "state"
@@ -46,8 +48,8 @@ def test_a_resumed_run_ends_with_the_same_weights(optimizer, tmp_path):
 def test_muon_learns_and_keeps_each_weights_norm():
     model = convnet()
     norms = {name: p.norm().item() for name, p in model.named_parameters() if p.ndim > 1}
-    train(model, Schedule(15, 0.1, "muon"))
-    assert measure_quality(model, Batches(images())).accuracy > 90
+    train(model, Schedule(15, 0.1, Muon))
+    assert Classification().measure(model, Batches(images())).value > 90
     assert {n: model.get_parameter(n).norm().item() for n in norms} == pytest.approx(norms, 1e-4)
 
 
@@ -82,7 +84,7 @@ def test_newer_damaged_and_foreign_files_are_told_apart(tmp_path):
 def test_muon_takes_no_step_on_a_gradient_of_zeros():
     layer = torch.nn.Linear(4, 3)
     before = [parameter.clone() for parameter in layer.parameters()]
-    optimizer = Schedule(1, 0.1, "muon").build_optimizer(layer.parameters())
+    optimizer = Schedule(1, 0.1, Muon).build_optimizer(layer.parameters())
     (0 * layer(torch.ones(4))).sum().backward()
     optimizer.step()
     torch.testing.assert_close(list(layer.parameters()), before)

@@ -21,13 +21,13 @@ IGNORED = -100
 _LEAST_PROBABILITY = 1e-7
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean for logits (M, C), over the labels (M,) that are not `IGNORED`."""
     _check_classes(labels, logits.shape[1])
     labels = labels.to(logits.device, torch.long)
     if (labels == IGNORED).all():
         return 0 * logits.sum()
-    return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+    return F.cross_entropy(logits, labels)
 
 
 def _check_classes(labels: Tensor, classes: int) -> None:

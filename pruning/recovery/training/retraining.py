@@ -13,7 +13,7 @@ from graphs.ir.program import Part
 from mlbase.batches import Batch
 from mlbase.devices import seeded
 from mlbase.errors import InputError
-from mlbase.loop import EpochBatches, Step, fit, length_or_infinity
+from mlbase.loop import EpochBatches, TrainingStep, fit, length_or_infinity
 from mlbase.modules import device_of, fastest_copy, match_state, prefer_channels_last, working_copy
 from mlbase.optimizing.schedule import Schedule
 from mlbase.ranks import agreed
@@ -74,7 +74,7 @@ def retrain(
         stopping.begin(student, distillation.at_outputs, checkpoint)
     progress: list[float] = []
 
-    def objective(batch: Batch, step: Step) -> dict[str, Tensor]:
+    def objective(batch: Batch, step: TrainingStep) -> dict[str, Tensor]:
         progress.append(step.progress)
         is_stale = refitted_on_all or step.epoch > 0
         if is_stale and not loss and len(batch) and holds_images(batch):
