@@ -333,14 +333,14 @@ def retrain(
         if parts:
             task_of_parts(drawn.task, loss, result.cut.why_parts)
         data = without_items(data, judged)
-        checked = time.monotonic()
+        checked, saved = time.monotonic(), judged.references.seconds
         meter = checked_meter(original, result.signature.example, drawn.task, judged, parts)
-        # Measuring the result will take about as long again.
-        started -= (measuring := time.monotonic() - checked)
+        # Measuring the result will take as long again, and what kept outputs have saved.
+        started -= (measuring := time.monotonic() - checked + saved)
         if time_limit and time_limit < 4 * measuring:
             warnings.warn(
-                f"Measuring the quality before and after takes about {2 * measuring:.3g} s of "
-                f"time_limit={time_limit:g}. Give more time, or fewer validation samples.",
+                f"Measuring the quality before and after takes about {2 * measuring - saved:.3g} s "
+                f"of time_limit={time_limit:g}. Give more time, or fewer validation samples.",
                 stacklevel=2,
             )
         result = replace(result, validation=judged)

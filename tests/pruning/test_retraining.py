@@ -157,6 +157,17 @@ def test_a_time_limit_covers_the_whole_call_on_data_with_no_end(clock, monkeypat
     assert not trained.retraining.kept_start
 
 
+def test_a_time_limit_leaves_room_to_measure_when_the_originals_outputs_are_kept(clock):
+    def tick(_, inputs):
+        clock[0] += len(inputs[0]) == 7 or torch.is_grad_enabled()
+
+    (model := mlp()).register_forward_pre_hook(tick)
+    data, dev = list(torch.randn(4, 32, 6)), list(torch.randn(20, 7, 6))
+    small, start = gnnprune.prune(model, data, ratio=0.5, validation=dev), clock[0]
+    gnnprune.retrain(small, data, time_limit=100)
+    assert 90 <= clock[0] - start <= 101
+
+
 def test_a_time_limit_that_goes_mostly_on_measuring_gets_a_warning(clock):
     class Slow(list):
         def __iter__(self):
