@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import nncf
 import onnx
 import onnxruntime
 import torch
@@ -53,6 +52,8 @@ def judge(inputs: NetworkAndData, batches: Sequence[Batch]) -> Callable[[Any], C
 
 def with_nncf(original: Path, inputs: NetworkAndData, dev: list[Batch], drop: float) -> Path:
     """Its ranking of layers scores single samples, for which it calls `accuracy` on each."""
+    import nncf
+
     task, sample = inputs.task, split(first_samples(inputs.sample(), _NNCF_SAMPLES), 1)
 
     def feed(batch: Batch) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from graphs.ir.runner import run
 from mlbase.batches import Batch
 from mlbase.errors import InputError
 from mlbase.loop import TrainingStep
-from mlbase.tasks.metrics import user_loss
+from mlbase.tasks.user_loss import user_loss
 from pruning.methods.channels.analysis import Analysis
 from pruning.search.choice import cut_to_limit
 

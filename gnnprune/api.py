@@ -14,7 +14,7 @@ a damaged network shows its direction. A later stage keeps these three, unless g
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, overload
@@ -34,25 +34,25 @@ from gnnprune.arguments import (
     rereadable,
     task_of,
 )
-from gnnprune.pipeline.prune_stage import Deployment, PruneStage, analyse_model
+from gnnprune.pipeline.driver import Driver
+from gnnprune.pipeline.prune_stage import CutRules, Deployment
 from gnnprune.pipeline.quality import (
     SET_ASIDE_TO_CHOOSE,
     QualityRequest,
-    checked_meter,
     warn_of_large_loss,
-    with_quality,
     without_items,
 )
-from gnnprune.pipeline.quantize_stage import QuantizeStage
-from gnnprune.pipeline.retrain_stage import retrain_cut, without_samples
+from gnnprune.pipeline.retrain_stage import without_samples
 from gnnprune.pipeline.sample import INSPECTED_SAMPLES, Sample
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
-from gnnprune.pipeline.search.job import CutRules, SearchJob
+from gnnprune.pipeline.search.candidates import CandidateMaker
+from gnnprune.pipeline.search.searching import Searcher
 from gnnprune.portable.planner import check_portable
 from gnnprune.reports.search import Search
 from gnnprune.results.inspection import Inspection
 from gnnprune.results.networks import Compressed, Opened, Pruned, Quantized, Result, float_module
 from gnnprune.results.profiling import Profile, count_costs, with_times
+from gnnprune.results.saved import Origin
 from gnnprune.settings.common import DEFAULT_CALIBRATION
 from gnnprune.settings.evaluation import DEFAULT_TIME_LIMIT, default_precisions
 from gnnprune.settings.quantization import QuantizationSettings
@@ -68,10 +68,10 @@ from mlbase.data.streams import in_memory, within
 from mlbase.errors import InputError
 from mlbase.modules import match_state, working_copy
 from mlbase.quality.user_metrics import Metric, measure_metric
-from mlbase.tasks.metrics import Loss
 from mlbase.tasks.task import Task
+from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS, Budget
-from pruning.methods.channels.protection import LayerRatios
+from pruning.methods.channels.protection import LayerRatios, Protection
 from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.planning import WidthRules
 from pruning.search.scorers import Scorer
@@ -115,10 +115,15 @@ def compress(
     started = time.monotonic()
     check_search(max_drop, minimize, time_limit, hardware)
     request = QualityRequest(validation, metric, higher_is_better)
-    model, batch = float_module(model), Bench(batch=latency_batch).batch
-    rules = CutRules(find_scorer(scorer), WidthRules(), keep, max_layer_ratio)
-    rules.check(model)
-    chip = find_hardware(hardware)
+    model, rules = (
+        float_module(model),
+        CutRules(find_scorer(scorer), WidthRules(), keep, max_layer_ratio),
+    )
+    # Now, since the search would only note a mistake in these, and go on without cuts.
+    Protection.of(model, keep, max_layer_ratio)
+    deployment = Deployment(
+        Bench(batch=latency_batch), None, find_hardware(hardware), QuantizationSettings((8,))
+    )
     with entered(progress), tempfile.TemporaryDirectory() as folder:
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
         data = in_memory(data, unpack)
@@ -129,11 +134,12 @@ def compress(
             raise InputError(
                 "The data has too few samples to set some aside and choose on. Give validation=."
             )
-        data = without_items(data, judged)
-        job = SearchJob(model, drawn, data, judged, rules, QuantizationSettings((8,)), chip, batch)
-        searcher = job.searcher(
-            Search(float(max_drop), minimize), Path(folder), time_limit, started
+        driver, asked = (
+            Driver(model, drawn, judged, rules, deployment),
+            Search(float(max_drop), minimize),
         )
+        maker = CandidateMaker.start(driver, without_items(data, judged), minimize, Path(folder))
+        searcher = Searcher(asked, maker, time_limit, started)
         search = searcher.run()
     for note in search.notes:
         warnings.warn(note, stacklevel=2)
@@ -219,8 +225,9 @@ def prune(
         message = f"runtime= and latency_batch= have no effect with {KINDS[kind].keyword}=."
         warnings.warn(message, stacklevel=2)
     budgets = [Budget(kind, x) for x in (asked if isinstance(asked, list | tuple) else [asked])]
-    score, model, rules = find_scorer(scorer), float_module(model), WidthRules(align, keep_branches)
-    request = QualityRequest(validation, metric, higher_is_better)
+    widths = WidthRules(align, keep_branches)
+    rules = CutRules(find_scorer(scorer), widths, keep, max_layer_ratio, loss, refit, portable)
+    model, request = float_module(model), QualityRequest(validation, metric, higher_is_better)
     with entered(progress):
         if portable:
             check_portable(model, budgets)
@@ -232,27 +239,21 @@ def prune(
             QuantizationSettings(later, 1.0),
         )
         drawn, judged = request.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
-        analysis = analyse_model(model, drawn, keep, max_layer_ratio, loss).check_prunable()
-        analysis = replace(analysis, refits=refit)
-        stage = PruneStage(analysis, score, rules, deployment, portable=portable)
-        before = None if metric is None else measure_metric(analysis.model, metric, drawn.batches)
+        driver = Driver(model, drawn, judged, rules, deployment)
+        parts, with_metric = (
+            driver.analysis.check_prunable().program.parts,
+            _metric_adder(driver, metric),
+        )
         for budget in budgets:
-            stage.check(budget)
-        parts, example = analysis.program.parts, analysis.signature.example
-        meter = checked_meter(model, example, drawn.task, judged, parts)
+            driver.pruning.check(budget)
+        driver.check_validation(parts)
 
         results = {}
         # The tightest goes first: if only a clock shows it out of reach, no other work is lost.
         for budget in sorted(set(budgets), key=lambda budget: budget.kept_fraction):
-            result = with_quality(
-                replace(stage.run(budget), validation=judged, task=drawn.task), meter, parts
-            )
+            results[budget] = result = with_metric(driver.prune(budget))
             warn_of_large_loss(result.quality, "Retrain it, cut less")
-            if metric is not None and before is not None:
-                after = measure_metric(result.model, metric, drawn.batches)
-                result = replace(result, metric=(before, after))
             match_state(result.model, model)
-            results[budget] = result
     return [results[b] for b in budgets] if isinstance(asked, list | tuple) else results[budgets[0]]
 
 
@@ -277,7 +278,9 @@ def train_scorer(
         check_keywords(train_scorer, settings, (x.name for x in fields(ScorerSettings)))
         checked, model = ScorerSettings(**settings), float_module(model)
         drawn = Sample.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
-        return fit_scorer([analyse_model(model, drawn, keep, loss=loss).check_prunable()], checked)
+        return fit_scorer(
+            [CutRules(keep=keep, loss=loss).analyse(model, drawn).check_prunable()], checked
+        )
 
 
 def inspect(
@@ -287,7 +290,7 @@ def inspect(
     model = float_module(model)
     with entered():
         drawn = Sample.draw(model, data, INSPECTED_SAMPLES, task="outputs", unpack=unpack)
-        return Inspection.of(analyse_model(model, drawn, keep))
+        return Inspection.of(CutRules(keep=keep).analyse(model, drawn))
 
 
 def retrain(
@@ -332,9 +335,9 @@ def retrain(
             drawn, judged = request.draw(original, data, size, task=task, unpack=unpack, seed=seed)
         if parts:
             task_of_parts(drawn.task, loss, result.cut.why_parts)
-        data = without_items(data, judged)
+        data, driver = without_items(data, judged), Driver(original, drawn, judged)
         checked, saved = time.monotonic(), judged.references.seconds
-        meter = checked_meter(original, result.signature.example, drawn.task, judged, parts)
+        driver.check_validation(parts)
         # Measuring the result will take as long again, and what kept outputs have saved.
         started -= (measuring := time.monotonic() - checked + saved)
         if time_limit and time_limit < 4 * measuring:
@@ -343,19 +346,11 @@ def retrain(
                 f"of time_limit={time_limit:g}. Give more time, or fewer validation samples.",
                 stacklevel=2,
             )
-        result = replace(result, validation=judged)
-        result = retrain_cut(result, data, drawn, schedule, loss=loss, started=started)
+        result = driver.retrain(result, data, schedule, loss=loss, started=started)
         if result.retraining and result.retraining.kept_start:
             warnings.warn(str(result.retraining), stacklevel=2)
-        result = with_quality(result, meter, parts)
         warn_of_large_loss(result.quality, "Retrain for longer or on more data, cut less")
-        if metric is None:
-            return result
-        before, after = (
-            measure_metric(working_copy(m), metric, drawn.batches)
-            for m in (result.original, result.model)
-        )
-    return replace(result, metric=(before, after))
+        return _metric_adder(driver, metric)(result)
 
 
 def quantize(
@@ -417,24 +412,17 @@ def quantize(
             original_pj = count_costs(original, drawn.batches, chip).energy_pj
             energy = EnergyLimit(chip, original_pj, Budget("energy", max_energy).value)
         opened = model if isinstance(model, Opened) else None
-        stage = QuantizeStage.start(
-            pruned or module,
-            drawn,
-            checked,
-            quantizer=quantizer,
-            origin=opened.origin if opened else None,
-            energy=energy,
-            or_parts=True,
+        driver = Driver(original, drawn, judged, origin=opened.origin if opened else Origin())
+        stage = driver.rounding(
+            pruned, settings=checked, quantizer=quantizer, energy=energy, or_parts=True
         )
-        planner = stage.planner
-        example, parts = planner.signature.example, planner.parts
-        meter = checked_meter(original, example, drawn.task, judged, parts)
+        driver.check_validation(stage.planner.parts)
         training = None
         if checked.training_epochs:
             data = without_items(data, judged)
             batches = without_samples(data, drawn.task, judged.reserved, seed)
             training = Training(batches, drawn.batches)
-        result = with_quality(stage.build(stage.agreed_policy(), training), meter, parts)
+        result = driver.quantize(stage, stage.agreed_policy(), training)
         warn_of_large_loss(
             result.quality, "Give it more bits or qat_epochs=" + ", cut less" * bool(pruned)
         )
@@ -485,3 +473,15 @@ def export_kit(
     with entered():
         sample = draw_sample(data, INSPECTED_SAMPLES, unpack=unpack_for(model, unpack))
         write_kit(Path(folder), model, sample, batch)
+
+
+def _metric_adder(driver: Driver, metric: Metric | None) -> Callable[[Pruned], Pruned]:
+    """Gives a result the user's metric on the calibration sample, beside the original's."""
+    if metric is None:
+        return lambda result: result
+
+    def measure(model: nn.Module) -> float:
+        return measure_metric(working_copy(model), metric, driver.sample.batches)
+
+    before = measure(driver.original)
+    return lambda result: replace(result, metric=(before, measure(result.model)))

@@ -31,7 +31,7 @@ LAYOUT = {
     "graphs.ir.tracing": ["free_axes parts", "capture", "flat", "limits", "*"],
     "graphs.channels": ["following", "rules", "*"],
     "mlbase": ["quality", "tasks loop", "checkpoints data optimizing", "io", "*"],
-    "mlbase.tasks": ["finding metrics", "kinds", "*"],
+    "mlbase.tasks": ["finding user_loss", "kinds", "*"],
 }
 PACKAGES = " ".join(LAYOUT[""]).split()
 SOURCES = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]

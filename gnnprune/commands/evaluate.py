@@ -11,12 +11,13 @@ from energy.hardware_files import find_hardware
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
+from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.measure_stage import MeasureStage
-from gnnprune.pipeline.prune_stage import Deployment, PruneStage, analyse_model
-from gnnprune.pipeline.quantize_stage import QuantizeStage
+from gnnprune.pipeline.prune_stage import CutRules, Deployment, PruneStage
 from gnnprune.pipeline.scoring import find_scorer
-from gnnprune.pipeline.search.job import CutRules, SearchJob
+from gnnprune.pipeline.search.candidates import CandidateMaker
 from gnnprune.pipeline.search.outcome import with_outcome
+from gnnprune.pipeline.search.searching import Searcher
 from gnnprune.pipeline.sweep import Sweep
 from gnnprune.portable.planner import check_portable
 from gnnprune.portable.stock import PRETRAINED_FILES
@@ -34,6 +35,7 @@ from gnnprune.settings.evaluation import SGD_SETTINGS, EvaluateSettings
 from graphs.runtime.latency import LatencyTable
 from graphs.runtime.timing import Bench
 from mlbase.errors import InputError
+from mlbase.quality.meter import QualityMeter, Validation
 from mlbase.ranks import agreed, alone, is_leader, led
 from pruning.core.budget import Budget, UnreachableBudget
 from pruning.search.planning import WidthRules
@@ -60,7 +62,13 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if earlier and "retrain_opt" not in stated and settings.budgets[0][0] == "prune":
         # A run of format 1 has free widths in its checkpoints.
         settings = replace(settings, align=settings.align or 1)
-    scorer = find_scorer(_scorer_name(settings))
+    widths, scorer = (
+        WidthRules(settings.align, settings.keep_branches),
+        find_scorer(_scorer_name(settings)),
+    )
+    rules = CutRules(
+        scorer, widths, settings.keep, settings.max_layer_ratio, portable=settings.portable
+    )
     hardware = find_hardware(settings.hardware)
     table = LatencyTable.read(settings.latency_table) if settings.latency_table else None
     if table and settings.latency_batch not in (1, table.batch):
@@ -70,8 +78,24 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     if settings.portable:
         check_portable(inputs.model, budgets)
     inputs = inputs.with_validation() if settings.max_drop else inputs
-    calibration = inputs.calibration()
-    analysis = analyse_model(inputs.model, calibration, settings.keep, settings.max_layer_ratio)
+    # The search times its files in ONNX Runtime.
+    runtime = "onnxruntime" if settings.max_drop else settings.runtime
+    bench, test = (
+        Bench.for_model(inputs.model, runtime, settings.latency_batch),
+        Validation(inputs.test.own_share(), "test"),
+    )
+    deployment = Deployment(
+        bench, table, hardware, settings.quantization if settings.max_drop else settings
+    )
+    driver = Driver(
+        inputs.model,
+        inputs.calibration(),
+        inputs.validation or test,
+        rules,
+        deployment,
+        inputs.origin,
+    )
+    analysis = driver.analysis
     if not settings.max_drop:
         analysis.check_prunable()
     if analysis.program.parts:
@@ -81,16 +105,9 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         )
     if settings.precisions and (settings.overrides or settings.ip_budget == "bops"):
         # Mistakes in these show only beside the layers, and must not wait for the pruning.
-        trial = QuantizeStage.start(analysis.model, calibration, settings)
-        trial.planner.sizes.room(settings.target or 1.0)
-    bench = Bench.for_model(analysis.model, settings.runtime, settings.latency_batch)
-    rules, deployment = (
-        WidthRules(settings.align, settings.keep_branches),
-        Deployment(bench, table, hardware, settings),
-    )
-    pruning = PruneStage(analysis, scorer, rules, deployment, inputs.origin, settings.portable)
-    refusals = {} if settings.max_drop else _refusals(pruning, budgets)
-    measuring = MeasureStage(analysis, inputs.test, hardware, settings.latency_batch)
+        driver.rounding().planner.sizes.room(settings.target or 1.0)
+    refusals = {} if settings.max_drop else _refusals(driver.pruning, budgets)
+    measuring = MeasureStage(analysis, hardware, settings.latency_batch)
     train = inputs.train.for_training(settings.batch_size)
 
     with hold_run("evaluate", settings, out, earlier, _outputs(settings, budgets)) as this:
@@ -101,22 +118,13 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         sources = {"network": str(settings.net), "weights": str(inputs.weights)}
         sources |= {"data": inputs.describe_data(), "scorer": _scorer_name(settings)}
         if inputs.validation:
-            job = SearchJob(
-                analysis.model,
-                calibration,
-                train,
-                inputs.validation,
-                CutRules(scorer, rules, settings.keep, settings.max_layer_ratio),
-                settings.quantization,
-                hardware,
-                settings.latency_batch,
-                inputs.origin,
-                analysis,
-            )
-            record = _search(job, measuring, settings, sources, this, started)
+            folder = this.checkpoint("search").parent
+            maker = CandidateMaker.start(driver, train, settings.minimize, folder, resumes=True)
+            meter = replace(driver, validation=test).meter()
+            record = _search(maker, measuring, meter, settings, sources, this, started)
         else:
             training = partial(quantized_training, settings, inputs, this)
-            sweep = Sweep(pruning, measuring, calibration, train, settings, this, training, say)
+            sweep = Sweep(driver, measuring, train, settings, this, training, say)
             record = sweep.run(budgets, refusals, sources)
         _report(this.folder, record, settings)
         if not any(run.stages for run in record.runs):
@@ -139,8 +147,9 @@ def _outputs(settings: EvaluateSettings, budgets: list[Budget]) -> list[str]:
 
 
 def _search(
-    job: SearchJob,
+    maker: CandidateMaker,
     measuring: MeasureStage,
+    test: QualityMeter,
     settings: EvaluateSettings,
     sources: Mapping[str, str],
     this: Run,
@@ -149,13 +158,13 @@ def _search(
     """After Ctrl-C, the best so far is reported, and the run can still be resumed."""
     # Rank 0 alone judges the files, on the whole test split.
     before = time.monotonic()
-    record = led(lambda: measuring.record(sources, measuring.meter.of_original()))
+    record = led(lambda: measuring.record(sources, test.of_original()))
     # Testing the choice, and reporting it, will take about as long again.
     left = settings.time_limit - (time.monotonic() - before) - _REPORT_SHARE * settings.time_limit
     asked = Search(settings.max_drop[0], settings.minimize)
-    searcher = job.searcher(asked, this.checkpoint("search").parent, left, started, say)
+    searcher = Searcher(asked, maker, left, started, say)
     search = searcher.run()
-    conclude = partial(with_outcome, record, search, searcher, measuring, this.folder)
+    conclude = partial(with_outcome, record, search, searcher, measuring, test, this.folder)
     if not searcher.interrupted:
         (record := led(conclude)).write(this.folder)
         return record

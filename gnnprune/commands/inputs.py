@@ -19,7 +19,7 @@ from gnnprune.data.splits import Dataset
 from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.opening import open_texts
 from gnnprune.data.text.tables import TEXT_SUFFIXES
-from gnnprune.pipeline.prune_stage import analyse_model
+from gnnprune.pipeline.prune_stage import CutRules
 from gnnprune.pipeline.sample import Sample
 from gnnprune.results.saved import Origin
 from gnnprune.settings.common import IMAGE_OPTIONS, TEXT_OPTIONS, Common, hub_id, is_user_code
@@ -36,7 +36,6 @@ from mlbase.quality.meter import Validation
 from mlbase.tasks.evidence import run_or_explain
 from mlbase.tasks.finding import find_task
 from mlbase.tasks.kinds.classification import Classification
-from mlbase.tasks.metrics import class_logits
 from mlbase.tasks.task import Task
 from pruning.methods.channels.analysis import Analysis
 
@@ -109,7 +108,11 @@ class NetworkAndData(Generic[Samples]):
 
     def analyse(self, max_layer_ratio: float | None = None) -> Analysis:
         calibration, keep = self.calibration(), self.settings.keep
-        return analyse_model(self.model, calibration, keep, max_layer_ratio).check_prunable()
+        return (
+            CutRules(keep=keep, max_layer_ratio=max_layer_ratio)
+            .analyse(self.model, calibration)
+            .check_prunable()
+        )
 
     def describe_data(self) -> str:
         name, train, test = self.settings.data, len(self.train.rows), len(self.test.rows)
@@ -279,7 +282,7 @@ def _task_and_classes(
     shapes = [x.shape[1:] for x in float_outputs(output)]
     is_binary = shapes in ([()], [(1,)]) and len(dataset.classes) == 2
     labels = torch.zeros(len(images), dtype=torch.long)
-    has_scores = is_binary or class_logits(output, labels) is not None
+    has_scores = is_binary or (list(map(len, shapes)) == [1] and shapes[0][0] > 1)
     sample = [replace(images, target=labels if has_scores and not named else None)]
     task = find_task(model, sample, named)
     names = dataset.classes if len(dataset.classes) > 1 else ()

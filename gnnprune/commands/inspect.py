@@ -7,7 +7,7 @@ from typing import Any
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.networks import check_one_input, open_without_data
 from gnnprune.commands.terminal import say
-from gnnprune.pipeline.prune_stage import analyse_model
+from gnnprune.pipeline.prune_stage import CutRules
 from gnnprune.pipeline.sample import INSPECTED_SAMPLES, Sample
 from gnnprune.results.inspection import Inspection
 from gnnprune.runs.folders import canonical, check_out, new_folder
@@ -27,7 +27,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         inputs = open_inputs(settings, random_weights=not settings.weights)
         model, calibration = inputs.model, inputs.calibration(INSPECTED_SAMPLES)
 
-    found = Inspection.of(analyse_model(model, calibration, settings.keep))
+    found = Inspection.of(CutRules(keep=settings.keep).analyse(model, calibration))
     folder = Path(out) if out else new_folder("inspect", str(settings.net))
     picture, graphml = (folder / name for name in _FILES)
     found.draw(picture)

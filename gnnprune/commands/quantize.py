@@ -13,7 +13,7 @@ from gnnprune.commands.networks import open_saved, saved_source
 from gnnprune.commands.policies import feasible_targets, sweep_policies
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
-from gnnprune.pipeline.quality import meter_for, with_quality
+from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.quantize_stage import QuantizeStage, quantizer_of
 from gnnprune.reports.curves import CURVES_FILE
 from gnnprune.reports.policies import POLICIES_FILE, PolicyRow, policies_table, write_policies
@@ -53,14 +53,15 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         if settings.model
         else open_inputs(settings).check_trained()
     )
-    stage = QuantizeStage.start(
-        inputs.model, inputs.calibration(), settings, quantizer=quantizer, origin=inputs.origin
+    driver = Driver(
+        inputs.model, inputs.calibration(), Validation(inputs.test, "test"), origin=inputs.origin
     )
+    stage = driver.rounding(settings=settings, quantizer=quantizer)
     targets = feasible_targets(settings, stage.planner.sizes.room)
 
     with hold_run("quantize", settings, out, earlier, _outputs(settings, targets)) as this:
         say(f"{settings.net} on {inputs.describe_data()}\nWriting to {this.folder}")
-        rows = _sweep(stage, inputs, settings, targets, this)
+        rows = _sweep(driver, stage, inputs, settings, targets, this)
         this.finish()
     say(f"\n{policies_table(rows)}\nEach layer's bits: {this.folder / POLICIES_FILE}")
 
@@ -76,6 +77,7 @@ def _outputs(settings: QuantizeSettings, targets: list[float | None]) -> list[st
 
 
 def _sweep(
+    driver: Driver,
     stage: QuantizeStage,
     inputs: NetworkAndData,
     settings: QuantizeSettings,
@@ -88,10 +90,7 @@ def _sweep(
         stage.planner.sensitivities = read_sensitivities(files)
     else:
         write_sensitivities(this.folder, stage.planner.sensitivities)
-    found = stage.planner.sensitivities
-    rows, tested = [], Validation(inputs.test, "test")
-    example, task = stage.planner.program.signature.example, stage.planner.task
-    meter = meter_for(stage.planner.model, example, task, tested)
+    found, rows = stage.planner.sensitivities, []
     say(f"original: {describe_quality(_test(None, inputs, stage)[1])}")
     for target, number, policy in sweep_policies(
         stage.planner.problem, targets, settings, settings.seed
@@ -99,10 +98,8 @@ def _sweep(
         name = _name(target, number)
         folder, figures = this.folder / name, this.checkpoint(name).with_suffix(".json")
         if not figures.exists():
-            result = replace(
-                stage.build(policy, quantized_training(settings, inputs, this, name)), asked=target
-            )
-            result = with_quality(result, meter)
+            training = quantized_training(settings, inputs, this, name)
+            result = replace(driver.quantize(stage, policy, training), asked=target)
             result.save(folder)
             result.export_onnx(folder / ONNX_FILE)
             report, (measured, quality) = result.quantization, _test(result.model, inputs, stage)

@@ -1,4 +1,4 @@
-"""The quality and the costs of the original and of each result."""
+"""The costs of the original and of each result."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,6 @@ from functools import cached_property
 from torch import nn
 
 from energy.hardware import HardwareModel
-from gnnprune.data.rows import RowBatches
-from gnnprune.pipeline.quality import meter_for, quick_copy
 from gnnprune.reports.machine import describe_machine
 from gnnprune.reports.record import Record, Stage
 from gnnprune.reports.text import describe_sizes_timed
@@ -19,16 +17,14 @@ from mlbase.batches import Batch
 from mlbase.data.sampling import with_typical_samples
 from mlbase.modules import device_of
 from mlbase.quality.comparison import Comparison
-from mlbase.quality.meter import QualityMeter, Validation
 from pruning.methods.channels.analysis import Analysis
 
 
 @dataclass(frozen=True)
 class MeasureStage:
-    """Quality is the task's, on `test`. Times are taken at `latency_batch`."""
+    """Times are taken at `latency_batch`."""
 
     analysis: Analysis
-    test: RowBatches
     hardware: HardwareModel
     latency_batch: int
 
@@ -65,17 +61,6 @@ class MeasureStage:
 
     def with_layer_times(self, costs: Profile) -> Profile:
         return with_layer_times(costs, self.latency_batch)
-
-    @cached_property
-    def meter(self) -> QualityMeter:
-        analysis, test = self.analysis, Validation(self.test.own_share(), "test")
-        return meter_for(analysis.model, analysis.signature.example, analysis.task, test)
-
-    def quality(self, model: nn.Module, label: str) -> Comparison:
-        if model is self.analysis.model:
-            return self.meter.of_original()
-        model = quick_copy(model, self.analysis.signature.example)
-        return self.meter.of_module(model, f"testing {label}")
 
 
 def typical_signature(sample: Sequence[Batch]) -> Signature:

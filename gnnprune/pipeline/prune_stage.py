@@ -5,13 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
 from energy.hardware import HardwareModel
+from energy.hardware_files import find_hardware
 from gnnprune.pipeline.energy_budget import EnergySearch
 from gnnprune.pipeline.sample import Sample
-from gnnprune.pipeline.scoring import NamedScorer
+from gnnprune.pipeline.scoring import NamedScorer, find_scorer
 from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results.networks import Pruned
 from gnnprune.results.profiling import count_costs
@@ -21,7 +23,7 @@ from graphs.channels.coupling import Coupling
 from graphs.runtime.latency import LatencyTable
 from graphs.runtime.timing import Bench
 from mlbase.ranks import adopt_leaders_tensors, agreed
-from mlbase.tasks.metrics import Loss
+from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS, Budget, UnreachableBudget, meet
 from pruning.methods.channels.analysis import Analysis, analyse
 from pruning.methods.channels.protection import LayerRatios
@@ -34,54 +36,51 @@ from quant.bits.energy_limit import EnergyLimit
 _SLACK = 1.002
 
 
-def analyse_model(
-    model: nn.Module,
-    calibration: Sample,
-    keep: Sequence[str] = (),
-    max_layer_ratio: LayerRatios = None,
-    loss: Loss | None = None,
-) -> Analysis:
-    return analyse(
-        model,
-        calibration.batches,
-        keep=keep,
-        max_layer_ratio=max_layer_ratio,
-        loss=loss,
-        seed=calibration.seed,
-        task=calibration.task,
-    )
+@dataclass(frozen=True)
+class CutRules:
+    """What every cut keeps to. A `portable` one is one that a `transformers` config can state."""
+
+    scorer: NamedScorer = field(default_factory=lambda: find_scorer("measured"))
+    widths: WidthRules = field(default_factory=WidthRules)
+    keep: Sequence[str] = ()
+    max_layer_ratio: LayerRatios = None
+    loss: Loss | None = None
+    refits: bool = True
+    portable: bool = False
+
+    def analyse(self, model: nn.Module, sample: Sample) -> Analysis:
+        limits: dict[str, Any] = {"keep": self.keep, "max_layer_ratio": self.max_layer_ratio}
+        found = analyse(
+            model, sample.batches, loss=self.loss, seed=sample.seed, task=sample.task, **limits
+        )
+        return replace(found, refits=self.refits)
 
 
 @dataclass(frozen=True)
 class Deployment:
     """Where the result will run. A `table` stands for another machine, in `bench`'s place."""
 
-    bench: Bench
-    table: LatencyTable | None
-    hardware: HardwareModel
-    quantization: QuantizationSettings
+    bench: Bench = field(default_factory=Bench)
+    table: LatencyTable | None = None
+    hardware: HardwareModel = field(default_factory=lambda: find_hardware(None))
+    quantization: QuantizationSettings = field(default_factory=QuantizationSettings)
 
 
 @dataclass(frozen=True)
 class PruneStage:
-    """It refits its cuts unless the `analysis` says otherwise. A `portable` one makes only the cuts
-    that a `transformers` config can state, and gives stock models."""
-
     analysis: Analysis
-    scorer: NamedScorer
-    rules: WidthRules
+    rules: CutRules
     deployment: Deployment
     origin: Origin = field(default_factory=Origin)
-    portable: bool = False
     _scores: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     def check(self, budget: Budget) -> None:
         """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
-        if self.portable:
+        if self.rules.portable:
             self._portable.check(budget)
             return
         cheapest = -self.analysis.cost(budget.kind).per_set.log1p()
-        planner = Planner(self.analysis, cheapest, self.rules)
+        planner = Planner(self.analysis, cheapest, self.rules.widths)
         if budget.kind == "energy":
             self._energy_search(planner, budget).check_reachable()
         elif budget.kind != "latency" or self.deployment.table:
@@ -92,11 +91,11 @@ class PruneStage:
         """Budgets that price the sets alike share their scores."""
         analysis, price = self.analysis, KINDS[budget.kind].priced_by
         if price not in self._scores:
-            self._scores[price] = agreed(lambda: self.scorer(analysis, analysis.price(price)))
-        return Planner(analysis, self._scores[price], self.rules)
+            self._scores[price] = agreed(lambda: self.rules.scorer(analysis, analysis.price(price)))
+        return Planner(analysis, self._scores[price], self.rules.widths)
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
-        is_costly = budget.is_measured or self.portable
+        is_costly = budget.is_measured or self.rules.portable
         result = self.cut(budget, self.choice(budget, checkpoint) if is_costly else None)
         return self._recounted(result, budget) if budget.kind == "macs" else result
 
@@ -146,14 +145,14 @@ class PruneStage:
 
     def cut(self, budget: Budget, choice: Choice | None = None, *, refit: bool = True) -> Pruned:
         """Every rank then has the weights of rank 0."""
-        portable, analysis = self._portable if self.portable else None, self._analysis
+        portable, analysis = self._portable if self.rules.portable else None, self._analysis
         model, cut = prune_by(
             analysis,
             lambda coupling: choice or self._choose(self.planner(budget), budget, coupling),
             budget,
             refits=refit,
         )
-        cut, config_changes = replace(cut, scorer=self.scorer.name), None
+        cut, config_changes = replace(cut, scorer=self.rules.scorer.name), None
         if portable:
             model, cut, config_changes = portable.as_stock(model, cut)
         adopt_leaders_tensors(model)
@@ -178,14 +177,14 @@ class PruneStage:
 
     @cached_property
     def _portable(self) -> PortablePlanner:
-        return PortablePlanner.of(self.analysis, self.rules)
+        return PortablePlanner.of(self.analysis, self.rules.widths)
 
     @property
     def _analysis(self) -> Analysis:
-        return self._portable.analysis if self.portable else self.analysis
+        return self._portable.analysis if self.rules.portable else self.analysis
 
     def _choose(self, planner: Planner, budget: Budget, coupling: Coupling) -> Choice:
-        if self.portable:
+        if self.rules.portable:
             return self._portable.choose(budget, planner.scores, coupling)
         if budget.kind == "energy":
             return self._energy_search(planner, budget).choose()

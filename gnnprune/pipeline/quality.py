@@ -3,12 +3,11 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from gnnprune.pipeline.sample import Sample, first_batches
-from gnnprune.results.networks import Result
 from graphs.ir.program import Part
 from graphs.ir.tracing.parts import as_captured, parts_inputs
 from mlbase.batches import Batch, Batches, Unpack
@@ -23,12 +22,9 @@ from mlbase.quality.user_metrics import Accumulator, Metric, is_higher_better
 from mlbase.tasks.kinds.outputs import Outputs
 from mlbase.tasks.task import Task
 from pruning.core.held_out import all_fingerprints
-from quant.network.parts import quantized_parts
 
 SET_ASIDE, SET_ASIDE_TO_CHOOSE = 256, 2048
 _LARGE_DROP, _PROBED = 5.0, 64
-
-Measured = TypeVar("Measured", bound=Result)
 
 
 @dataclass(frozen=True)
@@ -121,25 +117,6 @@ def without_items(data: Iterable[Any], validation: Validation) -> Iterable[Any]:
     return items.left_out_of(data) if items and items.can_be_in(data) else data
 
 
-def checked_meter(
-    original: nn.Module,
-    example: Batch,
-    task: Task,
-    validation: Validation,
-    parts: Sequence[Part] = (),
-) -> QualityMeter:
-    """It has measured the original, so what is wrong with the samples shows before the work. No
-    stage needs the labels of its own data, so those may be of another task."""
-    meter = meter_for(original, example, task, validation, parts)
-    try:
-        meter.of_original()
-    except InputError as error:
-        if validation.source == "validation" or validation.metric is not None:
-            raise
-        meter.ignore_labels(str(error))
-    return meter
-
-
 def meter_for(
     original: nn.Module,
     example: Batch,
@@ -147,7 +124,7 @@ def meter_for(
     validation: Validation,
     parts: Sequence[Part] = (),
 ) -> QualityMeter:
-    if not (parts := _compared_parts(parts, task, validation)):
+    if not (parts := compared_parts(parts, task, validation)):
         return QualityMeter(original, task, validation, example)
     original = fastest_copy(original, example)
     # Another stage may divide the network in another way, so it shares no outputs.
@@ -156,21 +133,10 @@ def meter_for(
     return QualityMeter(as_captured(original, parts), Outputs(task.unpack), of_parts)
 
 
-def _compared_parts(parts: Sequence[Part], task: Task, validation: Validation) -> Sequence[Part]:
+def compared_parts(parts: Sequence[Part], task: Task, validation: Validation) -> Sequence[Part]:
     """A network that is captured in parts may give outputs whose shapes depend on the data. If
     neither a task nor a metric can read them, it is compared at the outputs of its parts."""
     return parts if isinstance(task, Outputs) and validation.metric is None else ()
-
-
-def quick_copy(model: nn.Module, example: Batch) -> nn.Module:
-    """To measure. A quantized network runs as it is."""
-    return model if quantized_parts(model) else fastest_copy(model, example)
-
-
-def with_quality(result: Measured, meter: QualityMeter, parts: Sequence[Part] = ()) -> Measured:
-    model = quick_copy(result.model, result.signature.example)
-    parts = _compared_parts(parts, meter.task, meter.validation)
-    return replace(result, quality=meter.of_module(as_captured(model, parts)))
 
 
 def warn_of_large_loss(quality: Comparison | None, advice: str) -> None:

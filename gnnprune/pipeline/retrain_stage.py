@@ -13,6 +13,7 @@ from gnnprune.data.images import ImageBatches
 from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.sample import Sample
 from gnnprune.results.networks import Pruned
+from gnnprune.results.profiling import count_costs
 from graphs.ir.tracing.parts import task_of_parts
 from mlbase.batches import Batch
 from mlbase.data.loaders import varies_at_random
@@ -24,8 +25,8 @@ from mlbase.modules import working_copy
 from mlbase.optimizing.schedule import Schedule
 from mlbase.ranks import led
 from mlbase.tasks.kinds.class_scores import ClassScores
-from mlbase.tasks.metrics import Loss
 from mlbase.tasks.task import Task
+from mlbase.tasks.user_loss import Loss
 from pruning.core.held_out import (
     HELD_OUT_SHARE,
     Without,
@@ -45,7 +46,7 @@ _SMALLEST_POOL, _LARGEST_POOL, _POOL_BYTES = 32, 1024, 2**30
 def retrain_cut(
     pruned: Pruned,
     data: Iterable[Any],
-    calibration: Sample,
+    sample: Sample,
     schedule: Schedule,
     *,
     loss: Loss | None = None,
@@ -53,9 +54,9 @@ def retrain_cut(
     started: float | None = None,
 ) -> Pruned:
     """A time limit counts from when the caller `started`, by `time.monotonic`, or else from now."""
-    started, task, cut = started or time.monotonic(), calibration.task, pruned.cut
+    started, task, cut = started or time.monotonic(), sample.task, pruned.cut
     with within(schedule.seconds):
-        batches, stopping, refitted_on_all = _hold_out(data, pruned, task, calibration.seed)
+        batches, stopping, refitted_on_all = _hold_out(data, pruned, task, sample.seed)
     if pruned.parts:
         task = task_of_parts(task, loss, cut.why_parts)
     elif isinstance(task, ClassScores) and not _answers_labels(
@@ -74,24 +75,24 @@ def retrain_cut(
         parts=pruned.parts,
         taps=cut.taps,
         loss=loss,
-        seed=calibration.seed,
+        seed=sample.seed,
         checkpoint=checkpoint,
         task=task,
         stopping=stopping,
         refitted_on_all=refitted_on_all,
     )
-    if pruned.instruments:
-        achieved = cut.budget.remeasure(
-            model, pruned.original, calibration.batches, pruned.instruments
+    if limit := pruned.float_energy:
+        # Training moves the zeros that some hardware models skip.
+        after, before = (
+            count_costs(x, sample.batches, limit.hardware) for x in (model, pruned.original)
         )
-        if achieved is not None:
-            cut = replace(cut, choice=replace(cut.choice, achieved=achieved))
+        cut = replace(cut, choice=replace(cut.choice, achieved=after.energy_pj / before.energy_pj))
     return replace(
         pruned,
         model=model,
         cut=cut,
         metric=None,
-        task=calibration.task,
+        task=sample.task,
         retraining=stopping.report,
         quality=None,
     )

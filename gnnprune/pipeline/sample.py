@@ -67,6 +67,7 @@ class Sample:
                 raise InputError("Every sample of the data is one that measures the quality.")
         sample, aside = set_aside(sample, aside, data, found, size, spare, seed)
         sample = trim_padding(model, first_samples(sample, size), found)
+        aside = trim_padding(model, aside, found) if aside else aside
         return cls(sample, found, seed, aside, items if aside else None)
 
     def warn_if_few(self) -> None:

@@ -6,17 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from torch import nn
-
 from gnnprune.data.rows import RowBatches
+from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.file_times import with_cpu_times
 from gnnprune.pipeline.layer_figures import break_down, ranked_layers
 from gnnprune.pipeline.measure_stage import MeasureStage, stage_of
-from gnnprune.pipeline.prune_stage import PruneStage
-from gnnprune.pipeline.quality import Measured
-from gnnprune.pipeline.quantize_stage import QuantizeStage
-from gnnprune.pipeline.retrain_stage import retrain_cut
-from gnnprune.pipeline.sample import Sample
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record, folder_name
 from gnnprune.reports.text import describe_quality
 from gnnprune.results.networks import Pruned, Quantized, Result
@@ -24,7 +18,6 @@ from gnnprune.results.profiling import Profile
 from gnnprune.results.saved import ONNX_FILE
 from gnnprune.settings.evaluation import EvaluateSettings
 from mlbase.errors import InputError
-from mlbase.quality.comparison import Comparison
 from mlbase.ranks import agreed, is_leader
 from pruning.core.budget import Budget, UnreachableBudget
 from pruning.recovery.training.retraining import retraining_schedule, seconds_per_epoch
@@ -46,9 +39,8 @@ class Sweep:
     """`train` is for retraining, and `quantized_training` gives a budget's data for that, if any.
     `tell` hears each figure and refusal as it comes."""
 
-    pruning: PruneStage
+    driver: Driver
     measuring: MeasureStage
-    calibration: Sample
     train: RowBatches
     settings: EvaluateSettings
     workspace: Workspace
@@ -64,7 +56,10 @@ class Sweep:
         started = agreed(lambda: Record.read(folder) if (folder / RESULTS_FILE).exists() else None)
         remaining = budgets[len(started.runs) if started else 0 :]
         self._announce_retraining(sum(budget not in refusals for budget in remaining))
-        record = started or self._start_record(sources)
+        if not (record := started):
+            original = self.driver.meter().of_original()
+            self.tell(f"original: {describe_quality(original.measurement)}")
+            record = self.measuring.record(sources, original)
         record.write(folder)
         for budget in remaining:
             result = (
@@ -84,28 +79,26 @@ class Sweep:
         settings, name = self.settings, folder_name(budget)
         folder, stages, costs = self.workspace.folder / name, {}, list[Profile]()
         try:
-            pruned = self.pruning.run(budget, self.workspace.checkpoint(f"{name}-choice"))
+            pruned = self.driver.prune(budget, self.workspace.checkpoint(f"{name}-choice"))
         except UnreachableBudget as error:
             self.tell(str(error))
             return BudgetRun(budget, None, error=str(error))
 
-        def measure(stage: str, result: Measured) -> Measured:
+        def record(stage: str, result: Result) -> None:
+            assert result.quality
+            self.tell(f"{name} {stage}: {describe_quality(result.quality.measurement)}")
             costs.append(self.measuring.costs(result.model))
-            quality = self._quality(f"{name} {stage}", result.model)
-            stages[stage] = stage_of(quality, costs[-1], pruned.cut.channels[1])
-            return replace(result, quality=quality)
+            stages[stage] = stage_of(result.quality, costs[-1], pruned.cut.channels[1])
 
-        pruned = measure("pruned", pruned)
+        record("pruned", pruned)
         if settings.retrain_epochs:
             lr = settings.retrain_lr if settings.retrain_opt == "sgd" else None
             schedule = retraining_schedule(settings.retrain_epochs, settings.retrain_time, lr)
             schedule = replace(schedule, decay=settings.retrain_decay)
             checkpoint = self.workspace.checkpoint(name)
-            pruned = retrain_cut(
-                pruned, self.train, self.calibration, schedule, checkpoint=checkpoint
-            )
+            pruned = self.driver.retrain(pruned, self.train, schedule, checkpoint=checkpoint)
             self.tell(f"{name}: {pruned.retraining}")
-            pruned = measure("retrained", pruned)
+            record("retrained", pruned)
         _write(pruned, folder / "pruned")
         if settings.portable and is_leader():
             pruned.save_pretrained(folder / "pretrained")
@@ -116,9 +109,9 @@ class Sweep:
             if tiny.quantization.note:
                 self.tell(f"{name}: {tiny.quantization.note}")
             write_sensitivities(folder, tiny.sensitivities)
-            tiny = measure("quantized", tiny)
+            record("quantized", tiny)
             _write(tiny, folder / "quantized")
-        graph = ranked_layers(self.pruning.planner(budget))
+        graph = ranked_layers(self.driver.pruning.planner(budget))
         break_down(graph, pruned.cut, self.measuring.original_costs, in_float, costs[-1]).write(
             folder
         )
@@ -131,34 +124,22 @@ class Sweep:
 
     def _quantize(self, pruned: Pruned, name: str) -> tuple[Quantized | None, str | None]:
         """The result, or the reason why no bits meet the budget. The sweep then goes on."""
-        stage = QuantizeStage.start(pruned, self.calibration, self.settings, energy=pruned.energy)
+        stage = self.driver.rounding(pruned)
         try:
             policy = stage.agreed_policy()
         except InputError as error:
             self.tell(str(error))
             return None, str(error)
-        return stage.build(policy, self.quantized_training(name)), None
+        return self.driver.quantize(stage, policy, self.quantized_training(name)), None
 
     def _announce_retraining(self, budgets: int) -> None:
         if (epochs := self.settings.retrain_epochs) and budgets and not self.settings.retrain_time:
-            seconds = seconds_per_epoch(
-                self.pruning.analysis.model, self.train, self.calibration.task
-            )
+            seconds = seconds_per_epoch(self.driver.original, self.train, self.driver.sample.task)
             minutes = math.ceil(seconds * epochs * budgets / 60)
             self.tell(
                 f"Retraining will take up to about {minutes} min in all: "
                 f"{epochs} epoch(s) for each of {budgets} budget(s). --retrain-epochs 0 skips it."
             )
-
-    def _start_record(self, sources: Mapping[str, str]) -> Record:
-        return self.measuring.record(
-            sources, self._quality("original", self.pruning.analysis.model)
-        )
-
-    def _quality(self, label: str, model: nn.Module) -> Comparison:
-        quality = self.measuring.quality(model, label)
-        self.tell(f"{label}: {describe_quality(quality.measurement)}")
-        return quality
 
 
 def _write(result: Result, folder: Path) -> None:

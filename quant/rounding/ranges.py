@@ -30,7 +30,7 @@ _BOUNDED = {"embedding", "sin", "cos", "sigmoid", "tanh", *SOFTMAXES, *NORMS} - 
 
 
 @dataclass(frozen=True)
-class Range:
+class ActivationRange:
     """The mean of each batch's extremes, so that one outlier does not coarsen the grid, and a
     sample of the `values`."""
 
@@ -69,7 +69,7 @@ def counted_values(
 @torch.no_grad()
 def calibrate(
     program: Program, names: Collection[str], sample: Sequence[Batch]
-) -> dict[str, Range]:
+) -> dict[str, ActivationRange]:
     """The range of each named value, without padding. One that holds a mask or NaN is left out."""
     extremes, values = defaultdict(list), defaultdict(list)
     for name, value in counted_values(program, names, track(sample, "calibrating")):
@@ -83,12 +83,14 @@ def calibrate(
         if not is_mask and (high - low).isfinite().all():
             # A batch may send an expert a single row, whose extremes say little.
             ends = (low.min(), high.max()) if name in program.routed else (low.mean(), high.mean())
-            ranges[name] = Range(*ends, torch.cat(values[name]))
+            ranges[name] = ActivationRange(*ends, torch.cat(values[name]))
     return ranges
 
 
 @torch.no_grad()
-def growing_values(program: Program, ranges: Mapping[str, Range], batch: Batch) -> list[str]:
+def growing_values(
+    program: Program, ranges: Mapping[str, ActivationRange], batch: Batch
+) -> list[str]:
     """The values that outgrow their range on a larger input, as positions in an image do.
 
     One sample is stretched to twice its size along each free axis, which adds nothing else to it.

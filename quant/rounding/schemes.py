@@ -18,7 +18,7 @@ from quant.network.layers import Layer
 from quant.network.placement import PER_ROW, STATIC, Kept, Plan, make_plan, place_quantizers
 from quant.network.quantizer import QBits
 from quant.rounding.outliers import tame_outliers
-from quant.rounding.ranges import Range, calibrate
+from quant.rounding.ranges import ActivationRange, calibrate
 
 _SAMPLES, _MOST_BATCHES = 96, 8
 # Static scales throughout are the simplest to deploy, so another scheme must be clearly better.
@@ -58,7 +58,7 @@ class Scheme:
     fused: bool = False
 
     @cached_property
-    def ranges(self) -> dict[str, Range]:
+    def ranges(self) -> dict[str, ActivationRange]:
         """For every value that any policy may round with a static scale."""
         widest = self._plan(dict.fromkeys((layer.name for layer in self.layers), QBits()), True, {})
         names = [*widest.activations, *self._static_inputs(widest).values()]

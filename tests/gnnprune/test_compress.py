@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gnnprune
-from gnnprune.pipeline.search import searching, trials
+from gnnprune.pipeline.search import candidates, searching
 from gnnprune.reports.record import Record
 from mlbase import progress
 from mlbase.modules import clone
@@ -58,14 +58,14 @@ def test_the_smallest_file_within_the_budget_is_chosen(tmp_path):
 
 
 def test_a_failure_is_listed_and_the_search_goes_on(monkeypatch):
-    rounded = trials.Workshop._rounded
+    rounded = candidates.CandidateMaker._rounded
 
     def fails_at_eight(self, source, bits):
         if bits == 8:
             raise RuntimeError("no <such> kernel")
         return rounded(self, source, bits)
 
-    monkeypatch.setattr(trials.Workshop, "_rounded", fails_at_eight)
+    monkeypatch.setattr(candidates.CandidateMaker, "_rounded", fails_at_eight)
     monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 1)
     model, data = trained_convnet()
     best = gnnprune.compress(model, data, max_drop=10, minimize="energy")
@@ -75,7 +75,7 @@ def test_a_failure_is_listed_and_the_search_goes_on(monkeypatch):
 
 
 def test_an_error_in_retraining_is_listed_too(monkeypatch):
-    monkeypatch.setattr(trials, "retrain_cut", lambda *_, **__: Path("/no/image").read_bytes())
+    monkeypatch.setattr(candidates, "retrain_cut", lambda *_, **__: Path("/no/image").read_bytes())
     model, data = trained_convnet()
     best = gnnprune.compress(model, data[:8], max_drop=4, validation=data[8:], minimize="size")
     assert any(x.retrained and "/no/image" in x.error for x in best.tried) and best.search.chosen
@@ -142,7 +142,9 @@ def test_the_command_resumes_and_never_chooses_on_the_test_split(home, tmp_path,
     source = SOURCE.replace("small.npz", str(tmp_path / "data.npz"))
     run = f"{EVALUATE} {source} --max-drop 15 --minimize size --out {tmp_path}/out"
     with monkeypatch.context() as patch:
-        patch.setattr(trials.Workshop, "cut", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(
+            candidates.CandidateMaker, "cut", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt)
+        )
         assert command(run) == 130
     [early] = Record.read(tmp_path / "out").runs
     assert early.search.best.name == "plain 8 bits"

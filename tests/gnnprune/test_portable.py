@@ -10,14 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import gnnprune
-from energy.hardware_files import find_hardware
 from gnnprune import InputError
-from gnnprune.pipeline.prune_stage import Deployment, PruneStage
+from gnnprune.pipeline.prune_stage import CutRules, Deployment, PruneStage
 from gnnprune.pipeline.scoring import find_scorer
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.fields import DepthField, find_fields
-from gnnprune.settings.quantization import QuantizationSettings
-from graphs.runtime.timing import Bench
 from mlbase.modules import count_parameters
 from pruning.core.budget import Budget, UnreachableBudget
 from pruning.methods.channels.protection import Protection
@@ -40,9 +37,8 @@ for folder in sys.argv[1:]:
 
 @cache
 def stage_for(name, portable=True, **rules):
-    deployment = Deployment(Bench(), None, find_hardware(None), QuantizationSettings((), 1.0))
-    scorer, rules = find_scorer("l2"), WidthRules(**rules)
-    return PruneStage(analysis_of(name), scorer, rules, deployment, portable=portable)
+    rules = CutRules(find_scorer("l2"), WidthRules(**rules), portable=portable)
+    return PruneStage(analysis_of(name), rules, Deployment())
 
 
 @cache

@@ -4,22 +4,29 @@ from dataclasses import replace
 from pathlib import Path
 
 from gnnprune.pipeline.measure_stage import MeasureStage, stage_of
-from gnnprune.pipeline.search.searching import Searcher, file_of
+from gnnprune.pipeline.search.candidates import file_of
+from gnnprune.pipeline.search.searching import Searcher
 from gnnprune.reports.record import BudgetRun, Record, folder_name
 from gnnprune.reports.search import FLOAT, Search
 from gnnprune.results.networks import RESULT_FILES
 from gnnprune.results.saved import RECIPE_FILE, load
 from mlbase.io.files import read_json
 from mlbase.io.writing import copy_files, remove_files
+from mlbase.quality.meter import QualityMeter
 from pruning.core.budget import Budget
 
 
 def with_outcome(
-    record: Record, search: Search, searcher: Searcher, measuring: MeasureStage, folder: Path
+    record: Record,
+    search: Search,
+    searcher: Searcher,
+    measuring: MeasureStage,
+    test: QualityMeter,
+    folder: Path,
 ) -> Record:
     """The test data sees only the one file that was chosen."""
-    budget, best, judge = Budget("drop", search.max_drop), search.best, searcher.workshop.judge
-    name, file = folder_name(budget), file_of(searcher.folder, search.chosen)
+    budget, best, judge = Budget("drop", search.max_drop), search.best, searcher.maker.judge
+    name, file = folder_name(budget), file_of(searcher.maker.folder, search.chosen)
     own, other = ("quantized", "pruned") if best.bits < FLOAT else ("pruned", "quantized")
     copy_files(file.parent, target := folder / name / own, RESULT_FILES)
     # An interrupted run has left its best so far.
@@ -28,7 +35,7 @@ def with_outcome(
     model = result.model if result else load(target, measuring.analysis.model)
     cut = read_json(target / RECIPE_FILE).get("pruning", {})
     channels = cut.get("channels", [record.original.channels])[-1]
-    stage = stage_of(judge.quality(file, measuring.meter), measuring.costs(model), channels)
+    stage = stage_of(judge.quality(file, test), measuring.costs(model), channels)
     original, chosen = (
         replace(own, cpu_ms=timing.median, cpu_ms_spread=timing.spread)
         for own, timing in zip((record.original, stage), judge.timings(file), strict=True)

@@ -4,16 +4,13 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import TypeVar
 
-from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.search.bounds import too_few_samples, with_bounds
-from gnnprune.pipeline.search.steps import PLAIN_BITS, Step, cut_bits, next_step
-from gnnprune.pipeline.search.trials import Workshop
+from gnnprune.pipeline.search.candidates import CandidateMaker, file_of
+from gnnprune.pipeline.search.steps import PLAIN_BITS, SearchStep, cut_bits, next_step
 from gnnprune.reports.search import FLOAT, Candidate, Search
 from gnnprune.results.networks import RESULT_FILES, Result
-from gnnprune.results.saved import ONNX_FILE
 from mlbase.errors import InputError, explain
 from mlbase.io.files import read_json, reading, write_json
 from mlbase.io.writing import remove_files
@@ -36,14 +33,12 @@ class _Failure:
 
 @dataclass
 class Searcher:
-    """It has `time_limit` seconds from when the caller `started`, by `time.monotonic`. Candidates'
-    files go into `folder`. If there is someone to `tell` of each, so does all that a later process
-    needs to go on. `analyse` is called only once plain 8 bits are judged."""
+    """It has `time_limit` seconds from when the caller `started`, by `time.monotonic`. If there
+    is someone to `tell` of each candidate, all that a later process needs to go on is saved. The
+    network is analysed only once plain 8 bits are judged."""
 
     search: Search
-    workshop: Workshop
-    analyse: Callable[[], PruneStage]
-    folder: Path
+    maker: CandidateMaker
     time_limit: float
     started: float
     tell: Callable[[str], None] | None = None
@@ -68,7 +63,7 @@ class Searcher:
             notes += [self._why_uncut, _why_unchanged(self.search), too_few_samples(self.search)]
         return replace(self.search, seconds=self._spent, notes=tuple(filter(None, notes)))
 
-    def _go_on(self, pending: Step | None) -> list[str]:
+    def _go_on(self, pending: SearchStep | None) -> list[str]:
         """Returns why it ended early, if it did."""
         try:
             with progress_bar("searching", round(self.time_limit), timed=True) as bar:
@@ -88,15 +83,15 @@ class Searcher:
     def _spent(self) -> float:
         return time.monotonic() - self.started
 
-    def _begin(self) -> Step | None:
+    def _begin(self) -> SearchStep | None:
         """Measure the original, or take up the search and the step that were left."""
-        judge, original = self.workshop.judge, self.workshop.original
-        if self.tell and (path := self.folder / _STATE_FILE).exists():
+        judge, original = self.maker.judge, self.maker.original
+        if self.tell and (path := self.maker.folder / _STATE_FILE).exists():
             state = read_json(path)
             with reading(path):
                 self.search, judge.original_ms = Search.from_json(state), state["original_ms"]
                 self.started -= self.search.seconds
-                return state["step"] and Step(**state["step"])
+                return state["step"] and SearchStep(**state["step"])
         quality = judge.meter.of_original()
         if not math.isfinite(quality.before):
             raise InputError(
@@ -115,36 +110,36 @@ class Searcher:
         self._record(Candidate(quality=quality, cost=cost, exported=True), original)
         return None
 
-    def _plan(self) -> Step | None:
+    def _plan(self) -> SearchStep | None:
         """Whether a cut is possible, and how long retraining takes, show only at the first one."""
-        is_known = self.workshop.stage or self._why_uncut
+        is_known = self.maker.stage or self._why_uncut
         return next_step(
             self.search,
-            self.workshop.judge.aim.narrower,
+            self.maker.judge.aim.narrower,
             can_cut=not self._why_uncut,
             left=self.time_limit - self._spent,
             longest=self._longest if is_known else self.time_limit,
         )
 
-    def _try(self, step: Step) -> None:
-        workshop, place = self.workshop, len(self.search.tried)
+    def _try(self, step: SearchStep) -> None:
+        maker, place = self.maker, len(self.search.tried)
         self._save(step)
         if step.kept < 1 and not self._is_ready():
             return
         start, choice = time.monotonic(), None
         if step.kept < 1:
-            choice = self._attempt(lambda: workshop.cut(step, place))
+            choice = self._attempt(lambda: maker.cut(step, place))
         if step.seconds and choice and not isinstance(choice, _Failure):
             step = led(lambda: self._in_time(step))
             start -= time.monotonic()
             try:
-                workshop.retrain(step, place, choice)
+                maker.retrain(step, place, choice)
             except Exception as error:  # The user's loader may raise anything.
                 choice = _Failure(explain(error))
             start += time.monotonic()
 
         def finish() -> None:
-            candidate, result = workshop.finish(step, file_of(self.folder, place))
+            candidate, result = maker.finish(step, file_of(self.maker.folder, place))
             self._record(replace(candidate, seconds=time.monotonic() - start), result)
 
         if failure := choice if isinstance(choice, _Failure) else self._attempt(finish):
@@ -152,7 +147,7 @@ class Searcher:
             failed = Candidate(step.kept, step.bits, step.seconds, error=failure.reason)
             led(lambda: self._record(replace(failed, seconds=seconds), None))
 
-    def _in_time(self, step: Step) -> Step:
+    def _in_time(self, step: SearchStep) -> SearchStep:
         """The cut may have been slower than planned, and a resumed run has scored again."""
         uncut = (x for x in self.search.tried if x.kept == 1 and x.bits in (step.bits, PLAIN_BITS))
         left = self.time_limit - self._spent - max(x.seconds for x in uncut)
@@ -160,27 +155,27 @@ class Searcher:
 
     def _is_ready(self) -> bool:
         """Analyse and score, the first time."""
-        workshop = self.workshop
-        if workshop.stage:
+        maker = self.maker
+        if maker.stage:
             return True
 
         def prepare() -> float:
-            workshop.stage = stage = self.analyse()
+            maker.stage = stage = maker.driver.pruning
             stage.analysis.check_prunable()
             if stage.analysis.program.parts:
                 raise InputError(stage.analysis.program.why_parts)
             bits = cut_bits(self.search)
             base = next(i for i, x in enumerate(self.search.tried) if x.bits == bits)
-            workshop.score(file_of(self.folder, base), integer=bits < FLOAT)
+            maker.score(file_of(self.maker.folder, base), integer=bits < FLOAT)
             if not any(x.requires_grad for x in stage.analysis.model.parameters()):
                 return 0.0
-            batches = (task := stage.analysis.task).batches(workshop.train)
+            batches = (task := stage.analysis.task).batches(maker.train)
             return _MOST_EPOCHS * seconds_per_epoch(stage.analysis.model, batches, task)
 
         if isinstance(longest := self._attempt(prepare), _Failure):
-            workshop.stage, self._why_uncut = None, f"No cut was tried: {longest.reason}"
+            maker.stage, self._why_uncut = None, f"No cut was tried: {longest.reason}"
             return False
-        workshop.stage, self._longest = workshop.stage or self.analyse(), longest
+        maker.stage, self._longest = maker.stage or maker.driver.pruning, longest
         return True
 
     def _attempt(self, work: Callable[[], Value]) -> Value | _Failure:
@@ -209,9 +204,9 @@ class Searcher:
         if result and result.quality and result.quality.drop <= search.max_drop:
             self.results[place] = result
             if self.tell:
-                result.save(file_of(self.folder, place).parent)
+                result.save(file_of(self.maker.folder, place).parent)
         elif candidate.kept < 1:
-            remove_files(file_of(self.folder, place).parent, RESULT_FILES)
+            remove_files(file_of(self.maker.folder, place).parent, RESULT_FILES)
         self.search = search = replace(search, tried=with_bounds((*search.tried, candidate)))
         self._save(None)
         if self.tell:
@@ -221,16 +216,11 @@ class Searcher:
                 f"{candidate.name}: {outcome}. {left:.0f} s left. Best so far, {search.headline}."
             )
 
-    def _save(self, step: Step | None) -> None:
+    def _save(self, step: SearchStep | None) -> None:
         if self.tell:
             state = replace(self.search, seconds=self._spent).to_json()
-            state |= {"step": step and asdict(step), "original_ms": self.workshop.judge.original_ms}
-            write_json(self.folder / _STATE_FILE, state)
-
-
-def file_of(folder: Path, place: int) -> Path:
-    """A candidate's ONNX file. In a run, its saved result lies beside that."""
-    return folder / f"candidate-{place}" / ONNX_FILE
+            state |= {"step": step and asdict(step), "original_ms": self.maker.judge.original_ms}
+            write_json(self.maker.folder / _STATE_FILE, state)
 
 
 def _why_unchanged(search: Search) -> str:

@@ -25,7 +25,7 @@ _EARLY_SHARE, _SLOWER = 0.35, 1.15
 
 
 @dataclass(frozen=True)
-class Step:
+class SearchStep:
     """Cut to `kept`, retrain for `seconds`, and round to `bits`. It `continues` if it retrains
     the latest candidate further. It gets a file only if its distance in float is within `reach`."""
 
@@ -43,21 +43,21 @@ def next_step(
     can_cut: bool,
     left: float,
     longest: float,
-) -> Step | None:
+) -> SearchStep | None:
     """None once nothing is worth trying. `longest` is the most seconds for one retraining."""
     uncut = {x.bits: x for x in search.tried if x.kept == 1}
     cuts = [x for x in search.tried if x.kept < 1]
     if PLAIN_BITS not in uncut:
-        return Step(1.0, PLAIN_BITS)
+        return SearchStep(1.0, PLAIN_BITS)
     if not search.max_drop:
         return None
     allowed = allowed_distance(search)
     # One cut comes before the narrower bits, since it shows how the drop follows the distance.
     if can_cut and not cuts:
-        return Step(_FIRST_CUT, cut_bits(search))
+        return SearchStep(_FIRST_CUT, cut_bits(search))
     for bits in narrower:
         if bits not in uncut:
-            return Step(1.0, bits)
+            return SearchStep(1.0, bits)
         if _distance(uncut[bits]) <= (_FOR_BITS if can_cut else _AIM) * allowed:
             break
     if not can_cut or len(cuts) >= _MOST_CUTS:
@@ -102,7 +102,7 @@ class _Cuts:
         apart = self.cuts[-1].seconds + max(search.tried[1].seconds, base.seconds)
         self.overhead = _SLOWER * (with_files[-1] if with_files else apart)
 
-    def next(self, left: float, longest: float) -> Step | None:
+    def next(self, left: float, longest: float) -> SearchStep | None:
         if (trials := left / self.overhead) < 1:
             return None
         if trials > 4 and (probe := self._probe()):
@@ -123,7 +123,7 @@ class _Cuts:
         seconds = round(min(longest, share * (left - self.overhead)), 3)
         return self._further(seconds) or self._fresh(seconds)
 
-    def _probe(self) -> Step | None:
+    def _probe(self) -> SearchStep | None:
         """A cut far past the budget. It serves to narrow the margins of the others."""
         is_early = len(self.cuts) <= _MOST_PROBES and all(x.distances for x in self.cuts)
         if not is_early or any(x.is_within(self.search.max_drop) for x in self.cuts):
@@ -132,9 +132,9 @@ class _Cuts:
             return None
         distance = _PROBE_DISTANCE * max(x.distances[0] for x in self.cuts)
         kept = _kept_at(self.cuts, distance)
-        return Step(round(kept, 3), self.base.bits, reach=self.reach)
+        return SearchStep(round(kept, 3), self.base.bits, reach=self.reach)
 
-    def _further(self, seconds: float) -> Step | None:
+    def _further(self, seconds: float) -> SearchStep | None:
         """More of the latest retraining, if that may bring it within the budget."""
         latest = self.cuts[-1]
         if not latest.retrained or latest.error or latest.is_within(self.search.max_drop):
@@ -143,9 +143,9 @@ class _Cuts:
         is_worn = sum(x.kept == latest.kept for x in self.cuts) > 2
         if is_worn or latest.kept > self.mildest or distance > self.room:
             return None
-        return Step(latest.kept, self.base.bits, seconds, continues=True, reach=self.reach)
+        return SearchStep(latest.kept, self.base.bits, seconds, continues=True, reach=self.reach)
 
-    def _fresh(self, seconds: float) -> Step | None:
+    def _fresh(self, seconds: float) -> SearchStep | None:
         kept = _kept_at(self.cuts, self.room / _remainder(self.cuts, seconds))
         as_long = [x for x in self.cuts if x.error or 1.5 * x.retrained >= seconds]
         too_deep = max(
@@ -157,7 +157,7 @@ class _Cuts:
             kept = max(too_deep / _WORTHWHILE, halfway)
         if kept > self.mildest or any(abs(x.kept / kept - 1) < 0.02 for x in as_long):
             return None
-        return Step(round(kept, 3), self.base.bits, seconds, reach=self.reach)
+        return SearchStep(round(kept, 3), self.base.bits, seconds, reach=self.reach)
 
 
 def _base(search: Search, allowed: float) -> Candidate:

@@ -26,8 +26,8 @@ from mlbase.data.sampling import split
 from mlbase.errors import InputError
 from mlbase.modules import clone, feed_copy
 from mlbase.tasks.kinds.outputs import Outputs
-from mlbase.tasks.metrics import Loss
 from mlbase.tasks.task import Task
+from mlbase.tasks.user_loss import Loss
 
 _SAMPLE_BYTES = 2**30
 _Call = tuple[str, tuple[Any, ...], dict[str, Any]]

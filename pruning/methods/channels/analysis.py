@@ -23,8 +23,8 @@ from mlbase.devices import has_fast_bfloat16, seeded
 from mlbase.errors import InputError
 from mlbase.modules import device_of, working_copy
 from mlbase.tasks.finding import find_task
-from mlbase.tasks.metrics import Loss
 from mlbase.tasks.task import Task
+from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS
 from pruning.core.calibration import Calibration
 from pruning.core.costs import Cost

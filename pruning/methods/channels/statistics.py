@@ -18,7 +18,7 @@ from graphs.ir.runner import run
 from mlbase.batches import Batch
 from mlbase.errors import InputError, explain
 from mlbase.progress import track
-from mlbase.tasks.metrics import Loss, user_loss
+from mlbase.tasks.user_loss import Loss, user_loss
 from pruning.core.calibration import Activation, Calibration
 from pruning.methods.channels.moments import Moments
 from pruning.methods.channels.shrinkage import FOLDS, shrink

@@ -11,8 +11,8 @@ from graphs.ir.program import Part
 from graphs.ir.tracing.parts import as_captured, parts_inputs
 from mlbase.batches import Batch
 from mlbase.modules import device_of, feed_copy
-from mlbase.tasks.metrics import Loss, user_loss
 from mlbase.tasks.task import Task
+from mlbase.tasks.user_loss import Loss, user_loss
 from pruning.recovery.training.taps import Tap, tapped
 
 

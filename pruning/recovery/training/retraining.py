@@ -17,8 +17,8 @@ from mlbase.loop import EpochBatches, TrainingStep, fit, length_or_infinity
 from mlbase.modules import device_of, fastest_copy, match_state, prefer_channels_last, working_copy
 from mlbase.optimizing.schedule import Schedule
 from mlbase.ranks import agreed
-from mlbase.tasks.metrics import Loss
 from mlbase.tasks.task import Task
+from mlbase.tasks.user_loss import Loss
 from pruning.recovery.training.distilling import Distillation
 from pruning.recovery.training.early_stopping import EarlyStopping
 from pruning.recovery.training.taps import Tap

@@ -1,25 +1,26 @@
 """Making one candidate: cut, retrain, round, export and measure. The stages do the work."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import PruneStage
-from gnnprune.pipeline.quality import quick_copy
-from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
-from gnnprune.pipeline.sample import Sample
+from gnnprune.pipeline.search.aims import AIMS
 from gnnprune.pipeline.search.files import FileJudge
-from gnnprune.pipeline.search.steps import Step
+from gnnprune.pipeline.search.steps import SearchStep
 from gnnprune.reports.search import FLOAT, Candidate
 from gnnprune.results.networks import Pruned, Result
-from gnnprune.settings.quantization import QuantizationSettings
+from gnnprune.results.saved import ONNX_FILE
 from graphs.runtime.latency import measure_table
 from graphs.runtime.timing import Bench, onnx_stopwatch
+from mlbase.modules import working_copy
 from mlbase.quality.comparison import Comparison
 from mlbase.ranks import adopt_leaders_tensors, is_leader
 from pruning.core.budget import Budget
@@ -37,18 +38,43 @@ class _Cut:
 
 
 @dataclass
-class Workshop:
-    """`stage` is None until the network is analysed. Only rank 0 makes candidates, and the others
-    join it in `retrain`."""
+class CandidateMaker:
+    """Candidates' files go into `folder`, and so do checkpoints if it `resumes`. `stage` is None
+    until the network is analysed. Only rank 0 makes candidates. The others join it in `retrain`.
+    """
 
-    original: Result
-    calibration: Sample
+    driver: Driver
     train: Iterable[Any]
     judge: FileJudge
-    rounding: QuantizationSettings
-    checkpoint: Callable[[str], Path | None]
+    folder: Path
+    resumes: bool
     stage: PruneStage | None = None
     _latest: _Cut | None = field(default=None, init=False)
+
+    @classmethod
+    def start(
+        cls,
+        driver: Driver,
+        train: Iterable[Any],
+        minimize: str,
+        folder: Path,
+        *,
+        resumes: bool = False,
+    ) -> "CandidateMaker":
+        place, original = driver.deployment, file_of(folder, 0)
+        judge = FileJudge(
+            driver.meter(),
+            AIMS[minimize],
+            driver.sample.batches,
+            place.hardware,
+            place.bench.batch,
+            original,
+        )
+        return cls(driver, train, judge, folder, resumes)
+
+    @cached_property
+    def original(self) -> Result:
+        return Result(working_copy(self.driver.original), self.driver.signature, self.driver.origin)
 
     def score(self, base_file: Path, *, integer: bool) -> None:
         """Once for all cuts. Under a budget of time, widths follow the `base_file`'s layers."""
@@ -60,21 +86,21 @@ class Workshop:
             self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
         stage.planner(self._budget(1.0))
 
-    def cut(self, step: Step, place: int) -> Choice:
+    def cut(self, step: SearchStep, place: int) -> Choice:
         """The float network that the step starts from becomes the latest."""
         latest, budget = self._latest, self._budget(step.kept)
         if latest and step.continues:
             return latest.pruned.cut.choice
-        choice = self._stage.choice(budget, self.checkpoint(f"candidate-{place}-choice"))
+        choice = self._stage.choice(budget, self._checkpoint(f"candidate-{place}-choice"))
         # Widths move in steps, so two aims may give one network.
         if not (latest and not latest.retrained and _same(latest.pruned.cut.choice, choice)):
             self._latest = None
             pruned = self._stage.cut(budget, choice if budget.is_measured else None)
             pruned = replace(pruned, validation=self.judge.meter.validation)
-            self._latest = latest = _Cut(pruned, self._quality(pruned))
+            self._latest = latest = _Cut(pruned, self.driver.quality(pruned.model))
         return latest.pruned.cut.choice
 
-    def retrain(self, step: Step, place: int, choice: Choice) -> None:
+    def retrain(self, step: SearchStep, place: int, choice: Choice) -> None:
         """On every rank."""
         latest, validation = self._latest, self.judge.meter.validation
         if latest and is_leader():
@@ -84,20 +110,20 @@ class Workshop:
         pruned = retrain_cut(
             replace(pruned, validation=validation),
             self.train,
-            self.calibration,
+            self.driver.sample,
             retraining_schedule(seconds=step.seconds),
-            checkpoint=self.checkpoint(f"candidate-{place}"),
+            checkpoint=self._checkpoint(f"candidate-{place}"),
         )
         if latest:
             self._latest = _Cut(pruned, latest.refitted, latest.retrained + step.seconds)
 
-    def finish(self, step: Step, file: Path) -> tuple[Candidate, Result | None]:
+    def finish(self, step: SearchStep, file: Path) -> tuple[Candidate, Result | None]:
         """The candidate, and its result if it was worth a file."""
         candidate, result = Candidate(step.kept, step.bits), self.original
         if step.kept < 1:
             assert self._latest
             result, refitted, retrained = (x := self._latest).pruned, x.refitted, x.retrained
-            quality = self._quality(result) if retrained else refitted
+            quality = self.driver.quality(result.model) if retrained else refitted
             distances = (refitted.distance, quality.distance)
             if not all(map(math.isfinite, distances)):
                 raise ArithmeticError("its outputs cannot be compared with the original's")
@@ -116,20 +142,17 @@ class Workshop:
     def _rounded(self, source: Result, bits: float) -> Result:
         is_mixed = bits != int(bits)
         settings = replace(
-            self.rounding,
+            self.driver.deployment.quantization,
             precisions=self.judge.aim.precisions if is_mixed else (int(bits),),
             compression=bits / FLOAT if is_mixed else None,
         )
-        stage = QuantizeStage.start(
-            source if isinstance(source, Pruned) else source.model,
-            self.calibration,
-            settings,
-            origin=source.origin,
+        stage = self.driver.rounding(
+            source if isinstance(source, Pruned) else None, settings=settings
         )
         return stage.build(stage.best_policy())
 
-    def _quality(self, pruned: Pruned) -> Comparison:
-        return self.judge.meter.of_module(quick_copy(pruned.model, pruned.signature.example))
+    def _checkpoint(self, name: str) -> Path | None:
+        return self.folder / f"{name}.safetensors" if self.resumes else None
 
     def _budget(self, kept: float) -> Budget:
         return Budget(self.judge.aim.cut_by, kept)
@@ -142,3 +165,8 @@ class Workshop:
 
 def _same(one: Choice, other: Choice) -> bool:
     return one.branches == other.branches and torch.equal(one.kept, other.kept)
+
+
+def file_of(folder: Path, place: int) -> Path:
+    """A candidate's ONNX file. In a run, its saved result lies beside that."""
+    return folder / f"candidate-{place}" / ONNX_FILE
