@@ -38,6 +38,9 @@ def distilbert(sst2: Path) -> Case:
             {**tokenizer(row["sentence"], return_token_type_ids=False), "labels": row["label"]}
             for row in rows
         ]
+        if name == "dev.tsv":
+            # With little padding, the comparison takes half the time.
+            items.sort(key=lambda item: len(item["input_ids"]))
         return DataLoader(items, 32, collate_fn=transformers.DataCollatorWithPadding(tokenizer))
 
     test = [

@@ -26,7 +26,7 @@ from gnn.network import GNNPrunningNet
 from graphs.pyg.graph import build_graph, build_ported_graph
 from graphs.pyg.structure import LAYER_FEATURES
 from pruning.methods.channels.analysis import Analysis
-from pruning.search.scores import floored_log, per_cost
+from pruning.search.scores import floored_log
 
 FeatureSet = Literal["curves", "weights", "full", "basic"]
 _PORTS = tuple(f"{port} {name}" for port in ("inlet", "outlet") for name in LAYER_FEATURES)
@@ -52,10 +52,7 @@ def _basic_graph(analysis: Analysis, _: Tensor) -> Data:
 def _full_graph(analysis: Analysis, price: Tensor) -> Data:
     program, coupling, statistics = analysis.program, analysis.coupling, analysis.statistics
     features = full_features(program, coupling, statistics, price)
-    graph = build_graph(program, coupling, features, statistics.neighbours)
-    hubs = graph.num_nodes - coupling.count
-    graph.prior = F.pad(per_cost(statistics.residual_fisher, price), (0, hubs))
-    return graph
+    return build_graph(program, coupling, features, statistics.neighbours)
 
 
 def _weights_graph(analysis: Analysis, price: Tensor) -> Data:
@@ -116,6 +113,6 @@ VIEWS: dict[FeatureSet, View] = {
         strength=2.0,
     ),
     "weights": View((*WEIGHT_FEATURES, *_PORTS), _weights_graph, _set_logits, 64, 3.0),
-    "full": View(FEATURES, _full_graph, _set_logits),
+    "full": View(FEATURES, _full_graph, _set_logits, strength=0.25),
     "basic": View(BASIC_FEATURES, _basic_graph, _set_logits),
 }

@@ -270,7 +270,7 @@ def train_scorer(
     progress: bool | None = None,
     **settings: Any,
 ) -> GNNScorer:
-    """Fine-tune the bundled scorer for `prune` on a calibration sample. It serves every budget.
+    """Learn a keep-score for each channel, for `prune`. It serves every budget.
 
     `settings` are `train.py`'s, such as `epochs=`, `opt=`, `lr=`, `use_temp=` and `use_steps=`.
     """

@@ -44,7 +44,7 @@ _DEFAULT_GRIDS = Grids()
 # A small network is judged on more samples, since harm may show only on rare ones.
 _FEWEST_JUDGED, _MACS_PER_TRIAL = 64, 10**10
 # Ranges, and weights of 8 bits, gain nothing from more samples than these.
-_ENOUGH_SAMPLES = 256
+_ENOUGH_SAMPLES = 128
 
 
 @dataclass(frozen=True)
@@ -336,11 +336,16 @@ class BitPlanner:
         layers = []
         for layer in self.layers:
             codes = tensors.get(f"{layer.weight}:codes")
-            ones = None if codes is None else float(set_bits(codes).float().mean())
+            ones = None if codes is None else _mean_set_bits(codes)
             layers.append(LayerBits(layer.name, layer.elements, bits[layer.name], ones))
         unit = "weight bits" if self.objective.budget == "weights" else "bit operations"
         achieved = self._weighed(self.kept).compression(policy)
         return BitReport(unit, achieved, tuple(layers), kept=describe_kept(self.scheme, self.kept))
+
+
+def _mean_set_bits(codes: Tensor) -> float:
+    counts = codes.cpu().flatten().short().abs().bincount()
+    return float(counts @ set_bits(torch.arange(len(counts)))) / codes.numel()
 
 
 def _has_narrow_inputs(quantizer: Quantizer) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from energy.hardware_files import find_hardware
+from gnn.scorer import GNNScorer
 from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
@@ -182,7 +183,11 @@ def _report(folder: Path, record: Record, settings: EvaluateSettings) -> None:
         write_sweep(folder, record)
         # Without a run of its own, a repeat must not take up the scorer of a newer one.
         repeated = settings if settings.run else replace(settings, scorer=_scorer_name(settings))
-        write_report(folder, record, command_line("evaluate", repeated), local_paths(repeated))
+        scorer = find_scorer(_scorer_name(settings)).scorer
+        learnt = scorer.learnt if isinstance(scorer, GNNScorer) else None
+        write_report(
+            folder, record, command_line("evaluate", repeated), local_paths(repeated), learnt
+        )
 
 
 def _scorer_name(settings: EvaluateSettings) -> str:

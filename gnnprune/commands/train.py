@@ -33,7 +33,12 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         return
     defaults = earlier.settings if earlier else DEFAULT_SOURCE
     settings = TrainSettings(**{**defaults, **given})
+    if earlier and not (settings.features or settings.init):
+        # Only runs of format 2 leave both open, and their checkpoints are of the curves.
+        settings = replace(settings, features="curves")
     starting_scorer(settings, settings.seed)
+    if not settings.init:
+        settings = replace(settings, features=settings.features or "full")
     inputs = open_inputs(settings, random_weights=bool(settings.train_original))
     if inputs.weights is None and not isinstance(inputs.train, ImageBatches):
         raise InputError("--train-original trains networks of images, and not models of text.")
@@ -104,11 +109,21 @@ def _train_scorer(
             "training loss": means["loss"],
         }
         curves.add("Learning curve", epoch, lines)
+        if "distance" in means:
+            lines["distance after a cut"] = means["distance"]
         figures = ", ".join(f"{name} {value:.4f}" for name, value in lines.items())
         say(f"epoch {epoch + 1}/{settings.epochs}: {figures}")
 
-    def tell(strength: float) -> None:
-        say(f"After refit, what training changed does best at {strength:g}x.")
-
-    scorer = fit_scorer(analyses, settings, this.checkpoint("scorer"), report, tell)
+    scorer = fit_scorer(analyses, settings, this.checkpoint("scorer"), report)
     scorer.save(this.folder / SCORER_FILE)
+    if learnt := scorer.learnt:
+        say(str(learnt))
+        for epoch, distance in enumerate(learnt.distances):
+            lines = {"closed form": learnt.prior_distance}
+            curves.add(
+                "Distance after a cut",
+                epoch,
+                lines | ({} if distance is None else {"trained": distance}),
+            )
+        for number, (old, new) in enumerate(learnt.widths.values()):
+            curves.add("Channels by layer", number, {"closed form": old, "trained": new})

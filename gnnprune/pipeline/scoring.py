@@ -1,7 +1,7 @@
 """Finding a scorer by name, and training one."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,15 +55,15 @@ def find_scorer(scorer: str | Path | Scorer) -> NamedScorer:
 
 def starting_scorer(settings: ScorerSettings, seed: int) -> GNNScorer:
     features, edges, init = settings.features, not settings.no_edges, settings.init
-    if init is None and edges and features in (None, "curves"):
+    if init is None and edges and features == "curves":
         init = "bundled"
     elif features == "full" and str(init).lower() in ("gnn", "bundled"):
-        message = "The bundled scorer reads no full features, so these start from `residual`."
+        message = "The bundled scorer reads no full features, so these start from `measured`."
         warnings.warn(message, stacklevel=2)
         init = None
     if init is None:
         with seeded(seed):
-            return GNNScorer.untrained(features or "curves", edges=edges)
+            return GNNScorer.untrained(features or "full", edges=edges)
     scorer = find_scorer(init).scorer
     if not isinstance(scorer, GNNScorer):
         raise InputError(f"--init takes bundled or a scorer file, not '{init}'.")
@@ -77,7 +77,6 @@ def fit_scorer(
     settings: ScorerSettings,
     checkpoint: Path | None = None,
     on_epoch: EpochObserver | None = None,
-    on_strength: Callable[[float], None] | None = None,
 ) -> GNNScorer:
     recipe = LossRecipe(
         settings.gates,
@@ -92,7 +91,7 @@ def fit_scorer(
         settings.epochs, settings.lr, settings.opt, "steps" if settings.opt == "sgd" else "constant"
     )
     scorer = starting_scorer(settings, analyses[0].seed)
-    strength = train_scorer(
+    return train_scorer(
         scorer,
         analyses,
         recipe,
@@ -101,6 +100,3 @@ def fit_scorer(
         checkpoint=checkpoint,
         on_epoch=on_epoch,
     )
-    if on_strength and scorer.features != "basic":
-        on_strength(strength)
-    return scorer

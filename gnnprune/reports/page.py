@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from gnn.scorer import Learnt
 from gnnprune.reports.breakdown import BREAKDOWN_FILE, Breakdown
 from gnnprune.reports.charts import (
     accuracy_against_costs,
@@ -25,7 +26,13 @@ from mlbase.quality.comparison import Comparison, titled
 REPORT_FILE = "report.html"
 
 
-def write_report(folder: Path, record: Record, command: str, paths: Sequence[str] = ()) -> None:
+def write_report(
+    folder: Path,
+    record: Record,
+    command: str,
+    paths: Sequence[str] = (),
+    learnt: Learnt | None = None,
+) -> None:
     """People pass the page on, so it does not say where on this machine the `paths` lie."""
     folders = [str(run.folder) for run in record.runs if run.folder]
     breakdowns = {
@@ -37,6 +44,7 @@ def write_report(folder: Path, record: Record, command: str, paths: Sequence[str
     page = _template("report.html").render(
         record=record,
         remarks=remarks(record),
+        learnt=learnt,
         chart=inline_svg(accuracy_against_costs(record)),
         breakdowns=breakdowns,
         pins=dict.fromkeys(pin for breakdown in breakdowns.values() for pin in breakdown.pins),

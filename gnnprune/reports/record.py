@@ -50,7 +50,7 @@ class BudgetRun:
     For time or energy, `achieved` is the fraction of the original's, and `basis` says how that
     is known. `branches` counts the residual ones that went. If retraining `kept_start`, it found
     nothing better than the pruned network. Under a budget of `drop`, the one stage is what the
-    `search` chose. A `prior` is the closed form that chose the channels in the scorer's place.
+    `search` chose. In format 2, a `prior` may have chosen in the scorer's place.
     """
 
     budget: Budget

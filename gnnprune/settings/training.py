@@ -22,9 +22,9 @@ PER_NETWORK = ("net", "weights", "data")
 class ScorerSettings(Checked):
     """How the scorer is trained. `gnnprune.train_scorer` takes these as keywords."""
 
-    epochs: Count = 10
+    epochs: Count = 6
     """epochs of scorer training"""
-    steps: Count = 30
+    steps: Count = 8
     """steps in an epoch"""
     opt: Literal["adam", "sgd"] = "adam"
     """sgd has momentum, and a rate that falls in steps"""
@@ -39,8 +39,8 @@ class ScorerSettings(Checked):
     gamma2: NotNegative = 0.1
     """the weight of the sparsity term"""
     features: Literal["curves", "full", "basic"] | None = None
-    """curves: each family's damage; full: a correction for each channel; basic: six numbers about
-    each filter (default: those of --init, else curves)"""
+    """full: a keep-score for each channel, from a closed form; curves: each family's damage;
+    basic: six numbers about each filter (default: those of --init, else full)"""
     no_edges: bool = False
     """remove the graph's edges, to see what they add"""
     init: str | None = None

@@ -117,9 +117,9 @@ class Evidence:
         return [index for index in self.heads if outputs[index].grad_fn not in earlier]
 
     def are_probabilities(self, output: int) -> bool:
-        values = (float_outputs(one)[output] for _, one in self.survey)
-        first = self.outputs[output]
-        return is_in_unit_range(first) and all(map(is_in_unit_range, values))
+        if not is_in_unit_range(self.outputs[output]):
+            return False
+        return all(is_in_unit_range(float_outputs(one)[output]) for _, one in self.survey)
 
     @property
     def has_time_first(self) -> bool:
