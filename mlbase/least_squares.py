@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mlbase.devices import in_float64
-from mlbase.products import gram, inner
+from mlbase.products import gram
 
 # Rows are multiplied in fp32 in runs of about this many, and the products added in fp64.
 _ROWS_AT_ONCE = 4096
@@ -67,10 +67,12 @@ class NormalEquations:
             self._waiting = list(rows)
             return
         self._absorb()
-        mean = self._given(self._sums["x"] / self.count)
-        del self._sums["y"], self._sums["xy"]
+        # About the targets' mean, fp32 products lose nothing to a large mean of the inputs.
+        mean = self._given(self._sums["y"] / self.count)
+        self._sums["y"].zero_()
+        self._sums["xy"] = self._sums["x"].mT @ in_float64(mean)
         for x, y in rows:
-            self._add_targets(x - mean, mean, y)
+            self._accumulate(y=in_float64(y.sum(-2, True)), xy=in_float64(x.mT @ (y - mean)))
 
     def solver(self, damping: Tensor | float) -> Callable[[], Tensor]:
         """Factorises once. Each call then gives W (..., d, k) for the present targets."""
@@ -113,13 +115,10 @@ class NormalEquations:
         x.sub_(mean := x.mean(-2, keepdim=True))
         total = x.shape[-2] * in_float64(mean)
         self._accumulate(x=total, xx=(total.mT @ in_float64(mean)).add_(gram(x).to(total.device)))
-        self._add_targets(x, mean, y)
-
-    def _add_targets(self, offsets: Tensor, mean: Tensor, y: Tensor) -> None:
-        """For the inputs `mean + offsets`."""
         total = in_float64(y.sum(-2, keepdim=True))
-        of_offsets = inner(offsets, y).to(total.device)
-        self._accumulate(y=total, xy=(in_float64(mean).mT @ total).add_(of_offsets))
+        self._accumulate(
+            y=total, xy=(in_float64(mean).mT @ total).add_((x.mT @ y).to(total.device))
+        )
 
     def _accumulate(self, **terms: Tensor) -> None:
         for name, term in terms.items():

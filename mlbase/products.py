@@ -26,11 +26,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def inner(x: Tensor, y: Tensor) -> Tensor:
-    """X^T Y (..., d, k), for X (..., n, d) and Y (..., n, k)."""
-    return _by_rows(x.mT, y.mT)
-
-
 def gram(x: Tensor) -> Tensor:
     """X^T X (..., d, d). It is symmetric, so by halves it takes little more than half the work."""
 

@@ -81,7 +81,7 @@ class Calibration:
         self.program, self.sample, self.task, self.seed = program, sample, task, seed
         self._pending: set[Activation] = set()
         self._known: set[Activation] = set()
-        self._store, self._walk = Store(0.25), Walk(())
+        self._store, self._walk = Store(1 / 16), Walk(())
 
     def first(self, count: int) -> "Calibration":
         """On fewer samples, to fit a trial on. They are none of those that `last` gives."""

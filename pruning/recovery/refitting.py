@@ -27,6 +27,8 @@ from pruning.recovery.weights import FittedLayer
 _SILENT_POWER = 1e-4
 # Of the value's size. An error below it is only that of the arithmetic.
 _ROUNDING_ERROR = 1e-5
+# A fit to n rows of d inputs leaves about d / n more error than one to all.
+_ROWS_PER_INPUT, _FEWEST_ROWS = 64, 8192
 
 
 def fitted_layers(program: Program, edits: Iterable[Edit], ops: Iterable[Op]) -> list[FittedLayer]:
@@ -138,7 +140,8 @@ class _Problem:
         rows are held out (n,)."""
         layer, edited, seen = self.layer, self.edited, 0
         samples = sum(map(len, walk.sample))
-        count = most_rows(max(1, int(layer.inputs.sum())) * math.prod(self.kernel))
+        width = max(1, int(layer.inputs.sum())) * math.prod(self.kernel)
+        count = min(most_rows(width), max(_FEWEST_ROWS, _ROWS_PER_INPUT * width))
         # A weight norm computes the weight before the layer, and must see the correction too.
         stop = edited.position[edited.users[layer.weight.name][0].name]
         recorded = self.calibration.rows(self.wanted)

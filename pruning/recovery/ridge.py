@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from mlbase.least_squares import NormalEquations
-from mlbase.products import linear
 
 # In units of the Gram matrix's mean eigenvalue.
 _STRENGTHS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
@@ -21,7 +20,7 @@ class RidgeFit:
     bias: Tensor
 
     def predict(self, x: Tensor) -> Tensor:
-        return linear(x, self.weights.T, self.bias)
+        return torch.addmm(self.bias, x, self.weights)
 
 
 @dataclass(frozen=True)

@@ -196,5 +196,4 @@ def test_large_products_are_those_of_torch(monkeypatch):
     torch.testing.assert_close(products.linear(x, weight, bias), F.linear(x, weight, bias))
     for rows in (x, x[:1], x[0]):
         torch.testing.assert_close(products.gram(rows), rows.mT @ rows)
-        torch.testing.assert_close(products.inner(rows, rows[..., :2]), rows.mT @ rows[..., :2])
     assert products.linear(x.requires_grad_(), weight).requires_grad

@@ -64,14 +64,14 @@ def measure_channels(
     bfloat16: bool = False,
     chained: bool = False,
 ) -> ChannelStatistics:
-    """One and a half passes, forward and backward, over this part of the sample. Uses torch's seed.
+    """One pass and a third, forward and backward, over this part of the sample. Uses torch's seed.
 
     The Fisher information is that of `loss` if there is one, and else of the task's distance. The
     chained and joint kinds are measured only if asked for. With `bfloat16`, matrices are
     multiplied in that, whose noise is far below the sample's.
     """
     probe = _Probe(calibration, coupling, loss, bfloat16, chained)
-    first = probe.fisher(track(sample[: math.ceil(len(sample) / 2)], "measuring channels"))[0][
+    first = probe.fisher(track(sample[: math.ceil(len(sample) / 3)], "measuring channels"))[0][
         _PLAIN
     ]
     examples = calibration.program.examples
@@ -90,7 +90,7 @@ def measure_channels(
             pairs.append(neighbours)
     mean, deviation, active, redundancy = totals[:4] / totals[4].clamp_min(1)
     folds, sketch = probe.fisher(track(sample, "measuring redundancy"))
-    folds[_PLAIN] = (first + 2 * folds[_PLAIN]) / 3
+    folds[_PLAIN] = (first + 3 * folds[_PLAIN]) / 4
     fisher, residual = (shrink(folds[gate], coupling.families) for gate in (_PLAIN, _RESIDUAL))
     found = ChannelStatistics(
         fisher, residual, mean, deviation, active, redundancy, torch.cat(pairs, 1)
