@@ -1,40 +1,32 @@
 """A `Quantizer`'s overrides from a YAML file."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from mlbase.errors import InputError
-from mlbase.io.yaml_files import YAML_NULLS, read_yaml, yaml_entries
+from mlbase.io.yaml_files import read_yaml
 from quant.network.quantizer import BIT_KEYS
-
-_NONE = (*YAML_NULLS, "none")
 
 
 def read_overrides(path: str | Path) -> dict[str, dict[str, Any]]:
     """A mapping from patterns to settings, in order. It may stand under the key `overrides`."""
-    path = Path(path)
-    in_order = partial(yaml_entries, path=path, expected="patterns to settings", ordered=True)
-    patterns = in_order(read_yaml(path))
-    if [key.lower() for key in patterns] == ["overrides"]:
-        patterns = in_order(next(iter(patterns.values())))
-    overrides = {}
-    for pattern, node in patterns.items():
-        settings = yaml_entries(node, path, f"'{pattern}' to keys such as bits_weights")
-        overrides[pattern] = dict(_setting(key, value, path) for key, value in settings.items())
-    return overrides
+    patterns = read_yaml(Path(path))
+    if isinstance(patterns, dict) and [key.lower() for key in patterns] == ["overrides"]:
+        [patterns] = patterns.values()
+    if not isinstance(patterns, dict):
+        raise InputError(f"{path} must map patterns to settings.")
+    if wrong := [pattern for pattern, own in patterns.items() if not isinstance(own, dict)]:
+        raise InputError(f"{path} must map '{wrong[0]}' to keys such as bits_weights.")
+    return {
+        pattern: dict(_setting(key, x, f"{path}, '{pattern}'") for key, x in settings.items())
+        for pattern, settings in patterns.items()
+    }
 
 
-def _setting(key: str, node: Any, path: str | Path) -> tuple[str, Any]:
-    where = f"{path}, line {node.start_mark.line + 1}"
+def _setting(key: str, value: Any, where: str) -> tuple[str, Any]:
     if (name := key.strip().lower().replace("-", "_")) not in BIT_KEYS:
-        try:
-            return key, yaml.SafeLoader("").construct_document(node)
-        except yaml.YAMLError as error:
-            raise InputError(f"{where}: the value of {key} is not plain YAML.") from error
-    text = node.value.strip().lower() if isinstance(node, yaml.ScalarNode) else "a collection"
-    if text not in _NONE and not text.isdecimal():
+        return key, value
+    text = "a collection" if isinstance(value, list | dict) else str(value).strip().lower()
+    if text not in ("", "~", "null", "none") and not text.isdecimal():
         raise InputError(f"{where}: {name} is a whole number or none, not {text}.")
-    return name, None if text in _NONE else int(text)
+    return name, int(text) if text.isdecimal() else None

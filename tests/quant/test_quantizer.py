@@ -127,11 +127,11 @@ def test_overrides_come_from_yaml_in_order(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a: {bits_weights: four}", "line 1: bits_weights is a whole number"),
+        ("a: {bits_weights: four}", "'a': bits_weights is a whole number"),
         ("a: {}\na: {}", "line 2: the key is repeated"),
         ("a: 4", "must map 'a' to keys"),
         ("a: [", "not valid YAML"),
-        ("a: {x: !!python/name:os.system ''}", "not plain YAML"),
+        ("a: {x: !!python/name:os.system ''}", "not valid YAML"),
     ],
 )
 def test_mistakes_in_yaml_are_named(text, cause, tmp_path):
