@@ -23,7 +23,7 @@ from gnnprune.data.images import ImageBatches
 from gnnprune.settings.common import Common
 from graphs.ir.signature import Signature
 from graphs.runtime.conversion import input_names
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from graphs.runtime.running import run_session
 from mlbase.batches import Batch
 from mlbase.data.sampling import first_samples, split
@@ -82,7 +82,7 @@ def peers(inputs: NetworkAndData, folder: Path) -> dict[str, Path]:
     if not isinstance(inputs.test, ImageBatches):
         export_original(inputs.model, named(Signature.of(sample).example), files["Original"])
         return files | dynamic_peers(files["Original"])
-    export_onnx(inputs.model, Signature.of(sample), files["Original"])
+    Runtime.write(inputs.model, Signature.of(sample), files["Original"])
     quantize_statically(files["Original"], folder / "static.onnx", sample)
     return files | {"`quantize_static`": folder / "static.onnx"}
 

@@ -8,7 +8,7 @@ import transformers
 from text_files import outputs
 
 from graphs.ir.signature import Signature
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch
 
 
@@ -19,7 +19,9 @@ def main() -> None:
     model = transformers.LlamaForCausalLM(config).eval()
     example, other = ({"input_ids": torch.randint(1000, shape)} for shape in ((2, 8), (3, 5)))
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        export_onnx(model, Signature.of([Batch((), example)]), path := Path(folder) / "model.onnx")
+        Runtime.write(
+            model, Signature.of([Batch((), example)]), path := Path(folder) / "model.onnx"
+        )
         for file in sorted(Path(folder).iterdir()):
             print(f"{file.name}: {file.stat().st_size / 1e6:,.1f} MB")
         actual, expected = next(outputs(path, [other])), model(**other).logits

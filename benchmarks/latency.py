@@ -19,7 +19,7 @@ from gnnprune.reports.record import Record
 from gnnprune.runs.folders import Run
 from gnnprune.settings.evaluation import EvaluateSettings
 from graphs.ir.signature import Signature
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch
 
 from cifar_pipeline import onnx_accuracy, run_command
@@ -64,7 +64,7 @@ def report(out: Path) -> None:
     signature = Signature.of(sample := inputs.sample())
     with tempfile.TemporaryDirectory() as folder:
         files = {name: Path(folder) / f"{name}.onnx" for name in ("original", "static int8")}
-        export_onnx(inputs.model, signature, files["original"])
+        Runtime.write(inputs.model, signature, files["original"])
         quantize_statically(files["original"], files["static int8"], sample)
         for run in record.runs:
             for stage in sorted(run.stages.keys() - {"retrained"}):

@@ -17,7 +17,7 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from torch import Tensor, nn
 
 from graphs.ir.signature import Signature
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch
 
 Inputs = Mapping[str, Tensor]
@@ -27,7 +27,7 @@ logging.disable(logging.WARNING)
 
 def export_original(model: nn.Module, example: Inputs, path: Path) -> None:
     """With products of the one kind that the runtime's quantizers take."""
-    export_onnx(model, Signature.of([Batch((), dict(example))]), path)
+    Runtime.write(model, Signature.of([Batch((), dict(example))]), path)
     editor = ONNXModel(onnx.load(path))
     editor.replace_gemm_with_matmul()
     editor.clean_initializers()

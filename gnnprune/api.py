@@ -60,7 +60,7 @@ from gnnprune.settings.training import ScorerSettings
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.parts import task_of_parts
 from graphs.runtime.latency import LatencyTable, write_kit
-from graphs.runtime.timing import Bench, Runtime
+from graphs.runtime.timing import Bench, RuntimeName
 from mlbase.batches import Unpack
 from mlbase.data.readers import unpack_for
 from mlbase.data.sampling import draw_sample
@@ -175,7 +175,7 @@ def prune(
     align: int | None = None,
     keep_branches: bool = False,
     portable: bool = False,
-    runtime: Runtime | None = None,
+    runtime: RuntimeName | None = None,
     latency_batch: int = 1,
     latency_table: str | Path | None = None,
     hardware: str | Path | HardwareModel | None = None,
@@ -437,7 +437,7 @@ def profile(
     *,
     hardware: str | Path | HardwareModel | None = None,
     bits: int = FLOAT_BITS,
-    runtime: Runtime = "onnxruntime",
+    runtime: RuntimeName = "onnxruntime",
     latency_batch: int = 1,
     trace: str | Path | None = None,
     unpack: Unpack | None = None,

@@ -22,7 +22,7 @@ from gnnprune.results.saved import (
 )
 from graphs.ir.program import Part
 from graphs.ir.signature import Signature
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from mlbase.devices import plain_torch
 from mlbase.errors import InputError
 from mlbase.io import stamps
@@ -79,7 +79,7 @@ class Result:
         metadata = {
             key: json.dumps(known[key]) for key in ("classes", "preprocessing") if known[key]
         }
-        export_onnx(self.model, self.signature, Path(path), metadata, check=check)
+        Runtime.write(self.model, self.signature, Path(path), metadata, check=check)
 
     def write_report(self, path: str | Path) -> None:
         """Write one HTML page, with no script and nothing to fetch."""

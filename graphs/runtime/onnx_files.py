@@ -162,9 +162,6 @@ class Runtime:
         return ""
 
 
-export_onnx = Runtime.write
-
-
 def _tell_of_refused_sizes(model: ir.Model, wanted: Signature, path: Path) -> None:
     inputs = zip(_fixed_axes(model).items(), wanted.free_axes, strict=True)
     lost = [

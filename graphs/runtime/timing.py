@@ -10,14 +10,13 @@ import torch
 from torch import nn
 
 from graphs.ir.signature import Signature
-from graphs.runtime import onnx_files
 from graphs.runtime.kit import Stopwatch, wall_clock
-from mlbase.batches import Batch
+from graphs.runtime.onnx_files import Runtime
 from mlbase.errors import InputError
 from mlbase.modules import device_of, working_copy
 from mlbase.threads import muted
 
-Runtime = Literal["onnxruntime", "torch"]
+RuntimeName = Literal["onnxruntime", "torch"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Bench:
     """How a network is timed. ONNX Runtime runs on one CPU thread, and PyTorch on `device` with
     the threads that it has."""
 
-    runtime: Runtime = "onnxruntime"
+    runtime: RuntimeName = "onnxruntime"
     batch: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
 
@@ -36,7 +35,7 @@ class Bench:
             raise InputError(f"The batch for timing is 1 or more, not {self.batch!r}.")
 
     @classmethod
-    def for_model(cls, model: nn.Module, runtime: Runtime | None, batch: int = 1) -> "Bench":
+    def for_model(cls, model: nn.Module, runtime: RuntimeName | None, batch: int = 1) -> "Bench":
         """The default runtime is PyTorch for a model on a GPU, and else ONNX Runtime."""
         device = device_of(model)
         runtime = runtime or ("torch" if device.type == "cuda" else "onnxruntime")
@@ -50,10 +49,10 @@ class Bench:
         # The file that a user gets: its free axes cost time. Its warnings come with that export.
         with tempfile.TemporaryDirectory() as folder, muted():
             try:
-                onnx_files.Runtime.write(model, signature, path := Path(folder) / "timed.onnx")
+                Runtime.write(model, signature, path := Path(folder) / "timed.onnx")
             except InputError as error:
                 raise InputError(f"{error} The runtime 'torch' needs no export.") from error
-            return onnx_stopwatch(path, batch)
+            return Runtime(path).stopwatch(batch)
 
     def __str__(self) -> str:
         if self.runtime == "onnxruntime":
@@ -61,11 +60,6 @@ class Bench:
         on_gpu = self.device.type == "cuda"
         where = "the GPU" if on_gpu else f"{torch.get_num_threads()} thread(s)"
         return f"PyTorch on {where} at batch {self.batch}"
-
-
-def onnx_stopwatch(path: Path, batch: Batch) -> Stopwatch:
-    """Times an ONNX file in ONNX Runtime, on one CPU thread."""
-    return onnx_files.Runtime(path).stopwatch(batch)
 
 
 def device_clock(call: Callable[[], object], device: torch.device, samples: int) -> Stopwatch:

@@ -7,7 +7,7 @@ from torch import nn
 
 import gnnprune
 from graphs.ir.signature import Signature
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch
 from tests.graphs.networks import Net, assert_file_equals, mlp, pruned, quantized, run_file
 from tests.helpers import relative_error
@@ -35,7 +35,7 @@ def sequences(*sizes):
 
 
 def export(model, path, **options):
-    export_onnx(model, Signature.of([Batch((sequences(4, 20),))]), path, **options)
+    Runtime.write(model, Signature.of([Batch((sequences(4, 20),))]), path, **options)
 
 
 @pytest.mark.parametrize("name", BRANCHES)
@@ -95,7 +95,7 @@ def test_a_language_models_file_takes_one_token(tmp_path):
     config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, use_cache=False)
     ids = torch.randint(50, (2, 8))
     example = Batch((), {"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-    export_onnx(
+    Runtime.write(
         transformers.GPT2LMHeadModel(config), Signature.of([example]), tmp_path / "model.onnx"
     )
     assert run_file(tmp_path / "model.onnx", ids[:, :1], ids[:, :1] ** 0)[0].shape == (2, 1, 50)

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from graphs.ir.runner import run
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch, Layout
 from tests.graphs.networks import (
     Net,
@@ -37,7 +37,7 @@ def assert_holds(model, sample, other, folder):
     """The program and the file equal the model on `other`."""
     signature = Signature.of(sample)
     torch.testing.assert_close(run(capture(model, signature), Batch(other)), model(*other))
-    export_onnx(model, signature, folder / "model.onnx")
+    Runtime.write(model, signature, folder / "model.onnx")
     assert_file_equals(folder / "model.onnx", model, other)
 
 
@@ -132,7 +132,7 @@ def test_any_number_of_bags(options, last, tmp_path):
 
     model = Net(forward, bag=nn.EmbeddingBag(20, 4, include_last_offset=last, **options))
     signature = Signature.of([Batch(make(8)).undivided()])
-    export_onnx(model, signature, tmp_path / "model.onnx")
+    Runtime.write(model, signature, tmp_path / "model.onnx")
     for samples in (1, 5, 40):
         assert_file_equals(tmp_path / "model.onnx", model, make(samples))
 

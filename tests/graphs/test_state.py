@@ -11,7 +11,7 @@ from torch import nn
 
 import gnnprune
 from graphs.ir.signature import Signature
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch
 from tests.graphs.networks import Net, assert_file_equals, mlp, pruned, quantized
 from tests.helpers import relative_error, same_weights
@@ -65,7 +65,7 @@ def stateful(name):
 
 
 def export(model, path, shape=(4, 4)):
-    export_onnx(model, Signature.of([Batch((torch.randn(shape),))]), path)
+    Runtime.write(model, Signature.of([Batch((torch.randn(shape),))]), path)
 
 
 @pytest.mark.parametrize("name", STATES)

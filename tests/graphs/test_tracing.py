@@ -14,7 +14,7 @@ import gnnprune
 from graphs.ir.runner import run
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.capture import capture
-from graphs.runtime.onnx_files import export_onnx
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch
 from tests.helpers import convnet, images, program_of, run_onnx, same_weights
 
@@ -50,7 +50,7 @@ def test_a_size_that_len_reads_stays_free(function, tmp_path):
     program = capture(model, signature)
     assert not program.fixed_batch
     torch.testing.assert_close(run(program, Batch((x,))), model(x))
-    export_onnx(model, signature, tmp_path / "model.onnx")
+    Runtime.write(model, signature, tmp_path / "model.onnx")
     torch.testing.assert_close(run_onnx(tmp_path / "model.onnx", input=x), model(x))
 
 

@@ -19,7 +19,8 @@ from gnnprune.reports.search import FLOAT, Candidate
 from gnnprune.results.networks import Pruned, Result
 from gnnprune.results.saved import ONNX_FILE
 from graphs.runtime.latency import measure_table
-from graphs.runtime.timing import Bench, onnx_stopwatch
+from graphs.runtime.onnx_files import Runtime
+from graphs.runtime.timing import Bench
 from mlbase.modules import working_copy
 from mlbase.quality.comparison import Comparison
 from mlbase.ranks import adopt_leaders_tensors, is_leader
@@ -81,7 +82,9 @@ class CandidateMaker:
         stage = self._stage
         if self.judge.aim.cut_by == "latency":
             bench = Bench(batch=self.judge.latency_batch)
-            whole = onnx_stopwatch(base_file, stage.analysis.signature.example.resized(bench.batch))
+            whole = Runtime(base_file).stopwatch(
+                stage.analysis.signature.example.resized(bench.batch)
+            )
             table = measure_table(stage.analysis.program, bench, whole, integer)
             self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
         stage.planner(self._budget(1.0))
