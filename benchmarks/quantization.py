@@ -59,7 +59,7 @@ def compare(inputs: NetworkAndData, compressions: list[float]) -> None:
     original = Classification().measure(model, inputs.test).value
     one_pass, start = time.perf_counter() - start, time.perf_counter()
     settings = QuantizationSettings(PRECISIONS)
-    job = QuantizeStage.start(inputs.model, inputs.sample(), settings, origin=inputs.origin)
+    job = QuantizeStage.start(inputs.model, inputs.calibration(), settings, origin=inputs.origin)
     problem = job.planner.problem
     measuring = time.perf_counter() - start
 
@@ -92,7 +92,9 @@ def compare(inputs: NetworkAndData, compressions: list[float]) -> None:
 def prune_bits(inputs: NetworkAndData, sparsity: float) -> None:
     for weight in (0.0, sparsity):
         settings = QuantizationSettings((8,), bit_sparsity=weight)
-        job = QuantizeStage.start(inputs.model, inputs.sample(), settings, origin=inputs.origin)
+        job = QuantizeStage.start(
+            inputs.model, inputs.calibration(), settings, origin=inputs.origin
+        )
         training = Training(inputs.train.for_training(settings.batch_size), inputs.sample())
         result = job.build(job.best_policy(), training if weight else None)
         ones, accuracy = result.quantization.set_bits, from_files(result, inputs)[0]

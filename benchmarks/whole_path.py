@@ -85,7 +85,7 @@ def compare(case: Case, file: Path) -> dict[str, float]:
 def measure(case: Case, budgets: list[float], seed: int, file: Path) -> dict[str, float]:
     """The first of the `budgets` goes on to the file. With none, the original does."""
     (model, data, _), times = case, [time.perf_counter()]
-    small = gnnprune.prune(model, data, max_macs=budgets, seed=seed)[0] if budgets else model  # type: ignore[index]
+    small = gnnprune.prune(model, data, max_macs=budgets, seed=seed)[0] if budgets else model
     times.append(time.perf_counter())
     tiny = gnnprune.quantize(small, data, precisions=(8,), seed=seed)
     times.append(time.perf_counter())

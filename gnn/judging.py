@@ -21,12 +21,10 @@ class CutJudge:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis, samples = analysis, sum(map(len, analysis.sample))
         count = min(_MOST_JUDGED, max(1, samples // 4))
-        self.training = first_samples(analysis.sample, max(1, samples - count))
         if analysis.program.fixed_batch:
-            self.training, count = (
-                analysis.sample,
-                len(analysis.sample[0]) * max(1, count // len(analysis.sample[0])),
-            )
+            # No batch may be cut short.
+            count = len(analysis.sample[0]) * max(1, count // len(analysis.sample[0]))
+        self.training = first_samples(analysis.sample, samples - count or samples)
         self._trials = analysis.trials(count)
 
     def distance(self, scores: Tensor) -> float:

@@ -107,13 +107,9 @@ class _BestEpoch:
 
     def __init__(self, network: nn.Module, checkpoint: Path | None) -> None:
         self._network, self.state, self.distance = network, dict[str, Tensor](), math.inf
-        self._file = checkpoint and checkpoint.with_stem(f"{checkpoint.stem}-best")
-        if (
-            self._file
-            and checkpoint
-            and agreed(lambda: checkpoint.exists() and self._file.exists())
-        ):
-            self.state, details = read_tensors(self._file, "weights")
+        self._file = file = checkpoint and checkpoint.with_stem(f"{checkpoint.stem}-best")
+        if file and checkpoint and agreed(checkpoint.exists) and agreed(file.exists):
+            self.state, details = read_tensors(file, "weights")
             self.distance = details["distance"]
 
     def offer(self, distance: float) -> float:

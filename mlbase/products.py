@@ -59,5 +59,5 @@ def _by_rows(a: Tensor, b: Tensor) -> Tensor:
 def _suits_onednn(x: Tensor) -> bool:
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    is_there = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_there = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     return is_plain and is_there and x.is_cpu and x.dtype == torch.float32 and not needs_gradient

@@ -1,18 +1,22 @@
 """The costs of the original and of each result."""
 
 import math
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from torch import nn
 
 from energy.hardware import HardwareModel
 from gnnprune.reports.machine import describe_machine
-from gnnprune.reports.record import Record, Stage
+from gnnprune.reports.record import BudgetRun, Record, Stage
 from gnnprune.reports.text import describe_sizes_timed
 from gnnprune.results.profiling import Profile, count_costs, gpu_time, with_layer_times
+from gnnprune.results.saved import ONNX_FILE
 from graphs.ir.signature import Signature
+from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch
 from mlbase.data.sampling import with_typical_samples
 from mlbase.modules import device_of
@@ -82,3 +86,26 @@ def stage_of(quality: Comparison, costs: Profile, channels: int) -> Stage:
         gpu_ms=costs.gpu_ms,
         others=dict(quality.others),
     )
+
+
+def with_cpu_times(record: Record, folder: Path, measuring: MeasureStage) -> Record:
+    def file_of(run: BudgetRun, stage: str) -> Path:
+        # Retraining changes no shape, so one file stands for the stages before and after it.
+        kind = "quantized" if stage == "quantized" else "pruned"
+        return folder / str(run.folder) / kind / ONNX_FILE
+
+    with tempfile.TemporaryDirectory() as temporary:
+        original = Path(temporary) / ONNX_FILE
+        Runtime.write(measuring.analysis.model, measuring.analysis.signature, original)
+        files = [original, *dict.fromkeys(file_of(r, s) for r in record.runs for s in r.stages)]
+        batch = measuring.typical.example.resized(measuring.latency_batch)
+        times = dict(zip(files, Runtime.time(files, batch), strict=True))
+
+    def timed(stage: Stage, file: Path) -> Stage:
+        return replace(stage, cpu_ms=times[file].median, cpu_ms_spread=times[file].spread)
+
+    runs = tuple(
+        replace(run, stages={n: timed(s, file_of(run, n)) for n, s in run.stages.items()})
+        for run in record.runs
+    )
+    return replace(record, original=timed(record.original, original), runs=runs)

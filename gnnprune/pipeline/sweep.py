@@ -8,9 +8,8 @@ from typing import Protocol
 
 from gnnprune.data.rows import RowBatches
 from gnnprune.pipeline.driver import Driver
-from gnnprune.pipeline.file_times import with_cpu_times
 from gnnprune.pipeline.layer_figures import break_down, ranked_layers
-from gnnprune.pipeline.measure_stage import MeasureStage, stage_of
+from gnnprune.pipeline.measure_stage import MeasureStage, stage_of, with_cpu_times
 from gnnprune.reports.record import RESULTS_FILE, BudgetRun, Record, folder_name
 from gnnprune.reports.text import describe_quality
 from gnnprune.results.networks import Pruned, Quantized, Result

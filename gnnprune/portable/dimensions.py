@@ -14,7 +14,7 @@ from gnnprune.portable.blueprint import Blueprint, FieldPath, RejectedConfig
 from gnnprune.portable.fields import DepthField, WidthField, find_fields
 from gnnprune.portable.stock import restated
 from graphs.channels.coupling import PINNED, Coupling
-from graphs.ir.branches import find_branches, without_branches
+from graphs.ir.branches import find_branches
 from mlbase.modules import integer_attributes
 from pruning.core.edits import applied, simulated
 from pruning.methods.channels.analysis import Analysis
@@ -68,9 +68,8 @@ class Stack:
             stock = restated(analysis.model, blueprint.with_fields(changes), sources)
         except RejectedConfig:
             return False
-        program = without_branches(analysis.program, (self.removals[i].branch for i in gone))
-        everything = torch.ones(analysis.coupling.count, dtype=torch.bool)
-        return analysis.verifier.mismatch(stock, program, analysis.coupling, everything) is None
+        program = simulated(analysis.program, (self.removals[i] for i in gone))
+        return analysis.verifier.mismatch(stock, program) is None
 
 
 def find_dimensions(

@@ -59,7 +59,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Result:
+class EarlierResult:
     """Names a tensor: of the results with this shape from this call, the `later`-th last."""
 
     call: Hashable
@@ -135,7 +135,9 @@ class CallRecord(KeyedCalls):
         self.calls[key] = Call(function, numbers, tuple(results[0].shape))
         later: Counter[tuple[int, ...]] = Counter()
         for tensor in reversed(results):
-            self._names.setdefault(tensor, Result(key, tuple(tensor.shape), later[tensor.shape]))
+            self._names.setdefault(
+                tensor, EarlierResult(key, tuple(tensor.shape), later[tensor.shape])
+            )
             later[tensor.shape] += 1
         return result
 

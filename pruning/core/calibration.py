@@ -1,10 +1,11 @@
 """What the original network does on the calibration sample. Every stage asks here."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -21,11 +22,10 @@ from mlbase.devices import seeded
 from mlbase.least_squares import NormalEquations
 from mlbase.tasks.task import Task
 from pruning.core.held_out import HELD_OUT_SHARE
-from pruning.core.patches import random_places
+from pruning.core.patches import most_rows, random_places
 from pruning.core.walk import Walk
 
 _WIDEST_BLOCK, _USUAL_BLOCK = 8192, 1024
-_MOST_ROWS = 16_384
 # A language model's first token may be a thousand times larger than the others. The next norm
 # evens that out, but it would rule a least-squares fit.
 _HUGE_ROW = 4
@@ -76,8 +76,14 @@ class Calibration:
     """
 
     def __init__(
-        self, program: Program, sample: Sequence[Batch], task: Task, seed: int = 0
+        self,
+        program: Program,
+        sample: Sequence[Batch],
+        task: Task,
+        seed: int = 0,
+        most_walked: float = math.inf,
     ) -> None:
+        self._most_walked = most_walked
         self.program, self.sample, self.task, self.seed = program, sample, task, seed
         self._pending: set[Activation] = set()
         self._known: set[Activation] = set()
@@ -100,11 +106,12 @@ class Calibration:
 
     @cached_property
     def walked(self) -> Sequence[Batch]:
-        """The batches that layers are fitted on: all, if the disk has room."""
+        """The first batches, which layers are fitted on: all that are allowed and fit the disk."""
         widths = (
             self.program.examples[x.name].shape[x.axis] * (x.rows or 0) for x in self._pending
         )
-        return pausable(self.program, self.sample, 4 * sum(widths))
+        count = bisect_left(list(accumulate(map(len, self.sample))), self._most_walked) + 1
+        return pausable(self.program, self.sample[:count], 4 * sum(widths))
 
     def expect(self, values: Iterable[Activation]) -> None:
         self._pending |= set(values) - self._known
@@ -151,7 +158,8 @@ class Calibration:
             self._walk = Walk(())
 
     def _draw(self, value: Activation, stop: int) -> Iterator[SampledRows]:
-        share = (value.rows or _MOST_ROWS) / sum(map(len, self.walked))
+        width = self.program.examples[value.name].shape[value.axis]
+        share = (value.rows or most_rows(width)) / sum(map(len, self.walked))
         for batch, execution in zip(self.walked, self._walk.at(self.program, stop), strict=True):
             x = torch.atleast_2d(
                 execution.resolve(self.program, Ref(value.name)).movedim(value.axis, -1)
@@ -161,7 +169,7 @@ class Calibration:
             yield SampledRows(tuple(x.shape[:-1]), places, x[places])
 
     def _summarise(self, value: Activation, drawn: Iterable[SampledRows]) -> Covariance:
-        example, samples = self.program.examples[value.name], sum(map(len, self.walked))
+        example, samples = self.program.examples[value.name], sum(map(len, self.sample))
         width = example.shape[value.axis]
         # Only what a matrix reads for each token has the rows to fill a wide block.
         has_tokens = value.axis == -1 and example.numel() > width * len(
@@ -169,7 +177,7 @@ class Calibration:
         )
         parts = math.ceil(width / (_WIDEST_BLOCK if has_tokens else _USUAL_BLOCK))
         sums, active, seen = (
-            defaultdict(lambda: NormalEquations(centred=True)),
+            defaultdict[int, NormalEquations](partial(NormalEquations, centred=True)),
             torch.zeros(width),
             0,
         )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from energy.macs import mac_terms, samples_in
+from energy.macs import example_macs, mac_terms, samples_in
 from graphs.channels.coupling import Coupling, spread
 from graphs.ir.program import Op, Program
 
@@ -86,3 +86,9 @@ class Cost:
     def _evaluate(self, kept: Tensor) -> Tensor:
         costs = (t.at(*(spread(kept, sets, 1).sum() for sets in t.axes)) for t in self.terms)
         return sum(costs, kept.new_zeros(()))
+
+
+def is_mostly(program: Program, holds: Callable[[Op, Program], bool]) -> bool:
+    """Whether the operators for which this `holds` do over half of the MACs."""
+    macs = {op: example_macs(op, program) for op in program.ops}
+    return 2 * sum(own for op, own in macs.items() if holds(op, program)) > sum(macs.values())

@@ -22,6 +22,7 @@ from graphs.channels.coupling import survivors
 from graphs.ir.kinds import MATRIX_PRODUCTS
 from mlbase.batches import tensors_in
 from mlbase.progress import track
+from pruning.core.costs import is_mostly
 from pruning.core.edits import simulated
 from pruning.core.evaluator import Evaluator
 from pruning.methods.channels.analysis import Analysis
@@ -37,7 +38,7 @@ _DEEPEST = 0.8
 _STEEPEST = 2.0
 _JUDGED_SAMPLES, _JUDGED_ANSWERS = 128, 512
 # The trials cost at most about this many passes over the scored samples.
-_PASSES = 3
+_PASSES = 2
 _FEWEST_SAMPLES = 16
 
 
@@ -76,10 +77,9 @@ def with_measured_damage(analysis: Analysis, scores: Tensor, price: Tensor) -> T
 
 
 def _is_measurable(analysis: Analysis) -> bool:
-    program, terms = analysis.program, analysis.cost("macs").terms
-    matrices = sum(t.full for t in terms if program.op(t.owner).kind in MATRIX_PRODUCTS)
+    program = analysis.program
     return (
-        2 * matrices > analysis.cost("macs").total
+        is_mostly(program, lambda op, _: op.kind in MATRIX_PRODUCTS)
         and len(analysis.coupling.families) > 1
         and sum(map(len, analysis.scored)) >= _FEWEST_SAMPLES
         and not (analysis.loss or program.fixed_batch)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import gnnprune
 from gnn.scorer import GNNScorer
@@ -15,6 +16,7 @@ from gnnprune.settings.evaluation import EvaluateSettings
 from gnnprune.settings.training import TrainSettings
 from mlbase.checkpoints import load_checkpoint
 from mlbase.io.files import FORMAT, read_tensors
+from pruning.methods.channels.statistics import ChannelStatistics
 from quant.bits.sensitivity_files import read_sensitivities
 from tests.helpers import analysed, convnet
 
@@ -69,6 +71,9 @@ def test_the_scorer_and_its_checkpoint_give_the_scores_that_they_gave(samples):
 
 def test_the_full_features_give_the_scores_that_they_gave():
     analysis = analysed(convnet())
+    # Statistics are drawn at random, so these are the ones that the scores came from.
+    stored = load_file(Path(__file__).with_name("released-statistics.safetensors"))
+    vars(analysis)["statistics"] = ChannelStatistics(**stored)
     released = Path(__file__).with_name("released-scorer.safetensors")
     assert_scores(GNNScorer.load(released), analysis, BUNDLED_SCORES, 2e-3)
 

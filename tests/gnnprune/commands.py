@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from gnnprune.cli import main
-from gnnprune.pipeline import file_times
+from gnnprune.pipeline import measure_stage
 from gnnprune.results.networks import Result
 
 ROOT = Path(__file__).parents[2]
@@ -37,5 +37,5 @@ def skip_exports(patch):
         return [times] * len(files)
 
     patch(Result, "export_onnx", lambda *_: None)
-    patch(file_times, "Runtime", SimpleNamespace(write=lambda *_: None, time=time))
+    patch(measure_stage, "Runtime", SimpleNamespace(write=lambda *_: None, time=time))
     return batches

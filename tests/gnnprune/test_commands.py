@@ -61,7 +61,7 @@ def test_saved_files_alone_reproduce_the_reported_accuracy(home, kind, stage):
 def test_tensorboard_and_the_csv_have_every_curve(home):
     lines = ("loss data term", "loss sparsity term", "training loss")
     learning = {f"Learning curve_{line}": [0, 1, 2] for line in lines}
-    learning |= {f"Damage after refit_{x}": [20, 40, 60, 80] for x in ("predicted", "measured")}
+    learning |= {f"Distance after a cut_{x}": [0, 1, 2] for x in ("trained", "closed form")}
     assert learning.items() <= curves_in(home / "runs/trained").items()
     expected = {
         f"Network {chart}_{line}": [30, 50]

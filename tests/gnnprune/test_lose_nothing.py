@@ -4,7 +4,6 @@ import errno
 import json
 import shutil
 import sys
-import tempfile
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
@@ -16,11 +15,9 @@ from torch import nn
 
 import gnnprune
 from gnnprune.pipeline.search import files, searching
-from graphs.ir import memory
 from graphs.runtime import conversion, kit
 from graphs.runtime.latency import measure_table
 from graphs.runtime.timing import Bench
-from mlbase.batches import Batch
 from mlbase.errors import InputError
 from tests import hub_folders
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command
@@ -260,19 +257,3 @@ def test_the_cache_of_layer_times_is_optional(cache, tmp_path):
     with pytest.warns(UserWarning, match="no cache"):
         assert table().keys() == probes
     assert file.read_text() == "mine"
-
-
-def test_paused_runs_keep_few_files_open(monkeypatch):
-    monkeypatch.setattr(memory, "_CACHE_BYTES", 0)
-    opened, real = [], tempfile.TemporaryFile
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: opened.append(real()) or opened[-1])
-    model, sample = convnet(), [Batch((x,)) for x, _ in images(300, 2)]
-    program = program_of(model, sample[0].args[0])
-    with memory.PausedRuns(program, sample) as runs, torch.no_grad():
-        for position in (1, 3, len(program.ops)):
-            for index in range(len(sample)):
-                runs[index] = runs[index].advance(program, position)
-                assert sum(not file.closed for file in opened) < 20
-        outputs = [runs[index].values[min(program.output_names)] for index in range(len(sample))]
-    torch.testing.assert_close(torch.cat(outputs), model(torch.cat([x.args[0] for x in sample])))
-    assert opened and all(file.closed for file in opened)

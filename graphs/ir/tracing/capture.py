@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, is_conc
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils._pytree import tree_leaves
 
-from graphs.ir.calls import Call, CallRecord, Place, Result, record_calls
+from graphs.ir.calls import Call, CallRecord, EarlierResult, Place, record_calls
 from graphs.ir.program import Op, Program, Ref
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import agrees, lifelike
@@ -172,7 +172,7 @@ def _translate(
     for (key, shape), names in results.items():
         for later, name in enumerate(reversed(names)):
             if program.users[name] or name in program.output_names:
-                measured[Result(key, shape, later)] = name
+                measured[EarlierResult(key, shape, later)] = name
     return replace(program, measured=measured, equalities=tuple(record.log.equalities))
 
 

@@ -1,5 +1,6 @@
 """All that is known of a network before a budget is chosen."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from energy.real_macs import real_macs
 from graphs.channels.coupling import Coupling
 from graphs.channels.following import couple
 from graphs.ir.memory import micro_batches
-from graphs.ir.padding import with_padding
+from graphs.ir.padding import is_token_matrix, with_padding
 from graphs.ir.program import Op, Program
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.parts import capture_whole_or_parts, task_of_parts
@@ -27,7 +28,7 @@ from mlbase.tasks.task import Task
 from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS
 from pruning.core.calibration import Calibration
-from pruning.core.costs import Cost
+from pruning.core.costs import Cost, is_mostly
 from pruning.core.edits import Edit
 from pruning.core.held_out import fitted_in
 from pruning.methods.channels.branch_losses import measure_losses
@@ -39,7 +40,7 @@ from pruning.methods.channels.verification import Verifier
 from pruning.recovery.refitting import expect_refit
 from pruning.recovery.trials import Trials
 
-_FEWEST_SCORED = 320
+_FEWEST_SCORED, _FEWEST_WALKED = 320, 512
 _SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11
 
 
@@ -211,7 +212,10 @@ def analyse(
         warnings.warn(message, stacklevel=2)
     verifier = Verifier(model, program, inputs[0], signature.example)
     coupling = verifier.pin_what_breaks(protection.apply(program, couple(program)))
-    calibration = Calibration(program, micro_batches(program, inputs), task, seed)
+    # A transformer's matrices get a row from each token, so half of a large sample is enough.
+    half = max(_FEWEST_WALKED, sum(map(len, inputs)) // 2)
+    walked = half if is_mostly(program, is_token_matrix) else math.inf
+    calibration = Calibration(program, micro_batches(program, inputs), task, seed, walked)
     return Analysis(
         model,
         signature,
