@@ -24,7 +24,7 @@ _KEPT_RANGE = (0.25, 0.75)
 
 @dataclass(frozen=True)
 class LossRecipe:
-    """How scores become a loss. `docs/method.md` explains each choice."""
+    """How scores become a loss. `docs/gnn.md` explains each choice."""
 
     gates: Literal["hard", "soft"]
     sparsity: Literal["balanced", "classic"]

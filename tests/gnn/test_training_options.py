@@ -1,4 +1,4 @@
-"""Each option changes the loss, or the optimizer, as `docs/method.md` says."""
+"""Each option changes the loss, or the optimizer, as `docs/gnn.md` says."""
 
 import math
 from dataclasses import replace
