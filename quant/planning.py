@@ -42,10 +42,9 @@ from quant.rounding.skip_list import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
 
 _DEFAULT_GRIDS = Grids()
-# A small network is judged on more samples, since harm may show only on rare ones.
-_FEWEST_JUDGED, _MACS_PER_TRIAL = 64, 10**10
-# Ranges, and weights of 8 bits, gain nothing from more samples than these.
-_ENOUGH_SAMPLES = 128
+# Ranges and weights of 8 bits need few samples, and their harm shows on fewer still. A small
+# network takes as many as these MACs allow, since some harm shows only on rare ones.
+_ENOUGH_SAMPLES, _FEWEST_JUDGED, _MACS_PER_PASS = 128, 64, 10**10
 
 
 @dataclass(frozen=True)
@@ -221,14 +220,19 @@ class BitPlanner:
         return network, report
 
     @property
+    def _affordable(self) -> int:
+        return _MACS_PER_PASS // max(1, sum(x.macs for x in self.layers))
+
+    @property
     def _enough(self) -> Sequence[Batch]:
         """Batches from all over the sample. Each expert sees only a part, so those take it all."""
-        stride = 1 if self.program.routed else sum(map(len, self.sample)) // _ENOUGH_SAMPLES
+        count = max(_ENOUGH_SAMPLES, self._affordable)
+        stride = 1 if self.program.routed else sum(map(len, self.sample)) // count
         return self.sample[:: max(1, stride)]
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        count = max(_FEWEST_JUDGED, _MACS_PER_TRIAL // max(1, sum(x.macs for x in self.layers)))
+        count = max(_FEWEST_JUDGED, self._affordable)
         return Evaluator(Calibration(self.program, self.sample, self.task, self.seed).last(count))
 
     def _calibration(self, sample: Sequence[Batch]) -> Calibration:

@@ -157,9 +157,10 @@ class _Problem:
             held_out = is_held_out(seen + rows.places[0] // per_sample)
             seen += rows.shape[0] // per_sample
             x, actual = layer.aim.read(edited, execution, rows, layer.inputs, layer.outputs)
-            wanted = actual.lerp(masked_columns(rows.values, layer.outputs), self.share)
+            whole = masked_columns(rows.values, layer.outputs)
+            wanted = actual.lerp(whole, self.share)
             if not self.kernel:
-                scales = self._row_scales(wanted, actual)
+                scales = self._row_scales(whole, actual)
                 x, wanted, actual = x * scales, wanted * scales, actual * scales
             yield x, wanted, actual, held_out
 
@@ -167,11 +168,13 @@ class _Problem:
         """Factors (n, 1) that keep a few huge tokens from ruling the fit.
 
         A vision transformer makes some fifty times larger than the rest, and after a cut it picks
-        others, which no linear map mends. So no error counts as larger than a typical row.
+        others, which no linear map mends. So no error counts as larger than a typical row, or than
+        the token is in both networks.
         """
         if self.calibration.task.shrinks_huge_tokens:
             return huge_row_scales(wanted)
-        return shrunk_to((wanted - actual).norm(dim=1), wanted.norm(dim=1).median())
+        sizes, errors = wanted.norm(dim=1), self.share * (wanted - actual).norm(dim=1)
+        return shrunk_to(errors, sizes.minimum(actual.norm(dim=1)).clamp_min(sizes.median()))
 
     def _targets(self, wanted: Tensor, actual: Tensor) -> Targets:
         """The changes in the layer's own output that would cancel the error at the aim."""

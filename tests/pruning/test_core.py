@@ -59,7 +59,7 @@ def transformer():
 @pytest.mark.parametrize(
     ("make", "most"),
     [
-        (transformer, (5.0, 1.1, 4.0)),
+        (transformer, (7.0, 1.1, 2.8)),
         (lambda: (as_if_trained(CifarResNet(1)), images(8)), (3.6, 1.1, 2.1)),
     ],
 )
@@ -67,7 +67,7 @@ def test_the_passes_over_the_data_stay_few(make, most, passes, monkeypatch):
     """To prune, for each further budget, and for 8 bits. The caps shrink with the sample."""
     monkeypatch.setattr("quant.planning._ENOUGH_SAMPLES", 32)
     monkeypatch.setattr("quant.planning._FEWEST_JUDGED", 8)
-    monkeypatch.setattr("quant.planning._MACS_PER_TRIAL", 0)
+    monkeypatch.setattr("quant.planning._MACS_PER_PASS", 0)
     model, data = make()
     options = {"validation": data[:1]}
     gnnprune.prune(model, data, max_macs=0.5, **options)

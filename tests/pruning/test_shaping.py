@@ -58,7 +58,7 @@ def around(block):
 def without_all_branches(analysis, refit=True):
     inside = torch.stack([x.interior for x in analysis.removals.values()]).any(0)
     choice = Choice(~inside, tuple(analysis.removals))
-    return prune_by(analysis, lambda _: choice, Budget("macs", 1), refit=refit)
+    return prune_by(analysis, lambda _: choice, Budget("macs", 1), refits=refit)
 
 
 @pytest.mark.parametrize("block", BLOCKS)

@@ -8,7 +8,7 @@ from torch import nn
 
 import gnnprune
 from gnnprune import Quantizer
-from quant.rounding import harm
+from pruning.core.evaluator import Evaluator
 from tests.helpers import Then, convnet, images, relative_error, run_onnx, trained
 
 UNITS = torch.tensor([300, 100, 2, 1, 0.5, 0.5])[:, None]
@@ -106,19 +106,19 @@ def test_a_layer_keeps_only_what_the_budget_has_room_for(budget, kept):
 
 
 def test_the_passes_do_not_grow_with_the_layers(monkeypatch):
-    passes, run = [], harm.run
-    monkeypatch.setattr(harm, "run", lambda *args: passes.append(1) or run(*args))
+    passes, distance = [], Evaluator.distance
+    monkeypatch.setattr(Evaluator, "distance", lambda *args: passes.append(1) or distance(*args))
 
     def count(model, data):
         passes.clear()
         eight_bits(model, data, validation=data)
         return len(passes)
 
-    assert count(convnet(), images(1, 32)) == 2
+    assert count(convnet(), images(1, 32)) == 1
     deep = [nn.Conv1d(32, 32, 1, bias=False) for _ in range(24)]
     for layer in deep:
         nn.init.orthogonal_(layer.weight)
-    assert count(point_net(*deep), points(1)) <= 12
+    assert count(point_net(*deep), points(1)) <= 10
 
 
 def test_a_network_with_no_gradient_is_mended_too():

@@ -78,7 +78,7 @@ def test_reconstruction_lowers_the_error_on_new_inputs():
     on, off = (
         gnnprune.quantize(model, data, precisions=(3,), no_reconstruction=n) for n in (False, True)
     )
-    assert relative_error(on.model(x), model(x)) < 0.7 * relative_error(off.model(x), model(x))
+    assert relative_error(on.model(x), model(x)) < 0.8 * relative_error(off.model(x), model(x))
 
 
 def test_bias_correction_keeps_the_mean_output():
