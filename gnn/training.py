@@ -64,7 +64,8 @@ def train_scorer(
 
     @torch.no_grad()
     def distance(scores: Iterable[Tensor]) -> float:
-        each = (judge.distance(x) for judge, x in zip(judges, scores, strict=True))
+        # Rounding can leave a distance just below zero.
+        each = (abs(judge.distance(x)) for judge, x in zip(judges, scores, strict=True))
         return agreed(lambda: math.prod(each) ** (1 / len(judges)))
 
     def validate() -> dict[str, float]:

@@ -193,8 +193,10 @@ def test_evaluate_takes_overrides_and_trains_with_quantization(home, tmp_path, c
 
 
 def test_the_summary_names_the_scorer_that_chose_the_channels(home, tmp_path, capsys, no_exports):
-    """With so few samples there is no trial, and the run's scorer gives way."""
-    options = "--calibration 8 --prune 0.5 --retrain-epochs 0 --precisions none"
-    assert command(f"evaluate --run runs/trained {options} --out {tmp_path}/out") == 0
-    assert results_in(tmp_path / "out")["scorer"] == "residual"
+    options = "--run runs/trained --prune 0.5 --retrain-epochs 0 --precisions none"
+    # However few the samples, the run's scorer never gives way unasked.
+    assert command(f"evaluate {options} --calibration 8 --out {tmp_path}/own") == 0
+    assert results_in(tmp_path / "own")["scorer"].endswith("runs/trained/scorer.safetensors")
+    assert command(f"evaluate {options} --scorer residual --out {tmp_path}/other") == 0
+    assert results_in(tmp_path / "other")["scorer"] == "residual"
     assert "Scorer:  residual\n" in capsys.readouterr().out

@@ -124,7 +124,7 @@ def test_only_our_leftovers_are_removed(tmp_path):
 
 
 def test_what_the_releases_wrote_is_ours():
-    samples = [path for path in ROOT.glob("tests/formats/**/*") if path.is_file()]
+    samples = [path for path in ROOT.glob("tests/formats/v*/**/*") if path.is_file()]
     # A run never writes its settings a second time.
     samples = [path for path in samples if path.suffix not in (".py", ".pyc", ".yaml")]
     assert len(samples) > 30

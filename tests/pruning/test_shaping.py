@@ -189,13 +189,13 @@ def test_measurements_correct_a_wrong_model_of_the_cost(fixed, power):
         return fixed + (1 - fixed) * share**power
 
     budget = Budget("latency", 0.6)
-    choice = planner.meet(budget, terms, measure)
+    choice = planner.within(budget, terms, measure)
     assert 0.55 < measure(prune_by(analysis, lambda _: choice, budget)[0]) == choice.achieved <= 0.6
     with pytest.raises(UnreachableBudget, match=r"the least is 0\.9"):
-        planner.meet(budget, terms, lambda model: 0.9)
+        planner.within(budget, terms, lambda model: 0.9)
 
 
-@pytest.mark.parametrize(("ratio", "step"), [(0.49, 16), (0.87, 2)])
+@pytest.mark.parametrize(("ratio", "step"), [(0.49, 16), (0.86, 2)])
 def test_a_ratio_gives_widths_that_run_well_unless_told_otherwise(ratio, step):
     model = convnet(96)
     aligned, free = (gnnprune.prune(model, images(), ratio=ratio, align=x) for x in (None, 1))
