@@ -31,7 +31,12 @@ def real_positions(program: Program, batch: Batch, name: str, channel_axis: int)
     shape = list(program.examples[name].shape)
     del shape[channel_axis]
     flattened, maker = shape == [math.prod(tokens)], program.producer(name)
-    if flattened and maker and maker.kind in RESHAPES:
+    # Layers and activations leave the rows in the order that the last reshape gave them.
+    while flattened and maker and maker.kind not in RESHAPES:
+        sources = (x for x in maker.reads if x in program.activations)
+        alike = (x for x in sources if getattr(program.examples[x], "shape", ())[:1] == (*shape,))
+        maker = program.producer(next(alike, ""))
+    if flattened and maker:
         shape = list(program.example(maker.args[0]).shape[:2])
     if len(tokens) != 2 or tuple(shape) not in (tokens, tokens[::-1]):
         return None

@@ -68,7 +68,7 @@ def test_the_released_options_of_retraining_still_mean_sgd(
         schedules.append(schedule)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("gnnprune.pipeline.sweep.retrain_cut", stop)
+    monkeypatch.setattr("gnnprune.pipeline.driver.retrain_cut", stop)
     options += f" --scorer l2 --calibration 8 --test-samples 8 --out {tmp_path}"
     assert command(f"{EVALUATE} --prune 0.5 --retrain-time 7 {options}") == 130
     assert command(f"evaluate --resume {tmp_path}") == 130

@@ -3,7 +3,7 @@
 import json
 import sys
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +16,7 @@ from gnnprune.portable.blueprint import Blueprint
 from gnnprune.results.saved import Origin
 from mlbase.io.files import read_tensors
 from pruning.core.budget import Budget
-from pruning.methods.channels import branch_losses
+from pruning.core.calibration import Calibration
 from pruning.search.choice import Choice
 from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner, WidthRules
@@ -86,7 +86,8 @@ def test_a_removed_attention_counts_tokens_in_an_encoder_decoder():
 def test_an_aligned_cut_removes_sublayers():
     analysis = analysis_of("gpt2")
     planner = Planner(analysis, torch.rand(analysis.coupling.count), WidthRules(align=8))
-    model, cut = planner.prune(Budget("macs", 0.08), refit=False)
+    budget = Budget("macs", 0.08)
+    model, cut = prune_by(analysis, partial(planner.choose, budget), budget, refits=False)
     assert cut.stubs
     assert_generates_alike(model)
 
@@ -99,10 +100,11 @@ def test_branches_are_weighed_on_as_many_outputs_as_memory_should_hold(monkeypat
             held[id(reference)] = reference.logits
             return analysis.task.distance(output, reference, batch)
 
-    monkeypatch.setattr(branch_losses, "_MOST_OUTPUTS", 1)
-    losses = replace(analysis, task=Watching()).branch_losses
+    monkeypatch.setattr("graphs.ir.memory._CACHE_BYTES", 1)
+    watched = Calibration(analysis.program, analysis.sample, Watching())
+    losses = replace(analysis, calibration=watched).branch_losses
     assert len(losses) == 4 and min(losses.values()) > 0
-    assert sum(map(len, held.values())) == 1
+    assert sum(map(len, held.values())) == 2
 
 
 def test_a_quantized_model_loads_with_no_instance(tmp_path):
