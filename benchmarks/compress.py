@@ -22,9 +22,9 @@ from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.data.images import ImageBatches
 from gnnprune.settings.common import Common
 from graphs.ir.signature import Signature
-from graphs.runtime.conversion import input_names
 from graphs.runtime.onnx_files import Runtime
 from graphs.runtime.running import run_session
+from graphs.runtime.writing.conversion import input_names
 from mlbase.batches import Batch
 from mlbase.data.sampling import first_samples, split
 from mlbase.quality.comparison import Comparison

@@ -95,7 +95,10 @@ def compress(
     metric: Metric | None = None,
     higher_is_better: bool | None = None,
     latency_batch: int = 1,
+    latency_table: str | Path | None = None,
     hardware: str | Path | HardwareModel | None = None,
+    symmetric: bool = False,
+    portable: bool = False,
     scorer: str | Path | Scorer = "measured",
     keep: Sequence[str] = (),
     max_layer_ratio: LayerRatios = None,
@@ -109,22 +112,24 @@ def compress(
     with a margin for the luck of the validation samples. Or the original, if there is none.
 
     `max_drop` is in points for a measure in percent, and in percent of the original's value for
-    any other. After `time_limit` seconds, or on Ctrl-C, it returns the best so far. The other
-    options are as in `prune`.
+    any other. After `time_limit` seconds, or on Ctrl-C, it returns the best so far. `symmetric` is
+    as in `quantize`, and the other options are as in `prune`.
     """
     started = time.monotonic()
-    check_search(max_drop, minimize, time_limit, hardware)
-    request = QualityRequest(validation, metric, higher_is_better)
-    model, rules = (
-        float_module(model),
-        CutRules(find_scorer(scorer), WidthRules(), keep, max_layer_ratio),
-    )
+    check_search(max_drop, minimize, time_limit, hardware, latency_table, portable=portable)
+    request, model = QualityRequest(validation, metric, higher_is_better), float_module(model)
+    rules = CutRules(find_scorer(scorer), WidthRules(), keep, max_layer_ratio, portable=portable)
     # Now, since the search would only note a mistake in these, and go on without cuts.
     Protection.of(model, keep, max_layer_ratio)
-    deployment = Deployment(
-        Bench(batch=latency_batch), None, find_hardware(hardware), QuantizationSettings((8,))
-    )
+    if portable:
+        check_portable(model)
+    table = LatencyTable.read(latency_table) if latency_table else None
+    if table and latency_batch not in (1, table.batch):
+        raise InputError(f"{latency_table} was measured at batch {table.batch}.")
+    bench = Bench(batch=table.batch if table else latency_batch)
     with entered(progress), tempfile.TemporaryDirectory() as folder:
+        bits = QuantizationSettings((8,), symmetric=symmetric)
+        deployment = Deployment(bench, table, find_hardware(hardware), bits)
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
         data = in_memory(data, unpack)
         drawn, judged = request.draw(
@@ -143,10 +148,18 @@ def compress(
         search = searcher.run()
     for note in search.notes:
         warnings.warn(note, stacklevel=2)
-    made = searcher.results[search.chosen]
-    if not isinstance(made, Quantized):
-        match_state(made.model, model)
-    return Compressed(made.model, made.signature, made.origin, search, made, quality=made.quality)
+    assert searcher.best
+    made, source = searcher.best
+    match_state(source.model, model)
+    return Compressed(
+        made.model,
+        made.signature,
+        made.origin,
+        search,
+        made,
+        source if portable else None,
+        quality=made.quality,
+    )
 
 
 @overload

@@ -39,7 +39,15 @@ def kind_of_budget(fractions: Mapping[str, Any], **options: Any) -> tuple[str, A
     return given[0]
 
 
-def check_search(max_drop: Any, minimize: Any, time_limit: Any, hardware: Any) -> None:
+def check_search(
+    max_drop: Any,
+    minimize: Any,
+    time_limit: Any,
+    hardware: Any,
+    latency_table: Any,
+    *,
+    portable: bool,
+) -> None:
     Budget("drop", max_drop)
     if minimize not in AIM_NAMES:
         hint = did_you_mean(str(minimize), AIM_NAMES)
@@ -48,6 +56,10 @@ def check_search(max_drop: Any, minimize: Any, time_limit: Any, hardware: Any) -
         raise InputError(f"time_limit= is a number of seconds above 0, not {time_limit!r}.")
     if hardware and minimize != "energy":
         raise InputError('hardware= has a use only with minimize="energy".')
+    if latency_table and minimize != "latency":
+        raise InputError('latency_table= has a use only with minimize="latency".')
+    if latency_table and portable:
+        raise InputError("A portable cut is chosen by its MACs, and not by a latency_table=.")
 
 
 def bits_asked(

@@ -82,7 +82,11 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     # The search times its files in ONNX Runtime.
     runtime = "onnxruntime" if settings.max_drop else settings.runtime
     bench, test = (
-        Bench.for_model(inputs.model, runtime, settings.latency_batch),
+        Bench.for_model(
+            inputs.model,
+            runtime,
+            table.batch if table and settings.max_drop else settings.latency_batch,
+        ),
         Validation(inputs.test.own_share(), "test"),
     )
     deployment = Deployment(

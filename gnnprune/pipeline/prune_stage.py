@@ -143,7 +143,14 @@ class PruneStage:
 
         return agreed(remembered)
 
-    def cut(self, budget: Budget, choice: Choice | None = None, *, refit: bool = True) -> Pruned:
+    def cut(
+        self,
+        budget: Budget,
+        choice: Choice | None = None,
+        *,
+        refit: bool = True,
+        quick: bool = False,
+    ) -> Pruned:
         """Every rank then has the weights of rank 0."""
         portable, analysis = self._portable if self.rules.portable else None, self._analysis
         model, cut = prune_by(
@@ -151,6 +158,7 @@ class PruneStage:
             lambda coupling: choice or self._choose(self.planner(budget), budget, coupling),
             budget,
             refits=refit,
+            quick=quick,
         )
         cut, config_changes = replace(cut, scorer=self.rules.scorer.name), None
         if portable:

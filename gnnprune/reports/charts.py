@@ -21,6 +21,7 @@ _CANDIDATES = {
     "plain 8 bits": ("D", "#0072b2"),
     "chosen": ("o", "#009e73"),
     "within": ("o", "#009e73"),
+    "trial": (".", "#888888"),
     "too far": ("o", "#e69f00"),
     "too far, no file": ("o", "#e69f00"),
 }

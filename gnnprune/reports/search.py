@@ -18,10 +18,10 @@ class Candidate:
     mean of `bits` for a weight.
 
     `cost` is in milliseconds, bytes or picojoules. If it was `exported`, that and `quality` are its
-    file's. If not, `quality` is the float cut's, which was too low to be worth a file, and `cost`
-    is an estimate. One with an `error` has neither. `bound` is the most that it may lose, with the
-    margin. `distances` are from the original, after refit and after any retraining, in float.
-    `seconds` is what it took, besides retraining.
+    file's. If not, `quality` is the float cut's and `cost` is an estimate: it was a `trial` with a
+    quick refit, or lost too much to be worth a file. One with an `error` has neither. `bound` is
+    the most that it may lose, with the margin. `distances` are from the original, after refit and
+    after any retraining, in float. `seconds` is what it took, besides retraining.
     """
 
     kept: float = 1.0
@@ -34,9 +34,12 @@ class Candidate:
     bound: float | None = None
     distances: tuple[float, ...] = ()
     seconds: float = 0.0
+    trial: bool = False
 
     @property
     def name(self) -> str:
+        if self.trial:
+            return f"trial at {self.kept:.0%}"
         steps = [
             f"cut to {self.kept:.0%}" * (self.kept < 1),
             f"retrained {self.retrained:.0f} s" * bool(self.retrained),
@@ -52,13 +55,17 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Search:
-    """The original is the first that was `tried`. `notes` are for the user."""
+    """The original is the first that was `tried`. `notes` are for the user. `held_back` names what
+    stood in the way of a better result, and `predicted_for` the machine whose table gave the times.
+    """
 
     max_drop: float
     minimize: str
     tried: tuple[Candidate, ...] = ()
     notes: tuple[str, ...] = ()
     seconds: float = 0.0
+    held_back: str = ""
+    predicted_for: str = ""
 
     @property
     def chosen(self) -> int:
@@ -89,6 +96,8 @@ class Search:
         candidate = self.tried[place]
         if candidate.error:
             return f"failed: {candidate.error}"
+        if candidate.trial:
+            return "trial"
         if place == self.chosen:
             return "chosen"
         if not place or candidate.is_within(self.max_drop):
@@ -114,20 +123,31 @@ class Search:
             rows.append([x.name, *figures])
         return rows
 
+    @property
+    def summary(self) -> str:
+        best, plain = self.best, self.tried[1:2]
+        gains = [
+            f"{x.cost / best.cost:.3g} times less than {'the ' * (not place)}{x.name}"
+            for place, x in enumerate([self.tried[0], *plain])
+            if x.cost and best.cost and x.cost > best.cost
+        ]
+        lines = [
+            f"The least {self.minimize} for a drop of at most {self.budget}, "
+            f"after {self.seconds:.0f} s, is {self.headline}.",
+            f"That is {', and '.join(gains)}." * bool(gains),
+            self.predicted_for and f"Times are predicted for {self.predicted_for}.",
+            self.held_back and f"The search was held back by {self.held_back}.",
+            *(f"{x.name.capitalize()} failed: {x.error}" for x in self.tried if x.error),
+            *self.notes,
+        ]
+        return "\n".join(filter(None, lines))
+
     def __str__(self) -> str:
         lines = align(self.rows()).splitlines()
-        verdicts = ["", *map(self.verdict, range(len(self.tried)))]
+        verdicts = ["", *(self.verdict(i).partition(":")[0] for i in range(len(self.tried)))]
         table = zip(lines, verdicts, strict=True)
-        return "\n".join(
-            [
-                f"The least {self.minimize} for a drop of at most {self.budget}, "
-                f"after {self.seconds:.0f} s, is {self.headline}.",
-                "",
-                *(f"{line:{len(lines[0])}}  {word}".rstrip() for line, word in table),
-                *([""] * bool(self.notes)),
-                *self.notes,
-            ]
-        )
+        rows = (f"{line:{len(lines[0])}}  {word}".rstrip() for line, word in table)
+        return "\n".join([self.summary, "", *rows])
 
     def to_json(self) -> dict[str, Any]:
         tried = [
@@ -143,4 +163,7 @@ class Search:
             return Candidate(**{**own, "quality": quality, "distances": tuple(own["distances"])})
 
         tried, notes = tuple(map(candidate, content["tried"])), tuple(content["notes"])
-        return cls(content["max_drop"], content["minimize"], tried, notes, content["seconds"])
+        words = {name: content.get(name, "") for name in ("held_back", "predicted_for")}
+        return cls(
+            content["max_drop"], content["minimize"], tried, notes, content["seconds"], **words
+        )

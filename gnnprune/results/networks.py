@@ -244,10 +244,16 @@ class Quantized(Result):
 @dataclass(frozen=True, repr=False)
 class Compressed(Result):
     """The `search`'s choice. It is `made` by the stages: a `Quantized`, a `Pruned`, or a plain
-    result that holds a copy of the original. `quality` is its file's."""
+    result that holds a copy of the original. `quality` is its file's. After a portable
+    search, `unrounded` is the float network that it was made from."""
 
     search: Search
     made: Result
+    unrounded: Result | None = None
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """A config states widths and no bits, so the folder holds the cut in float."""
+        (self.unrounded or self.made).save_pretrained(folder)
 
     @property
     def tried(self) -> tuple[Candidate, ...]:
@@ -261,7 +267,7 @@ class Compressed(Result):
         return self.made._details() | {"search": self.search.to_json()}
 
     def _describe(self) -> str:
-        return str(self.search)
+        return self.search.summary
 
     def _html(self, *, whole_page: bool) -> str:
         return describe_result(

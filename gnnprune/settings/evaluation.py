@@ -102,8 +102,11 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
         self.check_exclusive(*BUDGETS)
         if self.max_energy and (self.compression or self.ip_budget != "weights"):
             raise SettingsError("--max-energy takes the place of --compression and --ip-budget.")
-        if self.latency_table and not self.max_latency:
-            raise SettingsError("--latency-table has a use only with --max-latency.")
+        is_timed = self.max_latency or (self.max_drop and self.minimize == "latency")
+        if self.latency_table and not is_timed:
+            raise SettingsError(
+                "--latency-table has a use only with --max-latency, or with --max-drop for latency."
+            )
         if self.latency_table and self.runtime == "torch":
             raise SettingsError("--latency-table holds ONNX Runtime's times, and not torch's.")
         if not self.precisions and (self.compression or self.overrides or self.training_epochs):

@@ -20,9 +20,9 @@ from graphs.ir.tracing.limits.conditions import find_conditions
 from graphs.ir.tracing.limits.state import describe_state, find_state
 from graphs.runtime import kit
 from graphs.runtime.checking import Checker, Mismatch, padding_of, with_every_value
-from graphs.runtime.conversion import convert, save
-from graphs.runtime.refusing import CONDITIONS, refuse_unless
 from graphs.runtime.running import output_names, run_session
+from graphs.runtime.writing.conversion import convert, save
+from graphs.runtime.writing.refusing import CONDITIONS, refuse_unless
 from mlbase.batches import Batch
 from mlbase.devices import plain_torch
 from mlbase.errors import InputError, explain

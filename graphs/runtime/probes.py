@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program
-from graphs.runtime.operators import OPSET
+from graphs.runtime.writing.operators import OPSET
 
 _WIDEST_BLOCK = 16
 _GRID_POINTS = 4

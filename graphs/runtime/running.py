@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphs.runtime.conversion import HANDED_BACK, input_names
+from graphs.runtime.writing.conversion import HANDED_BACK, input_names
 from mlbase.batches import Batch
 
 

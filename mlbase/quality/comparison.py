@@ -31,7 +31,8 @@ class Comparison:
     `interval` holds after - before with 95% confidence, and `error` is that difference's standard
     error. Where the output has several parts, these are the figures of the one that lost most.
     `distance` is the task's mean distance from the original. `loss` and `others` are as in the
-    result's `Measurement`.
+    result's `Measurement`. A classifier with labels also has a `modelled` drop and its standard
+    error, which is smaller than the count's: see `mlbase.quality.label_model`.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Comparison:
     in_percent: bool = True
     loss: float = math.nan
     others: Mapping[str, float] = field(default_factory=dict)
+    modelled: tuple[float, float] | None = None
 
     @classmethod
     def of(
@@ -132,7 +134,8 @@ class Comparison:
     def from_json(cls, content: Mapping[str, Any]) -> "Comparison":
         figures = {n: float(content[n]) for n in ("before", "after", "error", "distance", "loss")}
         low, high = map(float, content["interval"])
-        return cls(**{**content, **figures, "interval": (low, high)})
+        modelled = tuple(content.get("modelled") or ()) or None
+        return cls(**{**content, **figures, "interval": (low, high), "modelled": modelled})
 
 
 def titled(measure: str) -> str:

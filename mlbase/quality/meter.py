@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mlbase.batches import Batch, bytes_held, digest, tensors_in
 from mlbase.data.loaders import Items
@@ -19,6 +19,7 @@ from mlbase.errors import InputError, explain
 from mlbase.modules import device_of, fastest_copy, feed_copy, in_mode
 from mlbase.progress import track
 from mlbase.quality.comparison import Comparison, Source
+from mlbase.quality.label_model import likeliest_classes, modelled_drop
 from mlbase.quality.references import References
 from mlbase.quality.user_metrics import METRIC_DRAWS, Accumulator, Metric, Scoring
 from mlbase.ranks import gathered
@@ -92,7 +93,7 @@ class QualityMeter:
                 first += first_samples([batch], _MOST_GENERATING - sum(map(len, first)))
         if not (seen := gathered(seen)):
             raise InputError("The validation data gave no batches to measure quality on.")
-        sizes, distances, observations = zip(*seen, strict=True)
+        sizes, distances, observations, rows = zip(*seen, strict=True)
         samples, distance = sum(sizes), mean_over_samples(zip(sizes, distances, strict=True))
         if scorings:
             before, after = self._of_metric(samples, *(x.jackknife() for x in scorings))
@@ -111,7 +112,10 @@ class QualityMeter:
             generate = partial(task.generate, lambda batch: runner(batch, reference))
             found = list(map(generate, few, wanted))
         after = replace(after, others={**after.others, **task.error_rates(found, wanted)})
-        return Comparison.of(before, after, samples, distance, self.validation.source)
+        found = Comparison.of(before, after, samples, distance, self.validation.source)
+        if runner is _unchanged or any(x is None for x in rows):
+            return found
+        return replace(found, modelled=modelled_drop(torch.cat(rows)))
 
     def _of_metric(self, samples: int, old: Jackknife, new: Jackknife) -> list[Measurement]:
         # Batches that happen to agree do not show that no sample would differ.
@@ -178,8 +182,9 @@ class QualityMeter:
 
     def _see(
         self, output: Any, reference: Any, batch: Batch, scorings: list[Scoring]
-    ) -> tuple[int, float, list[Any]]:
-        """The samples, their mean distance, and the observations, the original's first."""
+    ) -> tuple[int, float, list[Any], Tensor | None]:
+        """The samples, their mean distance, the observations with the original's first, and a
+        classifier's rows for `modelled_drop`."""
         task, both = self.task, (reference, output)
         for scoring, x in zip(scorings, both, strict=False):
             scoring.add(x, batch.to(device_of(self.original)).target, len(batch))
@@ -187,7 +192,9 @@ class QualityMeter:
         # With a metric, the outputs may be ones that cannot be compared.
         distance = math.nan if scorings and old != new else task.distance(output, reference, batch)
         observations = [] if scorings else [task.observe(x, reference, batch) for x in both]
-        return len(batch), float(distance), observations
+        before, after = (None if scorings else task.class_answers(x, batch) for x in both)
+        rows = likeliest_classes(before[0], *after) if before and after else None
+        return len(batch), float(distance), observations, rows
 
 
 def _size(batch: Batch) -> int:

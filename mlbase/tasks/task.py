@@ -114,6 +114,10 @@ class Task(ABC):
         """Whether each answer is right, or None if the output holds no answers to choose among."""
         return None
 
+    def class_answers(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor] | None:
+        """Logits (M, C) and labels (M,), if the measure is the accuracy of M independent draws."""
+        return None
+
     def unlabelled(self, batch: Batch) -> Batch:
         return replace(batch, target=None)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ _SILENT_POWER = 1e-4
 _ROUNDING_ERROR = 1e-5
 # A fit to n rows of d inputs leaves about d / n more error than one to all.
 _ROWS_PER_INPUT, _FEWEST_ROWS = 64, 8192
+_QUICK_SHARE = 1 / 4
 
 
 def fitted_layers(program: Program, edits: Iterable[Edit], ops: Iterable[Op]) -> list[FittedLayer]:
@@ -45,12 +47,15 @@ def expect_refit(calibration: Calibration, ops: Iterable[Op]) -> None:
 
 
 @torch.no_grad()
-def refit(calibration: Calibration, edits: Sequence[Edit], ops: Iterable[Op]) -> Program:
+def refit(
+    calibration: Calibration, edits: Sequence[Edit], ops: Iterable[Op], *, quick: bool = False
+) -> Program:
     """The program with the edits, and with corrected tensors for the layers `ops`.
 
     Matrices that read tokens first absorb their own lost inputs. Then the edited network takes the
     sample through its layers once, in order, and each is regressed on its share of the error at its
-    aim. That is penalised, which shrinks towards the weights that it has.
+    aim. That is penalised, which shrinks towards the weights that it has. A `quick` refit takes
+    only a part of the sample through.
     """
     original, fitted = calibration.program, simulated(calibration.program, edits)
     shares, start = inherited_shares(original, fitted), first_difference(original, fitted)
@@ -63,7 +68,8 @@ def refit(calibration: Calibration, edits: Sequence[Edit], ops: Iterable[Op]) ->
     calibration.expect(x for layer in regressed for x in (layer.reads, _wanted(layer, fitted)))
     absorbing = (x for x in layers if x.name in shares or is_token_matrix(x.aim.op, original))
     fitted = absorbed(calibration, fitted, absorbing)
-    walk = Walk(calibration.walked if regressed else ())
+    batches = calibration.walked if regressed else ()
+    walk = Walk(batches[: math.ceil(len(batches) * (_QUICK_SHARE if quick else 1))])
     with seeded(calibration.seed):
         for layer in track(regressed, "refitting"):
             problem = _Problem(calibration, layer, fitted, shares.get(layer.name, 1))
@@ -144,7 +150,7 @@ class _Problem:
         count = min(most_rows(width), max(_FEWEST_ROWS, _ROWS_PER_INPUT * width))
         # A weight norm computes the weight before the layer, and must see the correction too.
         stop = edited.position[edited.users[layer.weight.name][0].name]
-        recorded = self.calibration.rows(self.wanted)
+        recorded = islice(self.calibration.rows(self.wanted), len(walk.sample))
         for batch, rows, execution in zip(
             walk.sample, recorded, walk.at(edited, stop), strict=True
         ):

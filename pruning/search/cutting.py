@@ -60,6 +60,7 @@ def prune_by(
     budget: Budget,
     *,
     refits: bool = True,
+    quick: bool = False,
 ) -> tuple[nn.Module, PruningReport]:
     """A physically smaller copy of the analysed module, proven equal to the simulated one.
 
@@ -70,7 +71,7 @@ def prune_by(
     while True:
         choice = choose(coupling)
         edits = analysis.edits(choice.kept, choice.branches)
-        program = refit(analysis.calibration, edits, analysis.layers if refits else ())
+        program = refit(analysis.calibration, edits, analysis.layers if refits else (), quick=quick)
         new = {
             n: x for n, x in program.tensors.items() if n in own and x is not original.tensors[n]
         }

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -11,17 +12,28 @@ from torch import nn
 import gnnprune
 from gnnprune.pipeline.search import candidates, searching
 from gnnprune.reports.record import Record
+from graphs.runtime.probes import probes_of
 from mlbase import progress
+from mlbase.io.files import write_json
 from mlbase.modules import clone
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command
-from tests.helpers import convnet, images, run_onnx, same_weights, trained_convnet
+from tests.helpers import (
+    analysed,
+    convnet,
+    images,
+    relative_error,
+    run_onnx,
+    same_weights,
+    trained_convnet,
+)
+from tests.tiny_transformers import batches, tiny
 
 SOURCE = f"--net lenet5 --data small.npz --weights {WEIGHTS} --scorer bundled"
 
 
 @pytest.fixture(autouse=True)
 def short(monkeypatch):
-    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 3)
+    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 2)
     monkeypatch.setattr(searching, "_MOST_EPOCHS", 3)
 
 
@@ -52,7 +64,11 @@ def test_the_smallest_file_within_the_budget_is_chosen(tmp_path):
     best.save(tmp_path / "saved")
     opened = gnnprune.open(tmp_path / "saved", model)
     assert torch.equal(opened.model(x), best.model(x)) and opened.quality == best.quality
-    assert repr(best).startswith("Accuracy:") and chosen.name in repr(best)
+    lines = repr(best).splitlines()
+    assert lines[0].startswith("Accuracy:") and chosen.name in repr(best) and len(lines) < 10
+    assert f"{plain.cost / chosen.cost:.3g} times less than plain 8 bits" in repr(best)
+    assert "held back by" in repr(best) and "trial at 50%" in str(best.search)
+    assert not any(x.exported for x in others if x.trial)
     for page in (best._repr_html_(), opened._repr_html_()):
         assert all(word in page for word in ("<svg", "budget", "plain 8 bits", chosen.name))
 
@@ -69,7 +85,7 @@ def test_a_failure_is_listed_and_the_search_goes_on(monkeypatch):
     monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 1)
     model, data = trained_convnet()
     best = gnnprune.compress(model, data, max_drop=10, minimize="energy")
-    assert "failed: no <such> kernel" in repr(best)
+    assert "Plain 8 bits failed: no <such> kernel" in repr(best)
     assert "failed: no &lt;such&gt; kernel" in best._repr_html_()
     assert best.search.chosen > 1 and best.quality.measured_on == "set-aside"
 
@@ -79,6 +95,46 @@ def test_an_error_in_retraining_is_listed_too(monkeypatch):
     model, data = trained_convnet()
     best = gnnprune.compress(model, data[:8], max_drop=4, validation=data[8:], minimize="size")
     assert any(x.retrained and "/no/image" in x.error for x in best.tried) and best.search.chosen
+
+
+def test_a_symmetric_file_has_signed_codes_with_no_zero_point(tmp_path):
+    model, data = trained_convnet()
+    best = gnnprune.compress(model, data, max_drop=20, minimize="size", keep=[".*"], symmetric=True)
+    best.export_onnx(tmp_path / "model.onnx")
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer}
+    zeros = [stored[x.input[2]] for x in graph.node if x.op_type == "QuantizeLinear"]
+    assert zeros and all(x.dtype == np.int8 and not x.any() for x in zeros)
+
+
+def test_a_portable_search_gives_a_cut_that_from_pretrained_opens(tmp_path, monkeypatch):
+    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 1)
+    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_TRIALS", 1)
+    model = tiny("distilbert")
+    data = batches(model, 8)
+    best = gnnprune.compress(
+        model, data[:4], max_drop=90, validation=data[4:], minimize="energy", portable=True
+    )
+    best.save_pretrained(tmp_path)
+    opened = type(model).from_pretrained(tmp_path)
+    assert opened.num_parameters() == best.cut.params[1] < model.num_parameters()
+    assert relative_error(opened(**data[0]).logits, best.model(**data[0]).logits) < 0.1
+
+
+def test_another_machines_table_gives_the_times(tmp_path, monkeypatch):
+    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 1)
+    model, data = trained_convnet()
+    probes = probes_of(analysed(model, data).program, 1)
+    times = {name: x.inputs * x.outputs for name, x in probes.items()}
+    table = {"machine": "a phone", "threads": 1, "batch": 1, "whole_ms": 700, "layer_ms": times}
+    write_json(path := tmp_path / "table.json", table)
+    best = gnnprune.compress(model, data, max_drop=30, latency_table=path)
+    chosen = best.search.best
+    uncut = next(x for x in best.tried if x.bits == chosen.bits)
+    assert best.tried[0].cost == 700 and chosen.cost == chosen.kept * uncut.cost < uncut.cost
+    assert "predicted for a phone" in repr(best) and "a phone" in best.cut.choice.basis
+    with pytest.raises(gnnprune.InputError, match="made for another network"):
+        gnnprune.compress(convnet(5), data, max_drop=30, latency_table=path)
 
 
 def test_a_metric_that_is_no_number_is_refused():
@@ -121,6 +177,9 @@ def test_too_few_samples_give_the_original_and_say_how_many_would_do():
         ({"time_limit": 0}, "time_limit= is a number"),
         ({"keep": ["nothing"]}, "nothing"),
         ({"hardware": "asic"}, "only with minimize"),
+        ({"latency_table": "table.json", "minimize": "size"}, "only with minimize"),
+        ({"latency_table": "table.json", "portable": True}, "chosen by its MACs"),
+        ({"portable": True}, "needs a model that transformers builds"),
     ],
 )
 def test_a_mistake_is_refused_before_the_data_is_read(options, cause):

@@ -15,9 +15,10 @@ from torch import nn
 
 import gnnprune
 from gnnprune.pipeline.search import files, searching
-from graphs.runtime import conversion, kit
+from graphs.runtime import kit
 from graphs.runtime.latency import measure_table
 from graphs.runtime.timing import Bench
+from graphs.runtime.writing import conversion
 from mlbase.errors import InputError
 from tests import hub_folders
 from tests.gnnprune.commands import EVALUATE, ROOT, TRAIN, WEIGHTS, command
@@ -219,7 +220,7 @@ def test_a_search_and_its_resumption_leave_what_lies_among_their_files(home, tmp
     assert command(f"{EVALUATE} {SOURCE} --max-drop 1 --out {tmp_path}") == 130
     later = (".partial-notes", "settings.yaml", "tensorboard/mine/events.out.tfevents.1.host")
     theirs += [plant(tmp_path / name) for name in later]
-    monkeypatch.setattr(searching, "next_step", lambda *_, **__: None)
+    monkeypatch.setattr(searching, "next_step", lambda *_, **__: searching.Stop.NO_GAIN)
     assert command(f"evaluate --resume {tmp_path}") == 0
     assert {path.read_text() for path in theirs} == {"mine"}
     assert {len(list(x.iterdir())) for x in (tmp_path / "tensorboard").iterdir()} == {1}

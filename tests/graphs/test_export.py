@@ -13,8 +13,8 @@ from torch import nn
 import gnnprune
 from gnnprune.zoo.resnet import CifarResNet
 from graphs.ir.signature import Signature
-from graphs.runtime import conversion, shortcuts
 from graphs.runtime.onnx_files import Runtime
+from graphs.runtime.writing import conversion, shortcuts
 from mlbase.batches import Batch
 from mlbase.errors import InputError
 from tests.helpers import as_if_trained, relative_error, run_onnx

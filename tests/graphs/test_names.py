@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gnnprune
-from graphs.runtime.conversion import input_names
 from graphs.runtime.running import run_session
+from graphs.runtime.writing.conversion import input_names
 from mlbase.batches import Batch, as_batch, tensors_in
 from tests.graphs.networks import Net, calls, mlp, pruned, quantized, run_file
 from tests.helpers import relative_error

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from pruning.methods.channels import statistics
 from pruning.methods.channels.shrinkage import FOLDS, shrink
 from tests.helpers import analysed
 
@@ -46,15 +47,18 @@ def test_without_a_second_fold_nothing_is_corrected(filled, width):
 
 
 @pytest.mark.parametrize("kind", ["fisher", "residual_fisher"])
-def test_a_small_sample_does_not_underrate_units_that_seldom_fire(kind):
+def test_a_small_sample_does_not_underrate_units_that_seldom_fire(kind, monkeypatch):
     model = nn.Sequential(nn.Linear(64, 200), nn.Softplus(4), nn.Linear(200, 10, bias=False))
     with torch.no_grad():
         model[0].weight.normal_(0, 1 / 4)
         model[0].bias.fill_(-5)
-    few, many = (
-        getattr(analysed(model, list(torch.randn(batches, 16, 64))).statistics, kind)
-        for batches in (4, 150)
-    )
+
+    def importances(batches):
+        torch.manual_seed(1)
+        return getattr(analysed(model, list(torch.randn(batches, 16, 64))).statistics, kind)
+
+    few, many = importances(4), importances(150)
+    monkeypatch.setattr(statistics, "shrink", lambda folds, _: folds.sum(0))
     lower = few.argsort()[:100]
-    estimated, true = (values[lower].sum() / values.sum() for values in (few, many))
-    assert 0.5 < estimated / true < 2
+    corrected, true, plain = (x[lower].sum() / x.sum() for x in (few, many, importances(4)))
+    assert 2 * plain < corrected < 2 * true

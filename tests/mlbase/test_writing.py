@@ -143,7 +143,7 @@ EXEMPT = {
     "gnnprune/reports/charts.py: figure.savefig",
     "graphs/ir/memory.py: torch.save",
     "gnnprune/reports/picture.py: figure.savefig",
-    "graphs/runtime/conversion.py: ir.save",
+    "graphs/runtime/writing/conversion.py: ir.save",
     "gnnprune/pipeline/sweep.py: pruned.save_pretrained",
     "graphs/runtime/kit.py: out.write_text",
 }

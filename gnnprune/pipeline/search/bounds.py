@@ -1,82 +1,50 @@
-"""How much each candidate may really lose, given what a finite validation set shows.
-
-The bound is the bad end of the 95% interval of the paired difference. That margin of two standard
-errors is what choosing the best of a few candidates can flatter it by.
-
-An accuracy is noisy, since wrong answers become right as well. The distance D from the original is
-not, and a drop d follows it: both grow with the variance that a change adds to the logits. So the
-other candidates give a slope b, and the measured d is drawn towards b D, as far as that is surer.
-"""
+"""How much a candidate may really lose, given what its own outputs on the validation set show."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 from gnnprune.reports.search import Candidate, Search
 from mlbase.quality.comparison import Comparison
 
-# How far one candidate's true drop may lie from the line, as a share of it.
-_SCATTER = 0.3
-# Near chance, accuracy stops following the distance.
-_DEEPEST_SHARE = 1 / 3
-# In standard errors.
-_CLEAR_DROP = 3
+# A bound fails once in twenty. The promise allows once in ten, which leaves as much again for
+# choosing the best of several candidates.
+_STANDARD_ERRORS = 1.645
 
 
-def with_bounds(tried: Sequence[Candidate]) -> tuple[Candidate, ...]:
-    """A later candidate may change an earlier one's bound. The original comes first."""
+class Estimate(NamedTuple):
+    """In the units of `max_drop`."""
 
-    def bounded(candidate: Candidate) -> Candidate:
-        others = [x.quality for x in tried[1:] if x.quality and x is not candidate]
-        bound = bound_of(candidate.quality, others) if candidate.quality else math.nan
-        return replace(candidate, bound=bound if math.isfinite(bound) else None)
-
-    return (replace(tried[0], bound=0.0), *map(bounded, tried[1:]))
+    drop: float
+    margin: float
 
 
-def bound_of(own: Comparison, others: Sequence[Comparison]) -> float:
-    """It is never below the measured drop."""
-    margin = own.in_drop_units(own.interval[1] - own.interval[0]) / 2
-    points = [
-        x for x in others if x.distance > 0 and x.error > 0 and x.drop < _DEEPEST_SHARE * x.before
-    ]
-    if not (points and _follows_distance(own)):
-        return own.bound
-    weights = [1 / (x.error**2 + (_SCATTER * x.drop) ** 2) for x in points]
-    pairs = list(zip(weights, points, strict=True))
-    slope = max(0, sum(w * x.distance * x.drop for w, x in pairs))
-    slope /= sum(w * x.distance**2 for w, x in pairs)
-    # All are measured on the same samples, so their errors are taken to add up, not to cancel.
-    shared = own.distance * min(x.error / x.distance for x in points)
-    scatter = _SCATTER * slope * own.distance
-    trust = 1 / (1 + own.error**2 / (shared**2 + scatter**2 + 1e-30))
-    drop = trust * own.drop + (1 - trust) * slope * own.distance
-    error = math.hypot(trust * own.error + (1 - trust) * shared, (1 - trust) * scatter)
-    return max(own.drop, drop + margin * error / own.error)
+def estimate(quality: Comparison) -> Estimate:
+    """A classifier's is modelled. Any other reaches to the bad end of its paired interval."""
+    if quality.modelled:
+        return Estimate(quality.modelled[0], _STANDARD_ERRORS * quality.modelled[1])
+    return Estimate(quality.drop, quality.bound - quality.drop)
 
 
-def needs_deeper_point(cuts: Sequence[Candidate], max_drop: float) -> bool:
-    """Whether the margins would fill the budget, and no cut's drop stands clear of its noise.
-    The error grows far more slowly than the drop, so a deeper cut would show the line's slope."""
-    measured = [x.quality for x in cuts if x.quality and _follows_distance(x.quality)]
-    return bool(measured) and all(
-        2 * x.error > max_drop and x.drop < _CLEAR_DROP * x.error for x in measured
-    )
+def bound_of(quality: Comparison) -> float | None:
+    """It is never below the counted drop. None if the samples bound nothing."""
+    bound = sum(estimate(quality))
+    return max(bound, quality.drop) if math.isfinite(bound) else None
 
 
-def _follows_distance(quality: Comparison) -> bool:
-    """Where the original makes no mistake, no answer can become right, and no line holds."""
-    return quality.name == "accuracy" and quality.before < 100 and 0 < quality.error < math.inf
+def deciding(search: Search) -> Comparison | None:
+    """The quality of the candidate whose bound is nearest to the budget."""
+
+    def gap(candidate: Candidate) -> float:
+        return math.inf if candidate.bound is None else abs(candidate.bound - search.max_drop)
+
+    measured = [x for x in search.tried[1:] if x.quality]
+    return min(measured, key=gap).quality if measured else None
 
 
 def too_few_samples(search: Search) -> str:
-    """A note, if the candidate that is nearest to the budget has a margin wider than the budget."""
-    measured = [(x.bound, x.quality) for x in search.tried[1:] if x.quality]
-    if not measured:
-        return ""
-    _, near = min(measured, key=lambda x: math.inf if x[0] is None else abs(x[0] - search.max_drop))
-    margin = near.in_drop_units(near.interval[1] - near.interval[0]) / 2
-    if not margin > search.max_drop:
+    """A note, if the `deciding` margin is wider than the budget."""
+    near = deciding(search)
+    if not (near and (margin := estimate(near).margin) > search.max_drop):
         return ""
     if not search.max_drop:
         return "No number of samples can show that nothing at all is lost. Allow a small drop."
@@ -88,6 +56,15 @@ def too_few_samples(search: Search) -> str:
         return f"{start}. Under metric=, each batch counts as one, so give them in more batches."
     needed = near.samples * (margin / search.max_drop) ** 2
     return (
-        f"{start}: the 95% interval reaches {margin:.2g} {near.drop_unit} to either side. About "
+        f"{start}: the margin for their luck is {margin:.2g} {near.drop_unit}. About "
         f"{round(needed + 5, -1):,.0f} samples would do, and more would allow a deeper cut."
     )
+
+
+def held_back(search: Search, *, by_time: bool) -> str:
+    """What would have to change for a better result."""
+    near, causes = deciding(search), ["the time limit"] * by_time
+    if near and (margin := estimate(near).margin) > search.max_drop / 2:
+        share = f"{margin / search.max_drop:.0%}" if margin < search.max_drop else "all"
+        causes.append(f"the validation samples, whose margin takes {share} of the budget")
+    return " and ".join(causes) or "the budget"

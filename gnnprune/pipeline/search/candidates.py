@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.search.aims import AIMS
+from gnnprune.pipeline.search.bounds import bound_of
 from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.steps import SearchStep
 from gnnprune.reports.search import FLOAT, Candidate
@@ -24,18 +25,27 @@ from graphs.runtime.timing import Bench
 from mlbase.modules import working_copy
 from mlbase.quality.comparison import Comparison
 from mlbase.ranks import adopt_leaders_tensors, is_leader
-from pruning.core.budget import Budget
+from pruning.core.budget import KINDS, Budget
 from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.choice import Choice
 
 
 @dataclass(frozen=True)
 class _Cut:
-    """A float network, with its quality after refit and after so many seconds of retraining."""
+    """A float network, with its quality after refit and after so many seconds of retraining.
+    The refit was `quick` if it was a trial's."""
 
     pruned: Pruned
     refitted: Comparison
     retrained: float = 0.0
+    quick: bool = False
+
+
+class Made(NamedTuple):
+    """A candidate's `result`, and the float network that it was rounded from."""
+
+    result: Result
+    source: Result
 
 
 @dataclass
@@ -70,7 +80,11 @@ class CandidateMaker:
             place.hardware,
             place.bench.batch,
             original,
+            table.whole_ms / table.batch if (table := place.table) else None,
         )
+        if table:
+            # Now, since the search would only note a misfit, and go on without cuts.
+            table.check_covers(driver.analysis.program)
         return cls(driver, train, judge, folder, resumes)
 
     @cached_property
@@ -80,7 +94,7 @@ class CandidateMaker:
     def score(self, base_file: Path, *, integer: bool) -> None:
         """Once for all cuts. Under a budget of time, widths follow the `base_file`'s layers."""
         stage = self._stage
-        if self.judge.aim.cut_by == "latency":
+        if self._budget(1.0).kind == "latency" and not stage.deployment.table:
             bench = Bench(batch=self.judge.latency_batch)
             whole = Runtime(base_file).stopwatch(
                 stage.analysis.signature.example.resized(bench.batch)
@@ -96,11 +110,12 @@ class CandidateMaker:
             return latest.pruned.cut.choice
         choice = self._stage.choice(budget, self._checkpoint(f"candidate-{place}-choice"))
         # Widths move in steps, so two aims may give one network.
-        if not (latest and not latest.retrained and _same(latest.pruned.cut.choice, choice)):
-            self._latest = None
-            pruned = self._stage.cut(budget, choice if budget.is_measured else None)
+        is_usable = latest and not latest.retrained and latest.quick <= step.trial
+        if not (latest and is_usable and _same(latest.pruned.cut.choice, choice)):
+            self._latest, is_costly = None, budget.is_measured or self._stage.rules.portable
+            pruned = self._stage.cut(budget, choice if is_costly else None, quick=step.trial)
             pruned = replace(pruned, validation=self.judge.meter.validation)
-            self._latest = latest = _Cut(pruned, self.driver.quality(pruned.model))
+            self._latest = latest = _Cut(pruned, self.driver.quality(pruned.model), 0, step.trial)
         return latest.pruned.cut.choice
 
     def retrain(self, step: SearchStep, place: int, choice: Choice) -> None:
@@ -120,27 +135,35 @@ class CandidateMaker:
         if latest:
             self._latest = _Cut(pruned, latest.refitted, latest.retrained + step.seconds)
 
-    def finish(self, step: SearchStep, file: Path) -> tuple[Candidate, Result | None]:
-        """The candidate, and its result if it was worth a file."""
-        candidate, result = Candidate(step.kept, step.bits), self.original
+    def finish(
+        self, step: SearchStep, file: Path, max_drop: float
+    ) -> tuple[Candidate, Made | None]:
+        """The candidate, and what was made of it. Rounding mends nothing, so a cut that is beyond
+        `max_drop` in float gets no file. A cost that is not measured here is left out."""
+        candidate, source = Candidate(step.kept, step.bits, trial=step.trial), self.original
         if step.kept < 1:
             assert self._latest
-            result, refitted, retrained = (x := self._latest).pruned, x.refitted, x.retrained
-            quality = self.driver.quality(result.model) if retrained else refitted
-            distances = (refitted.distance, quality.distance)
+            source, refitted, retrained = (x := self._latest).pruned, x.refitted, x.retrained
+            quality = self.driver.quality(source.model) if retrained else refitted
+            distances, bound = (refitted.distance, quality.distance), bound_of(quality)
             if not all(map(math.isfinite, distances)):
                 raise ArithmeticError("its outputs cannot be compared with the original's")
             candidate = replace(
-                candidate, retrained=retrained, distances=distances, quality=quality
+                candidate, retrained=retrained, distances=distances, quality=quality, bound=bound
             )
-            if step.reach is not None and quality.distance > step.reach:
+            if step.trial or bound is None or bound > max_drop:
                 return candidate, None
-        if step.bits < FLOAT:
-            result = self._rounded(result, step.bits)
+        result = self._rounded(source, step.bits) if step.bits < FLOAT else source
         self.judge.export(result, file)
-        quality, cost = self.judge.quality(file), self.judge.cost(result, file)
-        candidate = replace(candidate, quality=quality, cost=cost, exported=True)
-        return candidate, replace(result, quality=quality)
+        quality, is_predicted = (
+            self.judge.quality(file),
+            step.kept < 1 and self.driver.deployment.table,
+        )
+        cost = None if is_predicted else self.judge.cost(result, file)
+        candidate = replace(
+            candidate, quality=quality, bound=bound_of(quality), cost=cost, exported=True
+        )
+        return candidate, Made(replace(result, quality=quality), source)
 
     def _rounded(self, source: Result, bits: float) -> Result:
         is_mixed = bits != int(bits)
@@ -158,7 +181,9 @@ class CandidateMaker:
         return self.folder / f"{name}.safetensors" if self.resumes else None
 
     def _budget(self, kept: float) -> Budget:
-        return Budget(self.judge.aim.cut_by, kept)
+        """A config's sizes are chosen by counts alone."""
+        kind = self.judge.aim.cut_by
+        return Budget(KINDS[kind].priced_by if self.driver.rules.portable else kind, kept)
 
     @property
     def _stage(self) -> PruneStage:

@@ -31,8 +31,7 @@ def with_outcome(
     copy_files(file.parent, target := folder / name / own, RESULT_FILES)
     # An interrupted run has left its best so far.
     remove_files(folder / name / other, RESULT_FILES)
-    result = searcher.results.get(search.chosen)
-    model = result.model if result else load(target, measuring.analysis.model)
+    model = searcher.best.result.model if searcher.best else load(target, measuring.analysis.model)
     cut = read_json(target / RECIPE_FILE).get("pruning", {})
     channels = cut.get("channels", [record.original.channels])[-1]
     stage = stage_of(judge.quality(file, test), measuring.costs(model), channels)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TypeVar
 
-from gnnprune.pipeline.search.bounds import too_few_samples, with_bounds
-from gnnprune.pipeline.search.candidates import CandidateMaker, file_of
-from gnnprune.pipeline.search.steps import PLAIN_BITS, SearchStep, cut_bits, next_step
+from gnnprune.pipeline.search.bounds import held_back, too_few_samples
+from gnnprune.pipeline.search.candidates import CandidateMaker, Made, file_of
+from gnnprune.pipeline.search.steps import PLAIN_BITS, SearchStep, Stop, cut_bits, next_step
 from gnnprune.reports.search import FLOAT, Candidate, Search
-from gnnprune.results.networks import RESULT_FILES, Result
+from gnnprune.results.networks import RESULT_FILES
 from mlbase.errors import InputError, explain
 from mlbase.io.files import read_json, reading, write_json
 from mlbase.io.writing import remove_files
@@ -42,9 +42,10 @@ class Searcher:
     time_limit: float
     started: float
     tell: Callable[[str], None] | None = None
-    results: dict[int, Result] = field(default_factory=dict, init=False)
-    """By place, those of this process that could still be chosen."""
+    best: Made | None = field(default=None, init=False)
+    """The chosen candidate, unless an earlier process made it."""
     interrupted: bool = field(default=False, init=False)
+    _stop: Stop | None = field(default=None, init=False)
     _why_uncut: str = field(default="", init=False)
     _longest: float = field(default=0.0, init=False)
 
@@ -61,18 +62,27 @@ class Searcher:
             notes.append(f"The search could not go on, so this is the best so far: {error}")
         else:
             notes += [self._why_uncut, _why_unchanged(self.search), too_few_samples(self.search)]
-        return replace(self.search, seconds=self._spent, notes=tuple(filter(None, notes)))
+        by_time, table = self._stop is Stop.OUT_OF_TIME, self.maker.driver.deployment.table
+        return replace(
+            self.search,
+            seconds=self._spent,
+            notes=tuple(filter(None, notes)),
+            held_back=held_back(self.search, by_time=by_time) if self._stop else "",
+            predicted_for=table.machine if table else "",
+        )
 
     def _go_on(self, pending: SearchStep | None) -> list[str]:
         """Returns why it ended early, if it did."""
         try:
             with progress_bar("searching", round(self.time_limit), timed=True) as bar:
-                while step := pending or led(self._plan):
+                while isinstance(step := pending or led(self._plan), SearchStep):
                     bar.set_description_str(f"best so far, {self.search.headline}", False)
                     bar.update(min(self._spent, self.time_limit) - bar.n)
                     self._try(step)
                     self.search, pending = led(lambda: self.search), None
+            self._stop = step
         except OutOfTime:
+            self._stop = Stop.OUT_OF_TIME
             return ["The time limit ended the search, so this is the best so far."]
         except KeyboardInterrupt:
             self.interrupted = True
@@ -91,7 +101,9 @@ class Searcher:
             with reading(path):
                 self.search, judge.original_ms = Search.from_json(state), state["original_ms"]
                 self.started -= self.search.seconds
-                return state["step"] and SearchStep(**state["step"])
+                # In format 2, a step also says which distance is worth a file.
+                step = {name: x for name, x in (state["step"] or {}).items() if name != "reach"}
+                return SearchStep(**step) if step else None
         quality = judge.meter.of_original()
         if not math.isfinite(quality.before):
             raise InputError(
@@ -105,12 +117,15 @@ class Searcher:
             cost = judge.cost(original, judge.original)
         except OSError:
             if not self.tell:
-                self._record(Candidate(quality=quality), original)
+                self._record(Candidate(quality=quality, bound=0.0), Made(original, original))
             raise
-        self._record(Candidate(quality=quality, cost=cost, exported=True), original)
+        self._record(
+            Candidate(quality=quality, cost=cost, exported=True, bound=0.0),
+            Made(original, original),
+        )
         return None
 
-    def _plan(self) -> SearchStep | None:
+    def _plan(self) -> SearchStep | Stop:
         """Whether a cut is possible, and how long retraining takes, show only at the first one."""
         is_known = self.maker.stage or self._why_uncut
         return next_step(
@@ -139,12 +154,14 @@ class Searcher:
             start += time.monotonic()
 
         def finish() -> None:
-            candidate, result = maker.finish(step, file_of(self.maker.folder, place))
-            self._record(replace(candidate, seconds=time.monotonic() - start), result)
+            candidate, made = maker.finish(step, file_of(maker.folder, place), self.search.max_drop)
+            self._record(replace(candidate, seconds=time.monotonic() - start), made)
 
         if failure := choice if isinstance(choice, _Failure) else self._attempt(finish):
             seconds = time.monotonic() - start
-            failed = Candidate(step.kept, step.bits, step.seconds, error=failure.reason)
+            failed = Candidate(
+                step.kept, step.bits, step.seconds, error=failure.reason, trial=step.trial
+            )
             led(lambda: self._record(replace(failed, seconds=seconds), None))
 
     def _in_time(self, step: SearchStep) -> SearchStep:
@@ -196,18 +213,22 @@ class Searcher:
             raise OutOfTime
         return outcome
 
-    def _record(self, candidate: Candidate, result: Result | None) -> None:
+    def _record(self, candidate: Candidate, made: Made | None) -> None:
         search, place = self.search, len(self.search.tried)
-        if candidate.quality and not candidate.exported and candidate.kept < 1:
+        if candidate.quality and candidate.cost is None and candidate.kept < 1:
             uncut = next(x for x in search.tried if x.bits == candidate.bits)
             candidate = replace(candidate, cost=candidate.kept * (uncut.cost or 0))
-        if result and result.quality and result.quality.drop <= search.max_drop:
-            self.results[place] = result
+        search, folder = (
+            replace(search, tried=(*search.tried, candidate)),
+            file_of(self.maker.folder, place).parent,
+        )
+        if made and search.chosen == place:
             if self.tell:
-                result.save(file_of(self.maker.folder, place).parent)
+                made.result.save(folder)
+            self.best = made
         elif candidate.kept < 1:
-            remove_files(file_of(self.maker.folder, place).parent, RESULT_FILES)
-        self.search = search = replace(search, tried=with_bounds((*search.tried, candidate)))
+            remove_files(folder, RESULT_FILES)
+        self.search = search
         self._save(None)
         if self.tell:
             quality, left = candidate.quality, max(0.0, self.time_limit - self._spent)

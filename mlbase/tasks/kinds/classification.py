@@ -73,6 +73,9 @@ class Classification(ClassScores):
             return target.flatten().long() if is_whole else None
         return _one_hot_classes(target, -1) if target.shape[1:] == logits.shape[1:] else None
 
+    def class_answers(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor] | None:
+        return self.labelled_rows(output, batch)
+
     def _has_log_probabilities(self, evidence: Evidence) -> bool:
         return bool((self.logits(evidence.outputs).logsumexp(1).abs() < 1e-5).all())
 

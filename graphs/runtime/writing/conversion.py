@@ -18,8 +18,9 @@ from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.decisions import DataDependence, check_far_out
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
 from graphs.ir.tracing.limits.guards import Guards
-from graphs.runtime.operators import OPSET, exportable
-from graphs.runtime.shortcuts import exporter_shortcuts
+from graphs.runtime.writing.operators import OPSET, exportable
+from graphs.runtime.writing.shortcuts import exporter_shortcuts
+from graphs.runtime.writing.unread import leave_out_unread
 from mlbase.batches import Batch, tensors_in
 from mlbase.errors import InputError, explain
 from mlbase.graph_inputs import OpenGraph
@@ -69,6 +70,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> tuple[ir.Mod
     if handed_back:
         exported.model.metadata_props[HANDED_BACK] = json.dumps(handed_back)
     _clear_exporters_notes(exported.model)
+    leave_out_unread(exported.model.graph)
     _separate_zero_points(exported.model.graph)
     _pack_narrow_weights(exported.model.graph)
     _widen_on_loading(exported.model.graph)

@@ -1,0 +1,79 @@
+"""What the candidates so far predict of the next one.
+
+All of it goes through the distance from the original, which is far steadier than a quality: the
+distance that the budget allows, the cut that leaves a distance, and what retraining leaves.
+These only aim a step. Whether its candidate passes is settled by its own bound.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import expit, logit
+
+from gnnprune.pipeline.search.bounds import estimate
+from gnnprune.reports.search import Candidate, Search
+
+# Beyond the trials, the distance grows as this power of the cost removed over the cost kept.
+_POWER = 1.5
+# Before any round, retraining is taken to keep this share. It falls as this power of the time.
+_USUAL_SHARE, _GAIN_FROM_TIME = 0.55, 0.2
+_LONGEST_STRIDE = 1.2
+
+
+def distance_of(candidate: Candidate) -> float:
+    """Infinite where it is not known."""
+    distance = candidate.quality.distance if candidate.quality else math.nan
+    return math.inf if math.isnan(distance) else distance
+
+
+def allowed_distance(search: Search, *, retrained: bool = False) -> float:
+    """Where the bound would just meet the budget.
+
+    At r times a candidate's distance, its drop d and margin m become d r + m sqrt(r). The less a
+    candidate has to be stretched, the more it counts. A `retrained` network may make up for some
+    of its distance from the labels, so those speak for their own kind.
+    """
+    known = [x for x in search.tried if x.bound is not None and 0 < distance_of(x) < math.inf]
+    known = [x for x in known if bool(x.retrained) == retrained] or known
+    logs, weights = [], []
+    for x in known:
+        assert x.quality
+        drop, margin = estimate(x.quality)
+        if root := margin + math.sqrt(margin**2 + 4 * max(drop, 0) * search.max_drop):
+            stretch = 2 * math.log(2 * search.max_drop / root)
+            logs.append(math.log(distance_of(x)) + stretch)
+            weights.append(1 / (0.3 + abs(stretch)) ** 3)
+    return math.exp(np.average(logs, weights=weights)) if logs else math.inf
+
+
+def kept_at(cuts: Sequence[Candidate], distance: float) -> float:
+    """The cut that leaves this distance after refit. The trials give the curve's shape, and it is
+    moved to pass through the nearest cut, which is a fully refitted one if there is any."""
+    measured = [x for x in cuts if x.distances]
+    if distance <= 0:
+        return 1.0
+
+    def log_distance(cut: Candidate) -> float:
+        return math.log(max(cut.distances[0], 1e-12))
+
+    trials = [x for x in measured if x.trial] or measured[:1]
+    logs, depths = sorted(map(log_distance, trials)), sorted(-logit(x.kept) for x in trials)
+
+    def depth_at(log: float) -> float:
+        return np.interp(log, logs, depths) + (log - np.clip(log, logs[0], logs[-1])) / _POWER
+
+    aim, refitted = math.log(distance), [x for x in measured if not x.trial]
+    near = min(refitted or measured, key=lambda x: abs(log_distance(x) - aim))
+    depth = depth_at(aim) - depth_at(log_distance(near)) - logit(near.kept)
+    return float(expit(-min(depth, _LONGEST_STRIDE - logit(min(x.kept for x in measured)))))
+
+
+def share_left(cuts: Sequence[Candidate], seconds: float) -> float:
+    """Of the distance after refit, what so much retraining keeps, going by the latest round."""
+    rounds = [x for x in cuts if x.retrained and x.distances and x.distances[0] > 0]
+    if not (seconds and rounds):
+        return _USUAL_SHARE if seconds else 1.0
+    before, after = rounds[-1].distances
+    share = after / before * (seconds / rounds[-1].retrained) ** -_GAIN_FROM_TIME
+    return min(1.0, max(share, 0.01))

@@ -1,0 +1,76 @@
+"""A classifier's drop in accuracy, with less noise than a count of its answers has.
+
+Whether an answer that turned was right is mostly luck. So each label is modelled as drawn from
+p = softmax(a z + b (z' - z)), for the original's logits z and the changed network's z', with a and
+b fitted to all labels. The drop is the mean of p[argmax z] - p[argmax z'].
+
+The model may be wrong about the answers that turned. That error is given a variance, which widens
+the estimate's own and draws it towards the count. With many samples, the count is all that is left.
+"""
+
+import math
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+from torch import Tensor
+
+_LIKELIEST = 10
+# The model's error, as a share of the answers that turned. `benchmarks/promise.py` checks it.
+_MISFIT = 0.08
+# On a and b, for logits of unit spread. It only keeps them finite where the labels cannot.
+_PRECISION = 0.01
+
+
+def likeliest_classes(old: Tensor, new: Tensor, labels: Tensor) -> Tensor:
+    """From logits (M, C) and labels (M,), to rows (M, K, 3) for the classes that either network
+    ranks highest: the two logits, and whether it is the label."""
+    both = torch.stack([old, new], -1).float()
+    both = both - both.amax(1, keepdim=True)
+    # In their own order, so that a tie falls as it does among all classes.
+    classes = both.amax(-1).topk(min(_LIKELIEST, old.shape[1])).indices.sort().values
+    logits = both.take_along_dim(classes[..., None], 1)
+    return torch.cat([logits, (classes == labels[:, None])[..., None]], -1).cpu()
+
+
+def modelled_drop(rows: Tensor) -> tuple[float, float] | None:
+    """The drop and its standard error, in points. None unless all logits are finite."""
+    old, new, is_label = np.moveaxis(rows.double().numpy(), -1, 0)
+    if not (len(rows) > 1 and rows.isfinite().all() and old.any()):
+        return None
+    x, count = np.stack([old, new - old], -1) / old.std(), len(rows)
+    weights, covariance = _fit(x[known := is_label.any(1)], is_label[known])
+    p, centred = _probabilities(x, weights)
+    turned = np.eye(old.shape[1])[old.argmax(1)] - np.eye(old.shape[1])[new.argmax(1)]
+    expected, counted = ((turned * y).sum(1) for y in (p, is_label))
+    slope = np.einsum("mk,mki->i", turned * p, centred) / count
+    # One more lost answer is imagined, since a few samples may show none.
+    variance = expected.var() / count + slope @ covariance @ slope + 1 / count**2
+    luck = max(counted.var() / count - variance, 1 / count**2)
+    misfit = (_MISFIT * turned.any(1).mean()) ** 2
+    trust = misfit / (misfit + luck)
+    drop = expected.mean() + trust * (counted - expected).mean()
+    return 100 * float(drop), 100 * math.sqrt(variance + (1 - trust) * misfit)
+
+
+def _fit(x: np.ndarray, is_label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The likeliest weights (2,) for features x (M, K, 2), and their covariance."""
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        surprise = -(is_label * log_softmax(x @ weights, 1)).sum()
+        gradient = -np.einsum("mk,mki->i", is_label, _probabilities(x, weights)[1])
+        return surprise + _PRECISION * weights @ weights / 2, gradient + _PRECISION * weights
+
+    def hessian(weights: np.ndarray) -> np.ndarray:
+        p, centred = _probabilities(x, weights)
+        return np.einsum("mk,mki,mkj->ij", p, centred, centred) + _PRECISION * np.eye(2)
+
+    weights = minimize(loss, np.array([1.0, 0.0]), method="trust-exact", jac=True, hess=hessian).x
+    return weights, np.linalg.inv(hessian(weights))
+
+
+def _probabilities(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """p (M, K), and the features less their mean under it, which is the gradient of log p."""
+    p = np.exp(log_softmax(x @ weights, 1))
+    return p, x - np.einsum("mk,mki->mi", p, x)[:, None]

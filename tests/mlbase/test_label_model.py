@@ -1,0 +1,61 @@
+"""The modelled drop in accuracy, where the true one is known."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from mlbase.quality.label_model import likeliest_classes, modelled_drop
+from tests.helpers import compared
+
+
+def population(classes, noise, *, scale=1.0, count=40_000):
+    """Both networks see a noisy copy of the logits that the labels are drawn from."""
+    truth = 5 * torch.randn(count, classes)
+    old = truth + torch.randn_like(truth)
+    new = old + noise * torch.randn_like(truth)
+    return scale * old, scale * new, truth.softmax(1).multinomial(1)[:, 0]
+
+
+def counted(old, new, labels):
+    return 100 * float(
+        ((old.argmax(1) == labels).float() - (new.argmax(1) == labels).float()).mean()
+    )
+
+
+@pytest.mark.parametrize(
+    ("classes", "noise", "scale"), [(2, 1.2, 1), (10, 0.7, 0.01), (40, 0.5, 9)]
+)
+def test_it_is_steadier_than_a_count_and_its_error_is_honest(classes, noise, scale):
+    whole = population(classes, noise, scale=scale)
+    draws = list(zip(*(x.split(800) for x in whole), strict=True))
+    drops, errors = np.array([modelled_drop(likeliest_classes(*x)) for x in draws]).T
+    true = counted(*whole)
+    assert true > 0.4 and drops.mean() == pytest.approx(true, abs=0.3)
+    assert drops.std() < 0.8 * np.std([counted(*x) for x in draws])
+    assert (drops + 1.645 * errors >= true).mean() >= 0.9
+
+
+def test_with_many_samples_the_count_corrects_a_wrong_model():
+    """Just the rows that the original is unsure of and gets right are broken."""
+    old, new, labels = population(2, 0, count=200_000)
+    broken = (old.diff().abs()[:, 0] < 1) & (old.argmax(1) == labels)
+    new[broken] = new[broken].flip(1)
+    drop, _ = modelled_drop(likeliest_classes(old, new, labels))
+    assert drop == pytest.approx(counted(old, new, labels), rel=0.1)
+
+
+def test_a_few_samples_that_agree_claim_no_certainty():
+    old, _, labels = population(3, 0, count=20)
+    assert modelled_drop(likeliest_classes(old, old, labels)) == pytest.approx((0, 5))
+    assert modelled_drop(likeliest_classes(old, old * torch.nan, labels)) is None
+
+
+def test_only_an_accuracy_on_labels_is_modelled():
+    logits, _, labels = population(4, 0, count=400)
+    changed = nn.Linear(4, 4)
+    changed.weight.data = torch.eye(4) + 0.2 * torch.randn(4, 4)
+    labelled = compared(nn.Identity(), changed, [(logits, labels)], "classification")
+    assert labelled.modelled[0] == pytest.approx(labelled.drop, abs=2 * labelled.error)
+    assert type(labelled).from_json(labelled.to_json()) == labelled
+    assert compared(nn.Identity(), changed, [logits], "classification").modelled is None
