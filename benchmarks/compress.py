@@ -90,8 +90,8 @@ def peers(inputs: NetworkAndData, folder: Path) -> dict[str, Path]:
 def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
     """A finished search is not run again."""
     train, whole = inputs.train.for_training(given.batch_size), inputs.test
-    half = whole.sample(len(whole.rows) // 2, 0)
-    dev, test, ours = list(half), split(whole.without(half), 1), given.out / "ours.onnx"
+    half = whole.sample(len(whole.rows) // 2, given.seed)
+    dev, test, ours = list(half), list(whole.without(half)), given.out / "ours.onnx"
     if not ours.exists():
         start = time.monotonic()
         best = gnnprune.compress(
@@ -102,20 +102,23 @@ def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
             minimize=given.minimize,
             time_limit=given.time_limit,
             task=inputs.task.name,
+            seed=given.seed,
         )
-        print(f"{best}\ncompress took {time.monotonic() - start:.0f} s.", flush=True)
+        print(f"{best.search}\ncompress took {time.monotonic() - start:.0f} s.", flush=True)
         best.export_onnx(ours)
+        best.save(given.out / "result")
         best.write_report(given.out / "report.html")
     files = peers(inputs, given.out)
     if given.nncf:
         files["NNCF"] = with_nncf(files["Original"], inputs, dev, given.max_drop)
     files["`compress`"] = ours
-    timed = [named(batch) for batch in test[:: len(test) // _TIMED_SAMPLES]]
+    singles = split(test, 1)
+    timed = [named(batch) for batch in singles[:: len(singles) // _TIMED_SAMPLES]]
     quality, times = judge(inputs, test), milliseconds(list(files.values()), timed)
     for (name, file), ms in zip(files.items(), times, strict=True):
         cells = [
             name,
-            f"{quality(file).after:.2f}",
+            str(quality(file)).splitlines()[0],
             f"{ms:.3g}",
             f"{file.stat().st_size / 1e6:.3g}",
         ]
@@ -130,6 +133,7 @@ if __name__ == "__main__":
     parser.add_argument("--max-drop", type=float, default=1)
     parser.add_argument("--minimize", default="latency")
     parser.add_argument("--time-limit", type=float, default=1800)
+    parser.add_argument("--seed", type=int, default=0, help="of the halving and of the search")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--no-labels", action="store_true", help="for the training split")
     parser.add_argument("--nncf", action="store_true", help="needs a labelled classifier")

@@ -1,6 +1,7 @@
 """What each scorer's cut costs: the KL divergence from the original on test samples, after refit.
 
-The figures are means over seeds, which draw the calibration samples.
+The figures are means over seeds, which draw the calibration samples. `trained` is the GNN that
+`train.py` gives on this network.
 """
 
 import argparse
@@ -13,8 +14,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from gnnprune.commands.inputs import open_inputs
-from gnnprune.pipeline.scoring import find_scorer
+from gnnprune.pipeline.scoring import find_scorer, fit_scorer
 from gnnprune.settings.common import DEFAULT_CALIBRATION, Common
+from gnnprune.settings.training import ScorerSettings
 from pruning.core.calibration import Calibration
 from pruning.core.evaluator import Evaluator
 from pruning.recovery.trials import Trials
@@ -36,7 +38,11 @@ def measure(given: argparse.Namespace, seed: int) -> Iterator[tuple[str, str, fl
     shared = time.process_time() - start
 
     for name in given.scorers:
-        scorer, start = find_scorer(name).scorer, time.process_time()
+        start = time.process_time()
+        is_trained = name == "trained"
+        scorer = (
+            fit_scorer([analysis], ScorerSettings()) if is_trained else find_scorer(name).scorer
+        )
         scores = scorer(analysis, price)
         reads_samples = name != "l2" and getattr(scorer, "features", "") != "weights"
         yield name, "Seconds", time.process_time() - start + shared * reads_samples
@@ -54,8 +60,8 @@ def main() -> None:
     for name in ("--max-length", "--test-samples"):
         parser.add_argument(name, type=int)
     parser.add_argument("--calibration", type=int, default=DEFAULT_CALIBRATION)
-    parser.add_argument("--budgets", type=float, nargs="+", default=[0.7, 0.4], help="of the MACs")
-    parser.add_argument("--scorers", nargs="+", default=["residual", "gnn"])
+    parser.add_argument("--budgets", type=float, nargs="+", default=[0.5], help="of the MACs")
+    parser.add_argument("--scorers", nargs="+", default=["residual", "measured", "trained"])
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
 

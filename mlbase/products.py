@@ -1,8 +1,11 @@
 """The matrix products that calibration spends its time in."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 # Below this many MACs, preparing oneDNN's kernel for a new shape takes longer than it saves.
 _LEAST_MACS = 2**26
@@ -24,6 +27,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     ):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+class FastLinear(TorchFunctionMode):
+    """Within it, a module's own linear layers go by `linear`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return linear(*args) if func is F.linear and not kwargs else func(*args, **(kwargs or {}))
 
 
 def gram(x: Tensor) -> Tensor:
@@ -59,5 +69,9 @@ def _by_rows(a: Tensor, b: Tensor) -> Tensor:
 def _suits_onednn(x: Tensor) -> bool:
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    is_there = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    is_there = (
+        not torch.is_autocast_enabled("cpu")
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+    )
     return is_plain and is_there and x.is_cpu and x.dtype == torch.float32 and not needs_gradient

@@ -27,6 +27,7 @@ LAYOUT = {
     "pruning.methods": ["channels"],
     "pruning.recovery": ["training", "*"],
     "graphs": ["pyg", "channels runtime", "ir"],
+    "graphs.runtime": ["latency", "timing", "onnx_files", "running probes", "writing", "*"],
     "graphs.ir": ["tracing", "*"],
     "graphs.ir.tracing": ["free_axes parts", "capture", "flat", "limits", "*"],
     "graphs.channels": ["following", "rules", "*"],

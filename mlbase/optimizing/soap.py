@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from mlbase.products import linear
+
 _MOMENTUM, _SQUARE_DECAY, _COVARIANCE_DECAY = 0.9, 0.99, 0.97
 _WIDEST_ROTATED = 1024
 _STEPS_PER_BASIS = 32
@@ -95,7 +97,7 @@ def _follow_basis(state: State, gradient: Tensor, axis: int, step: int) -> None:
     covariance = state[f"covariance{axis}"]
     if step < _STEPS_PER_BASIS / 4 or step % 2 == 0:
         rows = gradient.movedim(axis, 0).flatten(1)
-        covariance.addmm_(rows, rows.T, beta=_COVARIANCE_DECAY)
+        covariance.mul_(_COVARIANCE_DECAY).add_(linear(rows, rows))
     if step.bit_count() == 1 or step % _STEPS_PER_BASIS == 0:
         scaled = covariance / covariance.trace().clamp_min(_TINY)
         # Distinct values on the diagonal let the solver converge where many channels are dead.
@@ -107,4 +109,4 @@ def _follow_basis(state: State, gradient: Tensor, axis: int, step: int) -> None:
 
 
 def _along(axis: int, tensor: Tensor, matrix: Tensor) -> Tensor:
-    return (tensor.movedim(axis, -1).contiguous() @ matrix).movedim(-1, axis)
+    return linear(tensor.movedim(axis, -1).contiguous(), matrix.T).movedim(-1, axis)

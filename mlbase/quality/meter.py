@@ -17,6 +17,7 @@ from mlbase.data.sampling import first_samples
 from mlbase.devices import seeded
 from mlbase.errors import InputError, explain
 from mlbase.modules import device_of, fastest_copy, feed_copy, in_mode
+from mlbase.products import FastLinear
 from mlbase.progress import track
 from mlbase.quality.comparison import Comparison, Source
 from mlbase.quality.label_model import likeliest_classes, modelled_drop
@@ -70,7 +71,7 @@ class QualityMeter:
 
     def of_module(self, model: nn.Module, label: str = "measuring quality") -> Comparison:
         with in_mode(model, training=False):
-            return self.of_runner(lambda batch, _: feed_copy(model, batch), label)
+            return self.of_runner(lambda batch, _: _run(model, batch), label)
 
     def ignore_labels(self, reason: str) -> Comparison:
         """From now on the original's answers are the labels. Returns its quality."""
@@ -130,7 +131,7 @@ class QualityMeter:
 
         def run(batch: Batch) -> Any:
             try:
-                return feed_copy(copy(), batch)
+                return _run(copy(), batch)
             except Exception as error:  # The user's forward may raise anything.
                 raise InputError(
                     f"The {self.validation.source} data does not fit the network: {explain(error)}"
@@ -195,6 +196,11 @@ class QualityMeter:
         before, after = (None if scorings else task.class_answers(x, batch) for x in both)
         rows = likeliest_classes(before[0], *after) if before and after else None
         return len(batch), float(distance), observations, rows
+
+
+def _run(model: nn.Module, batch: Batch) -> Any:
+    with FastLinear():
+        return feed_copy(model, batch)
 
 
 def _size(batch: Batch) -> int:

@@ -53,6 +53,19 @@ def test_a_classifiers_last_block_runs_for_one_token(name, options, tmp_path):
         assert kinds.count("MatMul") <= 4, "only attention's own products may stay in float"
 
 
+def test_heads_are_not_split_only_to_be_joined_for_fused_attention(tmp_path):
+    model, path = tiny("bert"), tmp_path / "model.onnx"
+    data = batches(model)
+    result = gnnprune.quantize(model, data, precisions=(8,), activation_scales="run-time")
+    result.export_onnx(path)
+    nodes = onnx.load(path).graph.node
+    makers = {name: x.op_type for x in nodes for name in x.output}
+    read = [
+        makers[name] for x in nodes if x.op_type == "MultiHeadAttention" for name in x.input[:3]
+    ]
+    assert read and "Reshape" not in read
+
+
 class Reading(nn.Module):
     def __init__(self, read):
         super().__init__()

@@ -145,6 +145,7 @@ EXEMPT = {
     "gnnprune/reports/picture.py: figure.savefig",
     "graphs/runtime/writing/conversion.py: ir.save",
     "gnnprune/pipeline/sweep.py: pruned.save_pretrained",
+    "gnnprune/results/networks.py: (self.unrounded or self.made).save_pretrained",
     "graphs/runtime/kit.py: out.write_text",
 }
 

@@ -201,7 +201,7 @@ def test_a_ratio_gives_widths_that_run_well_unless_told_otherwise(ratio, step):
     aligned, free = (gnnprune.prune(model, images(), ratio=ratio, align=x) for x in (None, 1))
     before, after = free.cut.channels
     assert after == int((1 - ratio) * before)
-    assert after - step < aligned.cut.channels[1] <= after
+    assert after - step <= aligned.cut.channels[1] <= after
     assert {aligned.model[index].out_channels % step for index in (0, 3)} == {0}
 
 

@@ -101,7 +101,10 @@ class CandidateMaker:
             )
             table = measure_table(stage.analysis.program, bench, whole, integer)
             self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
-        stage.planner(self._budget(1.0))
+        stage.planner(budget := self._budget(1.0))
+        if budget.is_measured:
+            # Now, so that it counts as no part of the first cut's time.
+            stage.analysis.branch_losses  # noqa: B018
 
     def cut(self, step: SearchStep, place: int) -> Choice:
         """The float network that the step starts from becomes the latest."""

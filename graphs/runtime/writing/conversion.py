@@ -20,7 +20,7 @@ from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
 from graphs.ir.tracing.limits.guards import Guards
 from graphs.runtime.writing.operators import OPSET, exportable
 from graphs.runtime.writing.shortcuts import exporter_shortcuts
-from graphs.runtime.writing.unread import leave_out_unread
+from graphs.runtime.writing.unread import leave_out_unread, skip_undone_reshapes
 from mlbase.batches import Batch, tensors_in
 from mlbase.errors import InputError, explain
 from mlbase.graph_inputs import OpenGraph
@@ -71,6 +71,7 @@ def convert(network: nn.Module, signature: Signature, name: str) -> tuple[ir.Mod
         exported.model.metadata_props[HANDED_BACK] = json.dumps(handed_back)
     _clear_exporters_notes(exported.model)
     leave_out_unread(exported.model.graph)
+    skip_undone_reshapes(exported.model)
     _separate_zero_points(exported.model.graph)
     _pack_narrow_weights(exported.model.graph)
     _widen_on_loading(exported.model.graph)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from onnxscript import ir
+from onnxscript import ir, optimizer
 
 _POINTWISE = {
     *("Add", "Sub", "Mul", "Div", "Sum", "Pow", "Max", "Min", "Where", "Clip", "Neg", "Abs"),
@@ -65,6 +65,21 @@ def leave_out_unread(graph: ir.Graph) -> None:
             others = [_stored(graph, node, stays), node.inputs[1], _stored(graph, node, 1)]
             node.replace_input_with(1, _inserted(graph, node, ir.node("Where", others)))
         value.shape = _at_one(value.shape, axis)
+
+
+def skip_undone_reshapes(model: ir.Model) -> None:
+    """Such as splitting into heads and joining them again, around fused attention. The runtime
+    sees that only where sizes are fixed."""
+    for node in model.graph:
+        source = result = node.outputs[0]
+        if node.op_type != "Reshape" or result.is_graph_output():
+            continue
+        while (maker := source.producer()) and maker.op_type in ("Reshape", "Identity"):
+            assert maker.inputs[0] is not None
+            source = maker.inputs[0]
+        if result.shape and not result.shape.has_unknown_dim() and source.shape == result.shape:
+            result.replace_all_uses_with(source)
+    optimizer.remove_unused_nodes(model)
 
 
 def _read_sizes_from_inputs(graph: ir.Graph) -> None:

@@ -129,7 +129,8 @@ class Analysis:
 
     @cached_property
     def branch_losses(self) -> Mapping[str, float]:
-        return measure_losses(self.calibration, self.removals.values(), self.layers)
+        samples = sum(map(len, self.scored))
+        return measure_losses(self.calibration, self.removals.values(), self.layers, samples)
 
     @property
     def whole_sample(self) -> Sequence[Batch]:

@@ -14,18 +14,18 @@ from pruning.core.calibration import Calibration
 from pruning.methods.channels.edits import RemoveBranch
 from pruning.recovery.trials import Trials
 
-# Each trial fits on some samples and is judged on as many others. Together, they take the sample
-# about `_PASSES` times.
+# Each trial fits on some samples and is judged on as many others. Together, they take the scored
+# samples about `_PASSES` times.
 _PASSES, _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 16, 128
 _MOST_FOLLOWERS = 5
 
 
 def measure_losses(
-    calibration: Calibration, removals: Collection[RemoveBranch], layers: Sequence[Op]
+    calibration: Calibration, removals: Collection[RemoveBranch], layers: Sequence[Op], samples: int
 ) -> dict[str, float]:
     """By addition: the task's distance without that branch alone, once the `layers` that lie next
-    to it are refitted."""
-    count = _PASSES * sum(map(len, calibration.sample)) // max(1, 2 * len(removals))
+    to it are refitted. `samples` is how many the scores came from."""
+    count = _PASSES * samples // max(1, 2 * len(removals))
     trials = Trials.on(calibration, min(max(count, _FEWEST_SAMPLES), _MOST_SAMPLES), layers)
     return {
         x.branch.add: replace(

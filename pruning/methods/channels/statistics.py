@@ -163,10 +163,10 @@ class _Probe:
         watched: dict[tuple[str, int, bool], Tensor] = {}
 
         def add(site: Site, gates: Sequence[int], shape: Sequence[int], terms: Tensor) -> None:
-            if not terms.sum().isfinite():
+            if not (rows := terms.sum_to_size(*shape)).sum().isfinite():
                 # A position that the network masks later gives 0 times NaN.
-                terms = terms.nan_to_num(0, 0, 0)
-            rows = terms.sum_to_size(*shape).reshape(-1, len(site.sets)).cpu()
+                rows = terms.nan_to_num(0, 0, 0).sum_to_size(*shape)
+            rows = rows.reshape(-1, len(site.sets)).cpu()
             # Graphs of unlike sizes get equal shares of the rows, which is near enough.
             owners = torch.arange(len(rows)) * len(batch) // max(1, len(rows))
             summed = torch.zeros(len(batch), len(site.sets)).index_add_(0, owners, rows)
@@ -183,9 +183,7 @@ class _Probe:
                 add(site, [_PLAIN] if restored else _GATES, shape, value * gradient)
                 if not (restored and moments):
                     return
-                own, slope = (
-                    y.movedim(site.axis, -1).nan_to_num(0, 0, 0) for y in (value, gradient)
-                )
+                own, slope = (y.movedim(site.axis, -1) for y in (value, gradient))
                 residual = moments.unpredictable(own)
                 add(site, [_RESIDUAL], shape, (residual * slope).movedim(-1, site.axis))
                 if self.chained:

@@ -11,10 +11,17 @@ from torch import Tensor, nn
 
 from graphs.ir.program import Part
 from mlbase.batches import Batch
-from mlbase.devices import seeded
+from mlbase.devices import has_fast_bfloat16, seeded
 from mlbase.errors import InputError
 from mlbase.loop import EpochBatches, TrainingStep, fit, length_or_infinity
-from mlbase.modules import device_of, fastest_copy, match_state, prefer_channels_last, working_copy
+from mlbase.modules import (
+    count_parameters,
+    device_of,
+    fastest_copy,
+    match_state,
+    prefer_channels_last,
+    working_copy,
+)
 from mlbase.optimizing.schedule import Schedule
 from mlbase.ranks import agreed
 from mlbase.tasks.task import Task
@@ -30,6 +37,7 @@ _SOAP_WARM_UP, _SGD_WARM_UP = 20, 100
 # The norm of the rate times the gradient. With longer steps, a rate of 0.1 wrecks the network.
 _LONGEST_SGD_STEP = 0.1
 _COUNTING_SECONDS = 5.0
+_FEWEST_FOR_BFLOAT16, _BFLOAT16_NOISE = 50_000, 0.1
 _LOOKS, _LAST_LOOKS = 4, 3
 
 
@@ -89,7 +97,10 @@ def retrain(
         progress.clear()
         return {}
 
-    schedule = replace(schedule, mixed_precision=device.type == "cuda")
+    probed = stopping.samples[0] if stopping else example
+    schedule = replace(
+        schedule, mixed_precision=agreed(lambda: _suits_bfloat16(distillation, probed))
+    )
     if limit := schedule.seconds:
         spent = time.monotonic() - start + (_LAST_LOOKS * stopping.seconds if stopping else 0)
         schedule = replace(schedule, seconds=agreed(lambda: max(limit - spent, 1e-3)))
@@ -111,14 +122,31 @@ def retrain(
     return match_state(trained, model)
 
 
+@torch.no_grad()
+def _suits_bfloat16(distillation: Distillation, batch: Batch) -> bool:
+    """Whether it is faster, and its noise is small beside the loss that training is to remove."""
+    device, size = device_of(distillation.student), count_parameters(distillation.student)
+    if not has_fast_bfloat16(device) or size < _FEWEST_FOR_BFLOAT16:
+        return False
+    with seeded(0):
+        exact = distillation.terms(batch)["excess"]
+    try:
+        with seeded(0), torch.autocast(device.type, torch.bfloat16):
+            rounded = distillation.terms(batch)["excess"]
+    except RuntimeError:  # Code that was not written for autocast mixes the two types.
+        return False
+    return bool((rounded - exact).abs() <= _BFLOAT16_NOISE * exact)
+
+
 @torch.enable_grad()
 def seconds_per_epoch(original: nn.Module, batches: EpochBatches, task: Task) -> float:
     """Times training steps of the unpruned network, which bounds those of any cut of it."""
     with seeded(0):
-        batch, seconds = next(iter(batches)), []
+        batch, seconds = next(iter(batches)), list[float]()
         student = fastest_copy(original, batch).requires_grad_()
         distillation = Distillation(_AsAtInference(student).train().network, student, task)
-        for _ in range(3):
+        # A first step is slow, unless it is long enough to hide its set-up.
+        while len(seconds) < 3 and sum(seconds) < 1:
             start = time.perf_counter()
             (loss := distillation.terms(batch)["loss"]).backward()
             loss.item()  # Waits for a GPU.
