@@ -13,8 +13,6 @@ from mlbase.errors import InputError
 from mlbase.io.files import read_tensors, reading, write_tensors
 from pruning.core.budget import Budget, UnreachableBudget
 from pruning.core.costs import Cost
-from pruning.core.edits import Edit
-from pruning.methods.channels.analysis import Analysis
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +66,6 @@ def cut_to_limit(scores: Tensor, coupling: Coupling, cost: Cost, limit: float) -
         return torch.ones_like(removable).index_fill(0, order[:count], False)
 
     return without(bisect_left(range(len(order)), True, key=lambda n: cost(without(n)) <= limit))
-
-
-def edits_by(analysis: Analysis, scores: Tensor, kept: float) -> list[Edit]:
-    """The lowest `scores` go, until this fraction of the MACs is `kept`."""
-    cost = analysis.cost("macs")
-    return analysis.edits(cut_to_limit(scores, analysis.coupling, cost, kept * cost.total))
 
 
 def unreachable(

@@ -13,7 +13,7 @@ from gnn.scorer import GNNScorer
 from gnnprune.bundled import SCORER, WEIGHTS_SCORER
 from mlbase.devices import seeded
 from mlbase.errors import InputError
-from pruning.search.choice import edits_by
+from pruning.search.choice import cut_to_limit
 from pruning.search.scorers import BASELINE_SCORERS
 from tests.helpers import analysed, convnet, images, same_weights, trained_convnet
 from tests.tiny_transformers import analysis_of
@@ -62,7 +62,8 @@ def test_the_bundled_scorer_foresees_the_damage_of_a_network_that_it_never_saw(t
     price, trials = trained.price("macs"), trained.trials(128)
     scores = GNNScorer.load(SCORER)(trained, price)
     for kept in (0.6, 0.3):
-        edits = edits_by(trained, scores, kept)
+        cost = trained.cost("macs")
+        edits = trained.edits(cut_to_limit(scores, trained.coupling, cost, kept * cost.total))
         foreseen = (scores.exp() * price)[~edits[0].kept].sum()
         assert 1 / 3 < foreseen / trials.distance(edits) < 3
 
