@@ -114,7 +114,7 @@ class Comparison:
 
     def __str__(self) -> str:
         change, low, high = (
-            f"{x:+.2f}" if self.in_percent else f"{x:+.3g}"
+            f"{x:+z.2f}" if self.in_percent else f"{x:+z.3g}"
             for x in (self.after - self.before, *self.interval)
         )
         others = ", ".join(f"{key} {value:.2f}%" for key, value in self.others.items())

@@ -113,10 +113,10 @@ class QualityMeter:
             generate = partial(task.generate, lambda batch: runner(batch, reference))
             found = list(map(generate, few, wanted))
         after = replace(after, others={**after.others, **task.error_rates(found, wanted)})
-        found = Comparison.of(before, after, samples, distance, self.validation.source)
+        compared = Comparison.of(before, after, samples, distance, self.validation.source)
         if runner is _unchanged or any(x is None for x in rows):
-            return found
-        return replace(found, modelled=modelled_drop(torch.cat(rows)))
+            return compared
+        return replace(compared, modelled=modelled_drop(torch.cat(rows)))
 
     def _of_metric(self, samples: int, old: Jackknife, new: Jackknife) -> list[Measurement]:
         # Batches that happen to agree do not show that no sample would differ.

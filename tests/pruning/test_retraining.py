@@ -58,6 +58,33 @@ def test_no_rate_needs_tuning_for_the_size_of_the_weights(scale):
     assert trained.retraining.after < trained.retraining.before
 
 
+@pytest.mark.parametrize(
+    ("width", "offset", "is_fast", "expected"),
+    [
+        pytest.param(512, 0, True, torch.bfloat16, id="large"),
+        pytest.param(64, 0, True, torch.float32, id="small"),
+        pytest.param(512, 0, False, torch.float32, id="emulated"),
+        pytest.param(512, 300, True, torch.float32, id="rounding hides the loss"),
+    ],
+)
+def test_bfloat16_serves_only_where_it_pays(width, offset, is_fast, expected, monkeypatch):
+    for module in ("mlbase.loop", "pruning.recovery.training.retraining"):
+        monkeypatch.setattr(f"{module}.has_fast_bfloat16", lambda _: is_fast)
+    model = nn.Sequential(nn.Linear(256, width), nn.Tanh(), nn.Linear(width, 8))
+    model[2].bias.data += offset
+    data, types = list(torch.randn(4, 16, 256)), set()
+    small = gnnprune.prune(model, data, ratio=0.5, scorer="l2", refit=False)
+
+    def note(layer, inputs, output):
+        if output.requires_grad:
+            types.add(output.dtype)
+
+    small.model[0].register_forward_hook(note)
+    trained = gnnprune.retrain(small, data)
+    assert {x.dtype for x in trained.model.parameters()} == {torch.float32}
+    assert types == {expected}
+
+
 def test_the_judge_gets_samples_that_neither_refit_nor_training_fits():
     data = list(torch.randn(8, 32, 6))
     small = gnnprune.prune(mlp(), data, ratio=0.5)

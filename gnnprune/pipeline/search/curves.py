@@ -17,7 +17,7 @@ from gnnprune.reports.search import Candidate, Search
 # Beyond the trials, the distance grows as this power of the cost removed over the cost kept.
 _POWER = 1.5
 # Before any round, retraining is taken to keep this share. It falls as this power of the time.
-_USUAL_SHARE, _GAIN_FROM_TIME = 0.55, 0.2
+_USUAL_SHARE, _LEAST_SHARE, _GAIN_FROM_TIME = 0.55, 0.01, 0.2
 _LONGEST_STRIDE = 1.2
 
 
@@ -70,10 +70,18 @@ def kept_at(cuts: Sequence[Candidate], distance: float) -> float:
 
 
 def share_left(cuts: Sequence[Candidate], seconds: float) -> float:
-    """Of the distance after refit, what so much retraining keeps, going by the latest round."""
-    rounds = [x for x in cuts if x.retrained and x.distances and x.distances[0] > 0]
+    """Of the distance after refit, what so much retraining keeps, going by the latest round. A
+    short and a long round together show how much more time gains."""
+    rounds = [
+        (x.retrained, max(x.distances[1] / x.distances[0], _LEAST_SHARE))
+        for x in cuts
+        if x.retrained and x.distances and x.distances[0] > 0
+    ]
     if not (seconds and rounds):
         return _USUAL_SHARE if seconds else 1.0
-    before, after = rounds[-1].distances
-    share = after / before * (seconds / rounds[-1].retrained) ** -_GAIN_FROM_TIME
-    return min(1.0, max(share, 0.01))
+    (short, after_short), (long, after_long) = min(rounds), max(rounds)
+    gain = _GAIN_FROM_TIME
+    if long > 2 * short:
+        gain = min(max(math.log(after_short / after_long, long / short), 0), 2 * gain)
+    latest, share = rounds[-1]
+    return min(1.0, max(share * (seconds / latest) ** -gain, _LEAST_SHARE))

@@ -86,7 +86,7 @@ class _Cuts:
             return SearchStep(_FIRST_CUT, cut_bits(self.search), trial=True)
         if self.full or len(self.cuts) >= _MOST_TRIALS:
             return None
-        kept = min(self._aim(0), _WORTHWHILE**2)
+        kept = min(self._aim(0, trial=True), _WORTHWHILE**2)
         is_known = any(_WORTHWHILE < x.kept / kept < 1 / _WORTHWHILE for x in self.cuts)
         if is_known or left < self.cuts[-1].seconds + self._overhead:
             return None
@@ -127,11 +127,14 @@ class _Cuts:
         allowed = allowed_distance(self.search, retrained=bool(seconds))
         return _AIM * allowed - distance_of(self.base)
 
-    def _aim(self, seconds: float) -> float:
-        """It stays clear of cuts that failed. A failure says nothing of how far it was too deep."""
+    def _aim(self, seconds: float, *, trial: bool = False) -> float:
+        """It stays clear of cuts that failed. A failure says nothing of how far it was too deep,
+        so only a trial risks the gap to one that worked."""
         failed = max((x.kept for x in self.cuts if x.error), default=0)
         worked = min((x.kept for x in self.cuts if x.distances and x.kept > failed), default=1)
-        least = (failed + worked) / 2 if failed else _DEEPEST_CUT
+        least = _DEEPEST_CUT
+        if failed:
+            least = (failed + worked) / 2 if trial or worked == 1 else worked
         if not any(x.distances for x in self.cuts):
             return least
         return max(least, kept_at(self.cuts, self._room(seconds) / share_left(self.cuts, seconds)))

@@ -20,10 +20,10 @@ _POINTWISE = {
 
 
 class Need(NamedTuple):
-    """Only this `index` of the `axis` is read. The axis counts from the end."""
+    """Only this `entry` of the `axis` is read. The axis counts from the end."""
 
     axis: int
-    index: int
+    entry: int
 
 
 Axes = dict[int, int] | None
@@ -46,7 +46,7 @@ def leave_out_unread(graph: ir.Graph) -> None:
             need = read.pop() if len(read) == 1 else None
             if need and (axes := _input_axes(node, need.axis)):
                 narrowed[value] = need
-                needs |= {(node, place): Need(axis, need.index) for place, axis in axes.items()}
+                needs |= {(node, place): Need(axis, need.entry) for place, axis in axes.items()}
 
     for node in picks:
         if node.inputs[0] in narrowed:
@@ -55,8 +55,9 @@ def leave_out_unread(graph: ir.Graph) -> None:
                 assert old is not None
                 node.replace_input_with(place, _stored(graph, node, np.full_like(old, x)))
     for value, (axis, _) in narrowed.items():
-        node = value.producer()
-        assert node and value.shape is not None
+        producer = value.producer()
+        assert producer and value.shape is not None
+        node = producer
         for place, source in enumerate(node.inputs):
             if source is not None and source not in narrowed and (node, place) in needs:
                 node.replace_input_with(place, _taken(graph, node, source, needs[node, place]))
@@ -200,7 +201,7 @@ def _taken(graph: ir.Graph, reader: ir.Node, value: ir.Value, need: Need) -> ir.
         codes = _taken(graph, reader, maker.inputs[0], need)
         node = ir.node(maker.op_type, [codes, *maker.inputs[1:]])
     else:
-        index = _stored(graph, reader, [need.index])
+        index = _stored(graph, reader, [need.entry])
         node = ir.node("Gather", [value, index], {"axis": need.axis})
     taken = _inserted(graph, reader, node)
     taken.type, taken.shape = value.type, value.shape and _at_one(value.shape, need.axis)
