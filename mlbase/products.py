@@ -10,13 +10,16 @@ from torch.overrides import TorchFunctionMode
 # Below this many MACs, preparing oneDNN's kernel for a new shape takes longer than it saves.
 _LEAST_MACS = 2**26
 _NARROWEST_HALVED = 512
+# oneDNN keeps a kernel for each shape, which splits up the heap. So rows come in whole runs.
+_ROWS_IN_A_RUN = 256
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x W^T + b, for x (..., d) and W (k, d).
 
-    Large ones go to oneDNN. torch's default library leaves the widest registers of AMD's
-    processors unused, and takes twice as long there.
+    With AVX-512, large ones go to oneDNN. torch's default library leaves those registers unused on
+    AMD's processors, and takes twice as long there.
     """
     operands = [x, weight] if bias is None else [x, weight, bias]
     if (
@@ -47,7 +50,9 @@ def gram(x: Tensor) -> Tensor:
         blocks = [halved(top), corner], [corner.mT, halved(bottom)]
         return torch.cat([torch.cat(row, -1) for row in blocks], -2)
 
-    return halved(x.mT.contiguous())
+    if not _suits_onednn(x):
+        return halved(x.mT)
+    return halved(F.pad(x, (0, 0, 0, -x.shape[-2] % _ROWS_IN_A_RUN)).mT.contiguous())
 
 
 def columns(x: Tensor, indices: Tensor) -> Tensor:
@@ -70,7 +75,8 @@ def _suits_onednn(x: Tensor) -> bool:
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
     needs_gradient = x.requires_grad and torch.is_grad_enabled()
     is_there = (
-        not torch.is_autocast_enabled("cpu")
+        _HAS_AVX512
+        and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
     )

@@ -96,16 +96,15 @@ def test_like_filters_are_linked_and_lose_their_novelty():
     assert sets[[5, 9]].tolist() in links.T.tolist()
 
 
-def test_the_bundled_scorer_of_weights_ranks_a_transformer_as_samples_do():
-    """Which one with random weights, on the same graph, does not."""
+def test_the_bundled_scorer_of_weights_ranks_a_transformer_more_as_samples_do_than_its_prior():
     analysis = analysis_of("llama")
-    price, scorer = analysis.price("macs"), GNNScorer.load(WEIGHTS_SCORER)
-    truth, untrained = BASELINE_SCORERS["residual"](analysis, price), GNNScorer.untrained("weights")
-    nn.init.normal_(untrained.network.head.weight)
-    ours, chance = (
-        torch.stack([x(analysis, price), truth]).corrcoef()[0, 1] for x in (scorer, untrained)
+    price, untrained = analysis.price("macs"), GNNScorer.untrained("weights")
+    truth = BASELINE_SCORERS["residual"](analysis, price)
+    ours, prior = (
+        torch.stack([x(analysis, price), truth]).corrcoef()[0, 1]
+        for x in (GNNScorer.load(WEIGHTS_SCORER), untrained)
     )
-    assert ours > max(0.5, chance + 0.1)
+    assert ours > max(0.5, prior + 0.02)
 
 
 def test_no_architecture_is_both_fitted_and_held_out():

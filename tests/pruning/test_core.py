@@ -191,6 +191,7 @@ def test_tensors_beyond_memory_come_back_as_they_were_from_one_file(monkeypatch)
 
 def test_large_products_are_those_of_torch(monkeypatch):
     monkeypatch.setattr(products, "_LEAST_MACS", 0)
+    monkeypatch.setattr(products, "_HAS_AVX512", True)
     monkeypatch.setattr(products, "_NARROWEST_HALVED", 4)
     x, weight, bias = torch.randn(3, 7, 9), torch.randn(9, 5).T, torch.randn(5)
     torch.testing.assert_close(products.linear(x, weight, bias), F.linear(x, weight, bias))
