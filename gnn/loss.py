@@ -73,20 +73,18 @@ class ScorerLoss:
         return {"loss": loss, "data": data, "sparsity": sparsity}
 
     def scores_and_gates(self, logits: Tensor, step: TrainingStep) -> tuple[Tensor, Tensor]:
-        """Soft gates are the scores. Hard ones are a real cut, with the scores' gradient. Sharper
-        scores leave less of that cut to chance."""
-        kept, uses_temp = None, self.recipe.use_temp
-        temperature = temperature_at(step.epoch, self.epochs) if uses_temp else 1
+        """Soft gates are the scores. Hard ones are a real cut, with the scores' gradient."""
+        kept = None
         if self.recipe.gates == "hard":
             noise = torch.rand_like(logits).logit(1e-6) * (1 - step.progress)
-            logits = logits + noise / temperature
+            logits = logits + noise
             limit = float(torch.empty(()).uniform_(*_KEPT_RANGE)) * self.cost.total
             kept = cut_to_limit(logits, self.analysis.coupling, self.cost, limit).to(logits.device)
             # A score of one half lies at the cut, where a change matters most.
             logits = logits - logits.detach().kthvalue(max(1, int((~kept).sum()))).values
         scores = logits.sigmoid()
-        if uses_temp:
-            scores = temper(scores, temperature)
+        if self.recipe.use_temp:
+            scores = temper(scores, temperature_at(step.epoch, self.epochs))
         return scores, scores if kept is None else kept + (scores - scores.detach())
 
     def _data_term(self, gates: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

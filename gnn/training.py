@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gnn.judging import CutJudge
-from gnn.loss import LossRecipe, ScorerLoss
+from gnn.loss import LossRecipe, ScorerLoss, temperature_at
 from gnn.scorer import GNNScorer, Learnt
 from mlbase.batches import Batch
 from mlbase.data.sampling import RandomBatches
@@ -57,8 +57,12 @@ def train_scorer(
     graphs = [scorer.graph(analysis, analysis.price("macs")) for analysis in analyses]
     losses = [ScorerLoss(analysis, recipe, schedule.epochs) for analysis in analyses]
     is_judged, best = scorer.features != "basic", _BestEpoch(network, checkpoint)
+    strength = float(network.strength)
 
     def objective(batch: Batch, step: TrainingStep) -> dict[str, Tensor]:
+        if recipe.use_temp:
+            # Sharpening whole scores keeps their order, so the correction is sharpened too.
+            network.strength.fill_(strength * temperature_at(step.epoch, schedule.epochs))
         turn = step.index % len(analyses)
         return losses[turn](scorer.logits(graphs[turn]), batch, step)
 

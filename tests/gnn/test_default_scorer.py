@@ -64,6 +64,18 @@ def test_each_recipe_gives_another_scorer(option, features):
     assert not same_weights(plain.network, other.network)
 
 
+def test_use_temp_lets_the_scores_move_further_from_the_closed_form(monkeypatch):
+    analysis, falling = analysed(convnet()), iter(range(99, 0, -1))
+    monkeypatch.setattr("gnn.judging.CutJudge.distance", lambda *_: next(falling))
+    price = analysis.price("macs")
+    plain, sharp = (
+        scoring.fit_scorer([analysis], ScorerSettings(3, 2, use_temp=x))(analysis, price)
+        - BASELINE_SCORERS["measured"](analysis, price)
+        for x in (False, True)
+    )
+    assert sharp.std() > 2 * plain.std() > 0
+
+
 def test_the_best_trained_epoch_is_kept_through_a_resume_and_a_reload(monkeypatch, tmp_path):
     analysis, states, checkpoint = analysed(convnet()), [], tmp_path / "scorer.safetensors"
     # Three epochs, and then the closed form, which is better than any of them.

@@ -80,15 +80,11 @@ def test_use_temp_sharpens_soft_gates_more_after_each_third(analysis):
     torch.testing.assert_close(gates, temper(LOGITS.sigmoid(), 4))
 
 
-def test_use_temp_leaves_less_of_a_hard_cut_to_chance(analysis):
-    def gates(use_temp, progress):
-        loss = ScorerLoss(analysis, replace(DEFAULT, use_temp=use_temp), 9)
-        with seeded(0):
-            step = TrainingStep(8, progress)
-            return torch.stack([loss.scores_and_gates(LOGITS, step)[1] for _ in range(20)])
-
-    plain, sharp = ((gates(x, 0) != gates(x, 1)).sum() for x in (False, True))
-    assert 0 < sharp < plain / 2
+def test_use_temp_changes_only_the_gradient_of_hard_gates(analysis):
+    plain, plain_gradient = evaluate(analysis, DEFAULT, 8)
+    sharp, sharp_gradient = evaluate(analysis, replace(DEFAULT, use_temp=True), 8)
+    assert plain["data"] == sharp["data"]
+    assert not torch.allclose(plain_gradient, sharp_gradient)
 
 
 def test_hard_gates_are_a_real_cut_at_a_new_budget_each_step(analysis):
