@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -27,8 +28,11 @@ logging.disable(logging.WARNING)
 
 def export_original(model: nn.Module, example: Inputs, path: Path) -> None:
     """With products of the one kind that the runtime's quantizers take."""
-    Runtime.write(model, Signature.of([Batch((), dict(example))]), path)
-    editor = ONNXModel(onnx.load(path))
+    # Once edited, the file would not count as ours, and could not be written again.
+    with tempfile.TemporaryDirectory() as folder:
+        plain = Path(folder, path.name)
+        Runtime.write(model, Signature.of([Batch((), dict(example))]), plain)
+        editor = ONNXModel(onnx.load(plain))
     editor.replace_gemm_with_matmul()
     editor.clean_initializers()
     del editor.model.graph.value_info[:]

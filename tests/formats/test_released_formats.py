@@ -81,9 +81,10 @@ def test_the_full_features_give_the_scores_that_they_gave():
 def test_results_and_sensitivities_open(samples):
     [run] = Record.read(samples / "evaluate").runs
     assert list(run.stages) == ["pruned", "retrained", "quantized"]
-    assert (
-        len(read_sensitivities([samples / "evaluate/prune-0.7/sensitivity-4bit.csv"]).layers) == 5
-    )
+    layers = read_sensitivities([samples / "evaluate/prune-0.7/sensitivity-4bit.csv"]).layers
+    # In format 3's sample, the first layer stays in float.
+    first = [] if samples.name == "v3" else ["conv1"]
+    assert [x.layer for x in layers] == [*first, "conv2", "fc1", "fc2", "fc3"]
 
 
 @pytest.mark.parametrize(
