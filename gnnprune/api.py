@@ -123,9 +123,7 @@ def compress(
     Protection.of(model, keep, max_layer_ratio)
     if portable:
         check_portable(model)
-    table = LatencyTable.read(latency_table) if latency_table else None
-    if table and latency_batch not in (1, table.batch):
-        raise InputError(f"{latency_table} was measured at batch {table.batch}.")
+    table = LatencyTable.read(latency_table, latency_batch) if latency_table else None
     bench = Bench(batch=table.batch if table else latency_batch)
     with entered(progress), tempfile.TemporaryDirectory() as folder:
         bits = QuantizationSettings((8,), symmetric=symmetric)

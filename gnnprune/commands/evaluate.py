@@ -71,9 +71,8 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         scorer, widths, settings.keep, settings.max_layer_ratio, portable=settings.portable
     )
     hardware = find_hardware(settings.hardware)
-    table = LatencyTable.read(settings.latency_table) if settings.latency_table else None
-    if table and settings.latency_batch not in (1, table.batch):
-        raise InputError(f"{settings.latency_table} was measured at batch {table.batch}.")
+    table_file = settings.latency_table
+    table = LatencyTable.read(table_file, settings.latency_batch) if table_file else None
     inputs = open_inputs(settings).check_trained()
     budgets = [Budget(*budget) for budget in settings.budgets]
     if settings.portable:

@@ -52,7 +52,8 @@ class LatencyTable:
     integer: bool = False
 
     @classmethod
-    def read(cls, path: str | Path) -> "LatencyTable":
+    def read(cls, path: str | Path, batch: int = 1) -> "LatencyTable":
+        """A `batch` other than the default must be the table's own."""
         content = read_json(Path(path))
         with reading(Path(path)):
             layers = {name: float(ms) for name, ms in dict(content["layer_ms"]).items()}
@@ -62,6 +63,8 @@ class LatencyTable:
             0 <= t < math.inf for t in (table.whole_ms, *layers.values())
         ):
             raise InputError(f"{path} holds a time that cannot be a measurement.")
+        if batch not in (1, table.batch):
+            raise InputError(f"{path} was measured at batch {table.batch}.")
         return table
 
     def check_covers(self, program: Program) -> None:

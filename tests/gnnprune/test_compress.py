@@ -135,6 +135,8 @@ def test_another_machines_table_gives_the_times(tmp_path, monkeypatch):
     assert "predicted for a phone" in repr(best) and "a phone" in best.cut.choice.basis
     with pytest.raises(gnnprune.InputError, match="made for another network"):
         gnnprune.compress(convnet(5), data, max_drop=30, latency_table=path)
+    with pytest.raises(gnnprune.InputError, match="measured at batch 1"):
+        gnnprune.compress(model, data, max_drop=30, latency_table=path, latency_batch=8)
 
 
 def test_a_metric_that_is_no_number_is_refused():
