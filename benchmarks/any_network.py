@@ -81,7 +81,7 @@ def later_steps(small: gnnprune.Pruned, x: Tensor, new: Tensor) -> list[str]:
     return [*cells, error(*outputs) + kept, file_error(tiny, new)]
 
 
-def attempt(tool: str, name: str) -> str:
+def attempt(tool: str, name: str, methods: str) -> str:
     model = build(name)
     x = inputs(name, model, 4)
     detects = "detection" in type(model).__module__
@@ -93,7 +93,7 @@ def attempt(tool: str, name: str) -> str:
 
     macs, expected, start = count_macs(model, x[:1]), shapes(model), time.perf_counter()
     if tool == "gnnprune":
-        result = gnnprune.prune(model, [x], max_macs=TARGET)
+        result = gnnprune.prune(model, [x], max_macs=TARGET, methods=methods)
         model = result.model
         print(result, file=sys.stderr)
     else:
@@ -113,8 +113,9 @@ def attempt(tool: str, name: str) -> str:
     return " | ".join(cells)
 
 
-def in_own_process(tool: str, name: str, log: Path) -> str:
-    command, limit = [sys.executable, __file__, "--attempt", tool, name], _SECONDS[tool]
+def in_own_process(tool: str, name: str, methods: str, log: Path) -> str:
+    command = [sys.executable, __file__, "--attempt", tool, name, "--methods", methods]
+    limit = _SECONDS[tool]
     with log.open("w") as errors:
         try:
             done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, timeout=limit)
@@ -123,7 +124,7 @@ def in_own_process(tool: str, name: str, log: Path) -> str:
     return done.stdout.decode().splitlines()[-1] if done.returncode == 0 else "error"
 
 
-def benchmark(names: list[str], tools: list[str], folder: Path) -> str:
+def benchmark(names: list[str], tools: list[str], methods: str, folder: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     head = " | ".join(["Network", *(_COLUMNS.get(tool, tool) for tool in tools)])
     rows = [f"| {head} |", "|---" * (1 + head.count("|")) + "|"]
@@ -132,7 +133,8 @@ def benchmark(names: list[str], tools: list[str], folder: Path) -> str:
         for tool in tools:
             file = folder / f"{tool}-{name.replace(':', '-')}.json"
             if not file.exists():
-                file.write_text(json.dumps(in_own_process(tool, name, file.with_suffix(".log"))))
+                outcome = in_own_process(tool, name, methods, file.with_suffix(".log"))
+                file.write_text(json.dumps(outcome))
             cells.append(json.loads(file.read_text()))
         rows.append(f"| `{name}` | {' | '.join(cells)} |")
         print(rows[-1], file=sys.stderr, flush=True)
@@ -143,10 +145,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--methods", default="channels", help="one of gnnprune's, or all")
     parser.add_argument("--results", type=Path, default=Path("runs/any-network"))
     parser.add_argument("--attempt", choices=TOOLS, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.attempt:
-        print(attempt(options.attempt, options.names[0]))
+        print(attempt(options.attempt, options.names[0], options.methods))
     else:
-        print(benchmark(options.names, options.tools, options.results))
+        print(benchmark(options.names, options.tools, options.methods, options.results))

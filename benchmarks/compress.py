@@ -92,13 +92,15 @@ def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
     train, whole = inputs.train.for_training(given.batch_size), inputs.test
     half = whole.sample(len(whole.rows) // 2, given.seed)
     dev, test, ours = list(half), list(whole.without(half)), given.out / "ours.onnx"
+    if given.set_aside:
+        train, test = inputs.train.as_stored(), list(whole)
     if not ours.exists():
         start = time.monotonic()
         best = gnnprune.compress(
             inputs.model,
             replace(train, labels=None) if given.no_labels else train,
             max_drop=given.max_drop,
-            validation=dev,
+            validation=None if given.set_aside else dev,
             minimize=given.minimize,
             time_limit=given.time_limit,
             task=inputs.task.name,
@@ -136,6 +138,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0, help="of the halving and of the search")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--no-labels", action="store_true", help="for the training split")
+    parser.add_argument(
+        "--set-aside", action="store_true", help="choose on training samples, and test on all"
+    )
     parser.add_argument("--nncf", action="store_true", help="needs a labelled classifier")
     given = parser.parse_args()
     report(open_inputs(Common(given.net, given.weights, given.data)), given)

@@ -17,9 +17,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.quantization.onnx_model import ONNXModel
 from torch import Tensor, nn
 
-from graphs.ir.signature import Signature
-from graphs.runtime.onnx_files import Runtime
-from mlbase.batches import Batch
+from graphs.ir.tracing.flat import quiet_tracing
 
 Inputs = Mapping[str, Tensor]
 # Importing the quantizers turns on every library's log.
@@ -27,11 +25,14 @@ logging.disable(logging.WARNING)
 
 
 def export_original(model: nn.Module, example: Inputs, path: Path) -> None:
-    """With products of the one kind that the runtime's quantizers take."""
-    # Once edited, the file would not count as ours, and could not be written again.
+    """By torch's own exporter, with products of the one kind that the runtime's quantizers take."""
     with tempfile.TemporaryDirectory() as folder:
-        plain = Path(folder, path.name)
-        Runtime.write(model, Signature.of([Batch((), dict(example))]), plain)
+        plain, free = Path(folder, path.name), dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+        shapes = dict.fromkeys(example, free)
+        with quiet_tracing():
+            torch.onnx.export(
+                model, (), plain, kwargs=dict(example), dynamic_shapes=shapes, verbose=False
+            )
         editor = ONNXModel(onnx.load(plain))
     editor.replace_gemm_with_matmul()
     editor.clean_initializers()

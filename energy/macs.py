@@ -80,6 +80,10 @@ def example_macs(op: Op, program: Program) -> int:
     return round(macs * program.loads.get(op.name, 1))
 
 
+def macs_per_sample(program: Program) -> float:
+    return sum(example_macs(op, program) for op in program.ops) / len(program.signature.example)
+
+
 @torch.no_grad()
 def with_loads(program: Program, sample: Sequence[Batch]) -> Program:
     """The program that knows the mean work of each operator whose rows depend on the data. It is

@@ -54,7 +54,7 @@ from gnnprune.results.networks import Compressed, Opened, Pruned, Quantized, Res
 from gnnprune.results.profiling import Profile, count_costs, with_times
 from gnnprune.results.saved import Origin
 from gnnprune.settings.common import DEFAULT_CALIBRATION
-from gnnprune.settings.evaluation import DEFAULT_TIME_LIMIT, default_precisions
+from gnnprune.settings.evaluation import ALL_METHODS, DEFAULT_TIME_LIMIT, default_precisions
 from gnnprune.settings.quantization import QuantizationSettings
 from gnnprune.settings.training import ScorerSettings
 from graphs.ir.signature import Signature
@@ -71,6 +71,7 @@ from mlbase.quality.user_metrics import Metric, measure_metric
 from mlbase.tasks.task import Task
 from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS, Budget
+from pruning.core.methods import CHANNELS
 from pruning.methods.channels.protection import LayerRatios, Protection
 from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.planning import WidthRules
@@ -92,6 +93,7 @@ def compress(
     validation: Iterable[Any] | None = None,
     minimize: str = "latency",
     time_limit: float = DEFAULT_TIME_LIMIT,
+    methods: str | Sequence[str] = ALL_METHODS,
     metric: Metric | None = None,
     higher_is_better: bool | None = None,
     latency_batch: int = 1,
@@ -126,6 +128,7 @@ def compress(
     table = LatencyTable.read(latency_table, latency_batch) if latency_table else None
     bench = Bench(batch=table.batch if table else latency_batch)
     with entered(progress), tempfile.TemporaryDirectory() as folder:
+        rules = replace(rules.using(methods, "drop", table), seconds=time_limit)
         bits = QuantizationSettings((8,), symmetric=symmetric)
         deployment = Deployment(bench, table, find_hardware(hardware), bits)
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
@@ -183,6 +186,7 @@ def prune(
     max_params: Fractions = None,
     max_latency: Fractions = None,
     max_energy: Fractions = None,
+    methods: str | Sequence[str] = CHANNELS,
     align: int | None = None,
     keep_branches: bool = False,
     portable: bool = False,
@@ -209,6 +213,9 @@ def prune(
     """Remove `ratio` of the channels, or keep at most a fraction of the MACs, the parameters, the
     measured time or the estimated energy. A list of fractions gives a list of results, from one
     analysis and one set of scores.
+
+    `methods` share the budget: any of `channels`, `factors`, `tokens` and `resolution`, each of
+    which must apply, or `all` for those that do.
 
     Time is measured in `runtime` at `latency_batch`, or comes from a kit's `latency_table`. The
     float network meets `max_energy` on `hardware`, unless there are `precisions`: then channels
@@ -242,10 +249,12 @@ def prune(
     with entered(progress):
         if portable:
             check_portable(model, budgets)
+        table = LatencyTable.read(latency_table, latency_batch) if latency_table else None
+        rules = rules.using(methods, kind, table)
         later = tuple(precisions) if kind == "energy" else default_precisions(kind)
         deployment = Deployment(
             Bench.for_model(model, runtime, latency_batch),
-            LatencyTable.read(latency_table) if latency_table else None,
+            table,
             find_hardware(hardware),
             QuantizationSettings(later, 1.0),
         )
@@ -297,11 +306,12 @@ def train_scorer(
 def inspect(
     model: nn.Module, data: Iterable[Any], *, keep: Sequence[str] = (), unpack: Unpack | None = None
 ) -> Inspection:
-    """The coupled groups, what is pinned and why, and the graph. The weights may be random."""
+    """The methods that apply, the coupled groups, what is pinned and why, and the graph. The
+    weights may be random."""
     model = float_module(model)
     with entered():
         drawn = Sample.draw(model, data, INSPECTED_SAMPLES, task="outputs", unpack=unpack)
-        return Inspection.of(CutRules(keep=keep).analyse(model, drawn))
+        return Inspection.of(CutRules(keep=keep).using(ALL_METHODS, "macs").analyse(model, drawn))
 
 
 def retrain(

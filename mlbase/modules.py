@@ -24,6 +24,12 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
+def lineage(name: str) -> list[str]:
+    """The names of the modules around this one, from the outermost, and then its own."""
+    parts = name.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """The user's own module inside `DataParallel` or `torch.compile`'s wrapper."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -139,10 +145,14 @@ def match_state(module: Module, original: nn.Module) -> Module:
         original.named_buffers(remove_duplicate=False),
     )
     dtypes = {name: tensor.dtype for name, tensor in stored}
+    modes = {name: part.training for name, part in original.named_modules(remove_duplicate=False)}
+    # A layer that an edit has added follows the one whose place it takes.
     for name, tensor in named_tensors(module).items():
-        tensor.data = tensor.data.to(dtypes[name])
+        path, _, own = name.rpartition(".")
+        names = (name, *(f"{outer}.{own}" for outer in reversed(lineage(path))))
+        tensor.data = tensor.data.to(next(dtypes[x] for x in names if x in dtypes))
     for name, part in module.named_modules():
-        part.training = original.get_submodule(name).training
+        part.training = next(modes[x] for x in reversed(lineage(name)) if x in modes)
     return module
 
 

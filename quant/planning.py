@@ -35,6 +35,7 @@ from quant.network.layers import Layer, find_layers
 from quant.network.module import QuantizedNetwork
 from quant.network.placement import Kept, keeping
 from quant.network.quantizer import QBits, Quantizer
+from quant.rounding.balancing import balanced
 from quant.rounding.harm import Exemption, describe_kept, find_harm, kept_by
 from quant.rounding.reconstruction import is_fine, reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
@@ -95,6 +96,7 @@ class BitPlanner:
     Layers whose weight bits no override fixes choose among `precisions`, the base one first. With
     no precisions, every layer takes the quantizer's bits. With `energy`, that is the budget's unit.
     Layers that 8 bits harm keep more, as far as that budget or the `compression` leaves room.
+    A cut may have `lost` some distance already.
     """
 
     sensitivity_samples = 256
@@ -114,6 +116,7 @@ class BitPlanner:
         task: str | Task | None = None,
         grids: Grids = _DEFAULT_GRIDS,
         compression: float | None = None,
+        lost: float = 0.0,
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
         self.task = find_task(model, sample, task)
@@ -128,7 +131,7 @@ class BitPlanner:
             )
         self.signature = self.program.signature
         self.sample = micro_batches(self.program, sample)
-        self.program = with_loads(self.program, self.sample)
+        self.program = balanced(with_loads(self.program, self.sample), self.sample)
         # Run-time scales and blocks are for 8-bit inputs, and the energy models know neither.
         self._may_vary = not (
             energy or objective.layer_activations or _has_narrow_inputs(quantizer)
@@ -147,7 +150,7 @@ class BitPlanner:
         warn_of_float_weights(self.layers, self.program)
         if not reconstruction:
             self.layers = _only_rounded(self.layers)
-        self._precisions, self.energy = tuple(precisions), energy
+        self._precisions, self.energy, self._lost = tuple(precisions), energy, lost
         self._budget = energy.fraction if energy else compression
         self._latest: tuple[Mapping[str, int], nn.Module, BitReport] | None = None
 
@@ -167,7 +170,12 @@ class BitPlanner:
         per_row = self._may_vary and not self.grids.are_static
         with seeded(self.seed):
             steps = find_harm(
-                self.scheme, self._widest, self._evaluator, self.quantizer.stated, per_row=per_row
+                self.scheme,
+                self._widest,
+                self._evaluator,
+                self.quantizer.stated,
+                per_row=per_row,
+                lost=self._lost,
             )
         if not steps or self._has_room_for(kept_by(steps)):
             return kept_by(steps)

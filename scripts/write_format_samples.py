@@ -45,6 +45,19 @@ def write_stock_model() -> None:
     write_tensors(TARGET / "stock" / "outputs.safetensors", "sample", outputs)
 
 
+def write_every_method() -> None:
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=12, patch_size=2, intermediate_size=32, **sizes)
+    with seeded(0):
+        model, images = transformers.ViTForImageClassification(config), torch.randn(32, 3, 12, 12)
+    for method in ("tokens", "resolution", "factors"):
+        small = gnnprune.prune(model.eval(), [images], max_macs=0.85, methods=method)
+        model = small.model
+    small.save(TARGET / "methods")
+    outputs = {"images": images[:2], "logits": model(images[:2]).logits}
+    write_tensors(TARGET / "methods" / "outputs.safetensors", "sample", outputs)
+
+
 def write_samples(work: Path) -> None:
     with np.load(DEMO_DATA) as demo:
         np.savez("small.npz", **{key: demo[key][::50] for key in demo if key != "classes"})
@@ -62,6 +75,7 @@ def write_samples(work: Path) -> None:
         shutil.copytree(name, TARGET / name, ignore=skipped)
     write_tensors(TARGET / "outputs.safetensors", "sample", {"images": images, **outputs})
     write_stock_model()
+    write_every_method()
     for path in [*TARGET.rglob("[!.]*.json"), *TARGET.rglob("*.yaml")]:
         # The paths of this machine go. Each file is written anew, so that its checksum fits.
         text = path.read_text().replace(f"{work}/", "")

@@ -24,7 +24,7 @@ LAYOUT = {
     "gnn": ["*", "features"],
     "quant": ["*", "bits", "rounding", "network"],
     "pruning": ["search", "methods", "recovery", "core", "*"],
-    "pruning.methods": ["channels"],
+    "pruning.methods": ["*", "channels factors tokens resolution"],
     "pruning.recovery": ["training", "*"],
     "graphs": ["pyg", "channels runtime", "ir"],
     "graphs.runtime": ["latency", "timing", "onnx_files", "running probes", "writing", "*"],

@@ -32,7 +32,7 @@ from gnnprune.results.networks import RESULT_FILES
 from gnnprune.runs.config import command_line, local_paths
 from gnnprune.runs.folders import SCORER_FILE, Run, canonical, find_earlier, hold_run
 from gnnprune.runs.inheritance import with_training_run
-from gnnprune.settings.evaluation import SGD_SETTINGS, EvaluateSettings
+from gnnprune.settings.evaluation import ALL_METHODS, SGD_SETTINGS, EvaluateSettings
 from graphs.runtime.latency import LatencyTable
 from graphs.runtime.timing import Bench
 from mlbase.errors import InputError
@@ -73,6 +73,9 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     hardware = find_hardware(settings.hardware)
     table_file = settings.latency_table
     table = LatencyTable.read(table_file, settings.latency_batch) if table_file else None
+    methods = settings.methods or (ALL_METHODS if settings.max_drop else rules.methods)
+    rules = rules.using(methods, settings.budgets[0][0], table)
+    rules = replace(rules, seconds=settings.time_limit) if settings.max_drop else rules
     inputs = open_inputs(settings).check_trained()
     budgets = [Budget(*budget) for budget in settings.budgets]
     if settings.portable:

@@ -12,6 +12,7 @@ from gnnprune.pipeline.sample import INSPECTED_SAMPLES, Sample
 from gnnprune.results.inspection import Inspection
 from gnnprune.runs.folders import canonical, check_out, new_folder
 from gnnprune.settings.common import DEFAULT_SOURCE, InspectSettings
+from gnnprune.settings.evaluation import ALL_METHODS
 
 _FILES = ("graph.png", "graph.graphml")
 
@@ -27,7 +28,8 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
         inputs = open_inputs(settings, random_weights=not settings.weights)
         model, calibration = inputs.model, inputs.calibration(INSPECTED_SAMPLES)
 
-    found = Inspection.of(CutRules(keep=settings.keep).analyse(model, calibration))
+    rules = CutRules(keep=settings.keep).using(ALL_METHODS, "macs")
+    found = Inspection.of(rules.analyse(model, calibration))
     folder = Path(out) if out else new_folder("inspect", str(settings.net))
     picture, graphml = (folder / name for name in _FILES)
     found.draw(picture)

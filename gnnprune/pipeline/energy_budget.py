@@ -25,7 +25,7 @@ from pruning.core.budget import Budget, UnreachableBudget
 from pruning.recovery.trials import Trials
 from pruning.search.choice import Choice
 from pruning.search.cutting import prune_by
-from pruning.search.measured import energy_terms
+from pruning.search.measured import energy_cost
 from pruning.search.planning import Planner
 from quant.bits.energy_limit import EnergyLimit
 from quant.network.grids import ACTIVATION_BITS
@@ -97,7 +97,7 @@ class EnergySearch:
         sees_zeros = type(self.hardware) is not BitAwareModel
         return self.planner.within(
             self.budget,
-            energy_terms(counts, self.hardware, analysis.program, analysis.coupling),
+            energy_cost(counts, self.hardware, analysis.program, analysis.coupling),
             measure if corrected else None,
             margin=_DRIFT_MARGIN if sees_zeros else 1.0,
             start=self._uncut(bits) if bits else 1.0,

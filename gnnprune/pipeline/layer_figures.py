@@ -9,6 +9,8 @@ from gnnprune.reports.breakdown import Breakdown, GraphNode, LayerRow
 from gnnprune.results.profiling import LayerProfile, Profile
 from graphs.channels.coupling import PINNED
 from graphs.pyg.graph import build_graph
+from mlbase.modules import lineage
+from pruning.methods.factors.edits import Factor
 from pruning.search.cutting import PruningReport
 from pruning.search.planning import Planner
 
@@ -25,22 +27,40 @@ def break_down(
 ) -> Breakdown:
     names = dict.fromkeys(layer.name for layer in original.layers if layer.macs)
     widths = {layer.layer: (layer.before, len(layer.kept)) for layer in cut.layers}
-    bits = {x.name: round(x.counts.weight_bits) for x in last.layers if x.macs and x.counts.weights}
+    known = {*names, *(renamed(name, cut.moved) for name in names)}
+
+    def row_of(layer: LayerProfile) -> str:
+        """A layer's factors count as that layer."""
+        factored = (x for x in lineage(layer.name) if x in factors)
+        return layer.name if layer.name in known else next(factored, _OTHERS)
+
+    factors = {x.layer for x in cut.savings if x.method == Factor.method}
+    bits = {
+        row_of(x): round(x.counts.weight_bits) for x in last.layers if x.macs and x.counts.weights
+    }
 
     def totals(name: str, figure: str, after: Profile) -> tuple[float, float]:
         def own(layers: Sequence[LayerProfile], name: str) -> float:
-            rows = (x for x in layers if (x.name if x.name in names else _OTHERS) == name)
-            return sum(getattr(row, figure) for row in rows)
+            return sum(getattr(layer, figure) for layer in layers if row_of(layer) == name)
 
         return own(original.layers, name), own(after.layers, renamed(name, cut.moved))
+
+    def saved(name: str) -> list[str]:
+        macs = max(1, sum(x.macs for x in original.layers if x.name == name))
+        return [
+            f"{x.method} {x.macs / macs:.0%}" + f" ({x.note})" * bool(x.note)
+            for x in cut.savings
+            if x.layer == name and cut.choice.plans
+        ]
 
     layers = [
         LayerRow(
             n or "forward",
             widths.get(n),
-            bits.get(renamed(n, cut.moved)),
+            None if n == _OTHERS else bits.get(renamed(n, cut.moved)),
             totals(n, "energy_pj", last),
             totals(n, "cpu_ms", pruned),
+            saved(n),
         )
         for n in (*names, _OTHERS)
     ]

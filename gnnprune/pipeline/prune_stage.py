@@ -1,13 +1,15 @@
 """From a network to its cuts. One analysis, and one set of scores, serve any number of budgets."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from energy.hardware import HardwareModel
 from energy.hardware_files import find_hardware
@@ -18,13 +20,18 @@ from gnnprune.portable.planner import PortablePlanner
 from gnnprune.results.networks import Pruned
 from gnnprune.results.profiling import count_costs
 from gnnprune.results.saved import Origin
+from gnnprune.settings.evaluation import ALL_METHODS, method_names
 from gnnprune.settings.quantization import QuantizationSettings
 from graphs.channels.coupling import Coupling
 from graphs.runtime.latency import LatencyTable
 from graphs.runtime.timing import Bench
+from mlbase.devices import seeded
+from mlbase.errors import InputError
 from mlbase.ranks import adopt_leaders_tensors, agreed
 from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS, Budget, UnreachableBudget, meet
+from pruning.core.methods import CHANNELS
+from pruning.methods.catalog import find_methods
 from pruning.methods.channels.analysis import Analysis, analyse
 from pruning.methods.channels.protection import LayerRatios
 from pruning.search.choice import Choice
@@ -34,11 +41,17 @@ from quant.bits.energy_limit import EnergyLimit
 
 # The two counts treat a few small products differently.
 _SLACK = 1.002
+# Several methods take several trials, which on a large network have to share this much work.
+_SHARED_MACS = 6e13
 
 
 @dataclass(frozen=True)
 class CutRules:
-    """What every cut keeps to. A `portable` one is one that a `transformers` config can state."""
+    """What every cut keeps to. A `portable` one is one that a `transformers` config can state.
+
+    A cut uses all those `methods` that apply. Each that was `named` has to. A search has so many
+    `seconds` for all its cuts.
+    """
 
     scorer: NamedScorer = field(default_factory=lambda: find_scorer("measured"))
     widths: WidthRules = field(default_factory=WidthRules)
@@ -47,13 +60,49 @@ class CutRules:
     loss: Loss | None = None
     refits: bool = True
     portable: bool = False
+    methods: tuple[str, ...] = (CHANNELS,)
+    named: bool = True
+    seconds: float = math.inf
+
+    def using(
+        self, methods: str | Sequence[str], kind: str, table: LatencyTable | None = None
+    ) -> "CutRules":
+        """With the user's `methods`, for this kind of budget."""
+        names, named = method_names(methods), ALL_METHODS not in (methods, *methods)
+        limits = {
+            "stock code opens a portable cut, and knows only channels": self.portable,
+            "a ratio counts channels": kind == "prune",
+            "a latency table has only the times of cut layers": table is not None,
+        }
+        if (reason := next(filter(limits.get, limits), None)) and names != (CHANNELS,):
+            if named:
+                other = next(name for name in names if name != CHANNELS)
+                raise InputError(f"The method '{other}' cannot apply: {reason}.")
+            names = (CHANNELS,)
+        return replace(self, methods=names, named=named)
 
     def analyse(self, model: nn.Module, sample: Sample) -> Analysis:
         limits: dict[str, Any] = {"keep": self.keep, "max_layer_ratio": self.max_layer_ratio}
+        limits |= {"seconds": self.seconds}
+        limits |= {"most_macs": _SHARED_MACS} if self.methods != (CHANNELS,) else {}
         found = analyse(
             model, sample.batches, loss=self.loss, seed=sample.seed, task=sample.task, **limits
         )
-        return replace(found, refits=self.refits)
+        with seeded(sample.seed):
+            methods, reasons = find_methods(found.subject, self.methods)
+        if self.named and reasons:
+            name, reason = next(iter(reasons.items()))
+            raise InputError(
+                f"The method '{name}' cannot apply to {type(model).__name__}: {reason}."
+            )
+        removes = CHANNELS in self.methods and bool(found.coupling.count or not methods)
+        return replace(
+            found,
+            refits=self.refits,
+            methods=methods,
+            removes_channels=removes,
+            passed_over=reasons,
+        )
 
 
 @dataclass(frozen=True)
@@ -72,7 +121,7 @@ class PruneStage:
     rules: CutRules
     deployment: Deployment
     origin: Origin = field(default_factory=Origin)
-    _scores: dict[str, Tensor] = field(default_factory=dict, init=False)
+    _planners: dict[str, Planner] = field(default_factory=dict, init=False)
 
     def check(self, budget: Budget) -> None:
         """Before any scoring: raise `UnreachableBudget` if even the cheapest sets cost too much."""
@@ -81,7 +130,11 @@ class PruneStage:
             return
         cheapest = -self.analysis.cost(budget.kind).per_set.log1p()
         planner = Planner(self.analysis, cheapest, self.rules.widths)
-        if budget.kind == "energy":
+        if self.analysis.methods:
+            # Under a measured budget, only the cut itself shows it.
+            if not budget.is_measured and (least := planner.least(budget)) > budget.value:
+                raise planner.unreachable(budget, least)
+        elif budget.kind == "energy":
             self._energy_search(planner, budget).check_reachable()
         elif budget.kind != "latency" or self.deployment.table:
             # Without a table, only a clock could show it.
@@ -90,14 +143,23 @@ class PruneStage:
     def planner(self, budget: Budget) -> Planner:
         """Budgets that price the sets alike share their scores."""
         analysis, price = self.analysis, KINDS[budget.kind].priced_by
-        if price not in self._scores:
-            self._scores[price] = agreed(lambda: self.rules.scorer(analysis, analysis.price(price)))
-        return Planner(analysis, self._scores[price], self.rules.widths)
+        if price not in self._planners:
+            scores = torch.zeros(analysis.coupling.count)
+            if analysis.removes_channels:
+                scores = agreed(lambda: self.rules.scorer(analysis, analysis.price(price)))
+            self._planners[price] = Planner(analysis, scores, self.rules.widths)
+        return self._planners[price]
+
+    def is_costly(self, budget: Budget) -> bool:
+        """Whether choosing takes measurements, so that it is done once, and by one rank."""
+        return budget.is_measured or self.rules.portable or bool(self.analysis.methods)
 
     def run(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
-        is_costly = budget.is_measured or self.rules.portable
-        result = self.cut(budget, self.choice(budget, checkpoint) if is_costly else None)
+        result = self._chosen_cut(budget, checkpoint)
         return self._recounted(result, budget) if budget.kind == "macs" else result
+
+    def _chosen_cut(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
+        return self.cut(budget, self.choice(budget, checkpoint) if self.is_costly(budget) else None)
 
     def _recounted(self, first: Pruned, budget: Budget) -> Pruned:
         """A count of the real module has the last word: the capture may lack some of the network,
@@ -111,13 +173,14 @@ class PruneStage:
             if aim < budget.value:
                 # A plan that was tried already ends the attempts.
                 with suppress(UnreachableBudget):
-                    result = self.cut(replace(budget, value=aim))
-            return result, result.cut.macs[1] / result.cut.macs[0]
+                    result = self._chosen_cut(replace(budget, value=aim))
+            return result, 1 - sum(x.macs for x in result.cut.savings) / result.cut.macs[0]
 
         def count(result: Pruned) -> float:
             return agreed(lambda: analysis.real_macs(result.model)) / before
 
-        limit = budget.value * (_SLACK if analysis.does_fixed_work else 1)
+        is_exact = analysis.does_fixed_work and not first.cut.choice.plans
+        limit = budget.value * (_SLACK if is_exact else 1)
         result, kept = meet(limit, plan, count, fills=False)
         if kept > limit:
             raise UnreachableBudget(
@@ -137,6 +200,10 @@ class PruneStage:
             if checkpoint and checkpoint.exists():
                 return Choice.read(checkpoint)
             choice = self._choose(planner, budget, self.analysis.coupling)
+            if self.analysis.methods and not budget.is_measured:
+                # Widths that break the module show only in a cut, and are then chosen again.
+                choose = partial(self._choose, planner, budget)
+                choice = prune_by(self.analysis, choose, budget, refits=False, quick=True)[1].choice
             if checkpoint:
                 choice.write(checkpoint)
             return choice

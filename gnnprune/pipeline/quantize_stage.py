@@ -1,5 +1,6 @@
 """From a float network, pruned or not, to a quantized one."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -38,6 +39,11 @@ def objective_of(settings: AllocationSettings) -> Objective:
 
 def quantizer_of(settings: QuantizationSettings) -> Quantizer:
     return Quantizer(overrides=read_overrides(settings.overrides) if settings.overrides else None)
+
+
+def _distance_of(source: Pruned | nn.Module) -> float:
+    distance = source.quality.distance if isinstance(source, Pruned) and source.quality else 0
+    return distance if math.isfinite(distance) else 0
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,12 @@ class QuantizeStage(Generic[Planner]):
         )
         planner: Any
         try:
-            planner = plan(model, sample.batches, quantizer, energy=energy, task=sample.task)
+            options: dict[str, Any] = {
+                "energy": energy,
+                "task": sample.task,
+                "lost": _distance_of(source),
+            }
+            planner = plan(model, sample.batches, quantizer, **options)
         except NotCapturable as why:
             if not or_parts:
                 raise

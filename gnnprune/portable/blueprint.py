@@ -16,7 +16,7 @@ from mlbase.devices import seeded
 from mlbase.errors import InputError, explain
 from mlbase.modules import named_tensors
 from mlbase.threads import muted
-from pruning.stubs import stubs_in
+from pruning.methods.catalog import replaced_layers
 
 FieldPath = tuple[str, ...]
 """The names that lead to a field, through any sub-configs."""
@@ -62,11 +62,11 @@ class Blueprint:
             for kind in _KINDS
         }
         plain = cls(type(model).__name__, _without_code(fields), implementations, generating, {})
-        stubs = tuple(f"{name}." for name in stubs_in(model))
+        replaced = tuple(f"{name}." for name in replaced_layers(model))
         flips = ({name: not default} for name, default in _switches(type(model)).items())
         for candidate in (replace(plain, switches=switches) for switches in ({}, *flips)):
             skeleton = candidate.skeleton_if_valid()
-            if skeleton is not None and _layers(skeleton, stubs) == _layers(model, stubs):
+            if skeleton is not None and _layers(skeleton, replaced) == _layers(model, replaced):
                 return candidate
         return None
 
@@ -169,11 +169,11 @@ def _switches(kind: type) -> dict[str, bool]:
     return {p.name: p.default for p in parameters if isinstance(p.default, bool)}
 
 
-def _layers(model: nn.Module, stubs: tuple[str, ...]) -> dict[str, type]:
-    """The class of every module, and the name of every tensor, outside the stubs."""
+def _layers(model: nn.Module, replaced: tuple[str, ...]) -> dict[str, type]:
+    """The class of every module, and the name of every tensor, outside those `replaced`."""
     found: dict[str, type] = {name: type(part) for name, part in model.named_modules()}
     found |= dict.fromkeys(named_tensors(model), torch.Tensor)
-    return {name: kind for name, kind in found.items() if not f"{name}.".startswith(stubs)}
+    return {name: kind for name, kind in found.items() if not f"{name}.".startswith(replaced)}
 
 
 def _names_code(key: str) -> bool:

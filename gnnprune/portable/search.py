@@ -56,7 +56,7 @@ class Mixtures:
         self.ladders = sorted(ladders, key=lambda ladder: ladder.steps)
         self.counted = analysis.cost(budget.kind)
         self.limit = budget.limit(self.counted.total)
-        self.cost = cache(lambda steps: priced(self.counted, self._edits(steps)))
+        self.cost = cache(lambda steps: priced(self.counted, self._edits(steps)).total)
 
     @property
     def least(self) -> int:

@@ -11,7 +11,7 @@ from mlbase.errors import InputError
 from mlbase.io.ownership import check_writable
 from mlbase.io.writing import staged
 from mlbase.modules import clone
-from pruning.stubs import stubs_in
+from pruning.methods.catalog import describe_structure
 
 PRETRAINED_FILES = ("config.json", "model.safetensors")
 _OTHER_WEIGHTS = (
@@ -48,7 +48,8 @@ def restated(source: nn.Module, blueprint: Blueprint, sources: Mapping[str, str]
 
 
 def states_sizes(blueprint: Blueprint, model: nn.Module) -> bool:
-    return not stubs_in(model) and shapes_of(blueprint.skeleton()) == shapes_of(model)
+    is_stock = not any(describe_structure(model).values())
+    return is_stock and shapes_of(blueprint.skeleton()) == shapes_of(model)
 
 
 def check_hides_nothing(folder: Path) -> None:

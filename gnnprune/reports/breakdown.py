@@ -1,5 +1,6 @@
 """`layers.json`: what one budget did to each layer, and the graph with its keep-scores."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,13 +11,15 @@ BREAKDOWN_FILE = "layers.json"
 
 @dataclass(frozen=True)
 class LayerRow:
-    """Each pair is (before, after). Energy is the last stage's, and time the float network's."""
+    """Each pair is (before, after). Energy is the last stage's, and time the float network's.
+    Beside channels, `saved` says what share of its MACs each method took."""
 
     name: str
     channels: tuple[int, int] | None
     bits: int | None
     energy_pj: tuple[float, float]
     cpu_ms: tuple[float, float]
+    saved: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What `inspect` finds: the coupled groups, the pins and the graph."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,11 +8,13 @@ import networkx as nx
 import torch
 
 from gnnprune.reports.text import align, describe_parts
+from gnnprune.settings.evaluation import METHOD_NAMES
 from graphs.channels.coupling import Pin
 from graphs.pyg.graph import build_graph
 from graphs.pyg.view import networkx_view
 from mlbase.io import stamps
 from mlbase.io.writing import atomic
+from pruning.core.methods import CHANNELS
 from pruning.methods.channels.analysis import Analysis
 from pruning.search.choice import cut_to_limit
 
@@ -33,7 +36,8 @@ class Group:
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
-    """`least_macs` is the smallest fraction of the MACs that a cut can keep."""
+    """`least_macs` is the smallest fraction of the MACs that a cut of channels can keep. `methods`
+    has None for each that applies, and else the reason."""
 
     name: str
     groups: tuple[Group, ...]
@@ -41,6 +45,7 @@ class Inspection:
     least_macs: float
     notes: tuple[str, ...]
     graph: nx.Graph
+    methods: Mapping[str, str | None]
 
     @classmethod
     def of(cls, analysis: Analysis) -> "Inspection":
@@ -53,7 +58,9 @@ class Inspection:
         least = cost(cut_to_limit(-cost.per_set, coupling, cost, 0)) / max(cost.total, 1)
         notes = tuple(describe_parts(program.parts, program.why_parts))
         name, view = type(analysis.model).__name__, networkx_view(graph, coupling)
-        return cls(name, tuple(groups), coupling.pins, least, notes, view)
+        reasons = {**analysis.passed_over, CHANNELS: None if groups else "none can be removed"}
+        methods = {method: reasons.get(method) for method in METHOD_NAMES}
+        return cls(name, tuple(groups), coupling.pins, least, notes, view, methods)
 
     def write_graphml(self, path: str | Path) -> None:
         with atomic(Path(path), _STAMPS.get(Path(path).suffix.lower())) as temporary:
@@ -77,4 +84,9 @@ class Inspection:
             f"{len(self.groups)} groups. At least {self.least_macs:.1%} of the MACs must stay."
         )
         table = align([["written by", "group", "sets"], *rows])
-        return "\n\n".join([summary, table, "\n".join([*self.notes, *map(str, self.pins)])]).strip()
+        methods = (
+            f"{name}: {f'does not apply, since {reason}' if reason else 'applies'}."
+            for name, reason in self.methods.items()
+        )
+        notes = "\n".join([*self.notes, *map(str, self.pins)])
+        return "\n\n".join([summary, "\n".join(methods), table, notes]).strip()

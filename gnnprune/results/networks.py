@@ -10,7 +10,7 @@ from torch import nn
 from gnnprune.portable.stock import check_hides_nothing, save_pretrained
 from gnnprune.reports.page import describe_result
 from gnnprune.reports.search import Candidate, Search
-from gnnprune.reports.text import align, describe_parts
+from gnnprune.reports.text import align, describe_parts, describe_savings
 from gnnprune.results.saved import (
     ONNX_FILE,
     RECIPE_FILE,
@@ -167,6 +167,7 @@ class Pruned(Result):
                 + f"\nScorer: {cut.scorer}"
                 + (f"\n{self.retraining}" if self.retraining else ""),
                 align([["", "before", "after", "kept"], *totals]),
+                *describe_savings(cut),
                 align([["layer", "before", "after", "refitted"], *layers]),
                 "\n".join(
                     [

@@ -33,7 +33,7 @@ from mlbase.modules import (
     working_copy,
 )
 from pruning.core.surgery import replace_tensors
-from pruning.stubs import put_stubs, stubs_in
+from pruning.methods.catalog import describe_structure, put_structure
 from quant.network.folding import fold, fold_affine
 from quant.network.module import QuantizedNetwork
 from quant.network.parts import Alone, put_parts, quantized_parts
@@ -85,7 +85,7 @@ def describe_sizes(model: nn.Module) -> dict[str, Any]:
     blueprint = Blueprint.of(model)
     return {
         **_describe_modules(model),
-        "stubs": stubs_in(model),
+        **describe_structure(model),
         "transformers": blueprint.to_json() if blueprint else None,
         "portable": blueprint is not None and states_sizes(blueprint, model),
     }
@@ -195,7 +195,7 @@ def _rebuild(
         return _quantized(model, recipe, tensors)
     given = _instance(folder, recipe, model)
     model = _wrapped_like(given, next(iter(shapes), ""))
-    put_stubs(model, recipe.get("stubs", {}))
+    put_structure(model, recipe)
     if "held" in recipe:
         restore_attributes(model, recipe["held"], tensors)
     own = named_tensors(model)

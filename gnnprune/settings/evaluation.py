@@ -1,5 +1,6 @@
 """The settings of `evaluate.py`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,7 @@ from gnnprune.settings.options import (
     Range,
     Seconds,
     SettingsError,
+    did_you_mean,
     one_of,
 )
 from gnnprune.settings.quantization import QuantizationSettings, precisions_field
@@ -24,6 +26,7 @@ LATENCY_PRECISIONS = (8,)
 ENERGY_PRECISIONS = (8, 4, 3, 2)
 SGD_SETTINGS = ("retrain_lr", "retrain_decay")
 AIM_NAMES = ("latency", "size", "energy")
+METHOD_NAMES, ALL_METHODS = ("channels", "factors", "tokens", "resolution"), "all"
 DEFAULT_TIME_LIMIT = 1800.0
 DEFAULT_SWEEP = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9)
 BUDGETS = ("prune", "max_macs", "max_params", "max_latency", "max_energy", "max_drop")
@@ -57,6 +60,8 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
     """what --max-drop lowers"""
     time_limit: Seconds = DEFAULT_TIME_LIMIT
     """the most time for --max-drop"""
+    methods: tuple[Annotated[str, one_of(*METHOD_NAMES, ALL_METHODS)], ...] = ()
+    """the ways to cut, which share one budget (default: channels; under --max-drop, all)"""
     latency_table: File | None = None
     """times from another machine, which `gnnprune kit` measures there"""
     align: Count | None = None
@@ -152,3 +157,14 @@ class EvaluateSettings(CostSettings, QuantizationSettings, Common):
 def default_precisions(kind: str) -> tuple[int, ...]:
     """Those that suit this kind of budget, or none if it has no bearing on bits."""
     return _SUITED.get(kind, ())
+
+
+def method_names(given: object) -> tuple[str, ...]:
+    """From one name, several, or `all`."""
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    known = (*METHOD_NAMES, ALL_METHODS)
+    for name in names or [given]:
+        if name not in known:
+            hint = did_you_mean(str(name), known)
+            raise SettingsError(f"--methods takes {', '.join(known)}, and not {name!r}.{hint}")
+    return tuple(name for name in METHOD_NAMES if name in names or ALL_METHODS in names)

@@ -73,6 +73,9 @@ class Store:
     def __getitem__(self, key: Hashable) -> Any:
         return tree_map_only(_Spilled, self._read, self._values[key])
 
+    def get(self, key: Hashable, default: Any) -> Any:
+        return self[key] if key in self._values else default
+
     def __setitem__(self, key: Hashable, value: Any) -> None:
         self.discard(key)
         size = sum(x.nbytes for x in tensors_in(value) if x.layout == torch.strided)

@@ -15,10 +15,13 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import TreeSpec, tree_structure
 
 from graphs.ir.calls import Call
+from graphs.ir.kinds import REARRANGEMENTS, RESHAPES
 from graphs.ir.signature import Signature
 
 # torch 2.10 copies a leaf's structure through a class that it has deprecated, and warns.
 copyreg.pickle(type(tree_structure(0)), lambda _: (tree_structure, (0,)))
+_RANKINGS = ("topk", "sort", "argsort")
+_PASSING = RESHAPES | REARRANGEMENTS
 
 
 @dataclass(frozen=True)
@@ -177,6 +180,19 @@ class Program:
             if op.name in self.varying and (chooses or routed.intersection(op.reads)):
                 routed.add(op.name)
         return routed
+
+    @cached_property
+    def unmatched(self) -> set[str]:
+        """The values whose rows are `routed`, or were gathered in the order of some ranking. Row
+        for row, a changed network's have no match here."""
+        orders, gathered = set[str](), set[str]()
+        for op in self.ops:
+            if op.kind in _RANKINGS or (op.kind in _PASSING and orders.intersection(op.reads)):
+                orders.add(op.name)
+            gathers = op.kind == "gather" and op.args[2].name in orders
+            if (gathers and op.args[0].name in self.activations) or gathered.intersection(op.reads):
+                gathered.add(op.name)
+        return self.routed | gathered
 
     @cached_property
     def last_reads(self) -> dict[str, list[str]]:

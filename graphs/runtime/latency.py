@@ -6,9 +6,9 @@ import math
 import os
 import statistics
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -43,13 +43,14 @@ WidthCost = Callable[[np.ndarray, np.ndarray], np.ndarray]
 @dataclass(frozen=True)
 class LatencyTable:
     """Milliseconds a call, for each probe by name and for the `whole` original network, in float
-    or as an `integer` file."""
+    or as an `integer` file. If it was made here, on a `bench`, other layers can be timed too."""
 
     machine: str
     batch: int
     whole_ms: float
-    layer_ms: Mapping[str, float]
+    layer_ms: dict[str, float]
     integer: bool = False
+    bench: Bench | None = None
 
     @classmethod
     def read(cls, path: str | Path, batch: int = 1) -> "LatencyTable":
@@ -74,6 +75,14 @@ class LatencyTable:
                 f"{min(missing)}. Make a kit for this one with `gnnprune kit`."
             )
 
+    def times(self, layers: Sequence[Probe]) -> list[float]:
+        """Of layers that are given for one sample and in float."""
+        assert self.bench
+        probes = [replace(x, rows=x.rows * self.batch, integer=self.integer) for x in layers]
+        if missing := [x for x in probes if x.name not in self.layer_ms]:
+            self.layer_ms.update(_time_layers(missing, self.bench))
+        return [self.layer_ms[x.name] for x in probes]
+
     def cost_of(self, layer: Probe) -> WidthCost:
         """Bilinear between the measured widths, and level below the narrowest."""
         across, down = layer.widths
@@ -93,19 +102,27 @@ class LatencyTable:
 def measure_table(
     program: Program, bench: Bench, whole: kit.Stopwatch, integer: bool = False
 ) -> LatencyTable:
-    """Probes that this machine has timed before come from the user's cache folder."""
+    known = _time_layers(probes_of(program, bench.batch, integer).values(), bench)
+    [timing] = kit.time_interleaved([whole])
+    whole_ms = timing.median * bench.batch
+    return LatencyTable(_machine(bench), bench.batch, whole_ms, known, integer, bench)
+
+
+def _machine(bench: Bench) -> str:
     version = Runtime.version if bench.runtime == "onnxruntime" else torch.__version__
     on_gpu = bench.device.type == "cuda"
     processor = torch.cuda.get_device_name(bench.device) if on_gpu else kit.describe_processor()
-    machine = f"{processor}, {bench}, version {version}"
-    known: dict[str, float] = {}
+    return f"{processor}, {bench}, version {version}"
+
+
+def _time_layers(probes: Iterable[Probe], bench: Bench) -> dict[str, float]:
+    """Probes that this machine has timed before come from the user's cache folder."""
+    machine, known = _machine(bench), dict[str, float]()
     with _optional_cache():
         if (path := _cache_file(machine)).exists():
             with reading(path):
                 known = {name: float(ms) for name, ms in read_json(path)["layer_ms"].items()}
-    missing = [
-        p for name, p in probes_of(program, bench.batch, integer).items() if name not in known
-    ]
+    missing = [probe for probe in dict.fromkeys(probes) if probe.name not in known]
     for start in track(range(0, len(missing), _PROBES_AT_ONCE), "timing layers"):
         some = missing[start : start + _PROBES_AT_ONCE]
         if bench.runtime == "onnxruntime":
@@ -115,8 +132,7 @@ def measure_table(
     if missing:
         with _optional_cache():
             write_json(_cache_file(machine), {"machine": machine, "layer_ms": known})
-    [timing] = kit.time_interleaved([whole])
-    return LatencyTable(machine, bench.batch, timing.median * bench.batch, known, integer)
+    return known
 
 
 def _cache_file(machine: str) -> Path:

@@ -74,6 +74,25 @@ class Probe:
         return self.groups == self.inputs > 1
 
     @property
+    def weights(self) -> int:
+        return math.prod(self._weight_shape)
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """The places of its output."""
+        axes = zip(self.places, self.padding, self.dilation, self.kernel, self.stride, strict=True)
+        return tuple((n + 2 * pad - d * (k - 1) - 1) // step + 1 for n, pad, d, k, step in axes)
+
+    @property
+    def macs(self) -> int:
+        return self.weights * self.rows * math.prod(self.written)
+
+    @property
+    def moved(self) -> int:
+        """The values that it reads and writes."""
+        return math.prod(self._input_shape) + self.rows * self.outputs * math.prod(self.written)
+
+    @property
     def widths(self) -> tuple[list[int], list[int]]:
         """The input and the output widths at which it is measured, each ending in its own."""
         if self.depthwise:

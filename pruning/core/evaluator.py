@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from graphs.ir.program import Program
 from graphs.ir.runner import quickly
 from mlbase.batches import Batch
 from mlbase.devices import seeded
+from mlbase.modules import feed_copy
+from mlbase.products import FastLinear
 from mlbase.progress import check_time
 from pruning.core.calibration import Calibration
 from pruning.core.walk import Walk
@@ -36,12 +39,22 @@ class Evaluator:
         return zip(outputs, calibration.outputs, calibration.sample, strict=True)
 
     @torch.no_grad()
-    def distance(self, changed: Program) -> float:
+    def distance(self, changed: Program | nn.Module) -> float:
         """The task's, as a mean over the samples."""
         task, sample = self.calibration.task, self.calibration.sample
         with seeded(self.calibration.seed):
-            each = (len(x[2]) * float(task.distance(*x)) for x in self.outputs(changed))
-            return sum(each) / sum(map(len, sample))
+            outputs = self.outputs(changed) if isinstance(changed, Program) else self._fed(changed)
+            return sum(len(x[2]) * float(task.distance(*x)) for x in outputs) / sum(
+                map(len, sample)
+            )
+
+    def _fed(self, model: nn.Module) -> Iterator[tuple[Any, Any, Batch]]:
+        self.passes += 1
+        for reference, batch in zip(self.calibration.outputs, self.calibration.sample, strict=True):
+            check_time()
+            with FastLinear():
+                output = feed_copy(model, batch)
+            yield output, reference, batch
 
 
 def first_difference(base: Program, changed: Program) -> int:

@@ -7,7 +7,7 @@ makes up for the inputs that it lost, and one at the branch's end cancels half o
 
 from collections.abc import Iterator
 
-from graphs.ir.branches import Branch, find_branches
+from graphs.ir.branches import BYPASS, Branch, find_branches
 from graphs.ir.layers import weight_layout
 from graphs.ir.padding import is_token_matrix
 from graphs.ir.program import Program
@@ -21,14 +21,13 @@ def inherited_shares(program: Program, shortened: Program) -> dict[str, float]:
     The layers next to a branch that `shortened` lacks have to do its work, so they cancel all.
     """
     branches, shares = find_branches(program), {}
-    places = (program.position[branch.add] for branch in branches)
-    gone = [False, *(shortened.ops[at].kind != program.ops[at].kind for at in places), False]
+    gone = [False, *(shortened.op(x.add).kind == BYPASS for x in branches), False]
     for branch, before, after in zip(branches, gone, gone[2:], strict=False):
         for name, is_last in _token_matrices(program, branch):
             if not (before or (after and is_last)):
                 shares[name] = _AT_END if is_last else _INSIDE
-    # An edited network sends other rows to a routed layer, which have no match in the original.
-    return shares | dict.fromkeys(program.routed, _INSIDE)
+    # An edited network sends other rows to some layers, which have no match in the original.
+    return shares | dict.fromkeys(program.unmatched, _INSIDE)
 
 
 def _token_matrices(program: Program, branch: Branch) -> Iterator[tuple[str, bool]]:

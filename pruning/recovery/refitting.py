@@ -14,7 +14,7 @@ from mlbase.devices import seeded
 from mlbase.products import masked_columns
 from mlbase.progress import track
 from pruning.core.calibration import Activation, Calibration, huge_row_scales, shrunk_to
-from pruning.core.edits import Edit, simulated
+from pruning.core.edits import Edit, masks_of, simulated
 from pruning.core.evaluator import first_difference
 from pruning.core.held_out import is_held_out
 from pruning.core.patches import most_rows
@@ -30,11 +30,11 @@ _SILENT_POWER = 1e-4
 _ROUNDING_ERROR = 1e-5
 # A fit to n rows of d inputs leaves about d / n more error than one to all.
 _ROWS_PER_INPUT, _FEWEST_ROWS = 64, 8192
-_QUICK_SHARE = 1 / 4
+QUICK_SHARE = 1 / 4
 
 
 def fitted_layers(program: Program, edits: Iterable[Edit], ops: Iterable[Op]) -> list[FittedLayer]:
-    masks = {axis: mask for edit in edits for axis, mask in edit.masks.items()}
+    masks = masks_of(edits)
     return list(filter(None, (FittedLayer.of(op, program, masks) for op in ops)))
 
 
@@ -55,7 +55,7 @@ def refit(
     Matrices that read tokens first absorb their own lost inputs. Then the edited network takes the
     sample through its layers once, in order, and each is regressed on its share of the error at its
     aim. That is penalised, which shrinks towards the weights that it has. A `quick` refit takes
-    only a part of the sample through.
+    only a part of the sample through, and makes no use of a ReLU's slack.
     """
     original, fitted = calibration.program, simulated(calibration.program, edits)
     shares, start = inherited_shares(original, fitted), first_difference(original, fitted)
@@ -66,14 +66,15 @@ def refit(
         if shares.get(x.name, 1) and fitted.position[_wanted(x, fitted).name] >= start
     ]
     calibration.expect(x for layer in regressed for x in (layer.reads, _wanted(layer, fitted)))
-    absorbing = (x for x in layers if x.name in shares or is_token_matrix(x.aim.op, original))
+    whole = (x for x in layers if x.as_in(fitted) is x)
+    absorbing = (x for x in whole if x.name in shares or is_token_matrix(x.aim.op, original))
     fitted = absorbed(calibration, fitted, absorbing)
     batches = calibration.walked if regressed else ()
-    walk = Walk(batches[: math.ceil(len(batches) * (_QUICK_SHARE if quick else 1))])
+    walk = Walk(batches[: math.ceil(len(batches) * (QUICK_SHARE if quick else 1))])
     with seeded(calibration.seed):
         for layer in track(regressed, "refitting"):
             problem = _Problem(calibration, layer, fitted, shares.get(layer.name, 1))
-            fitted = fitted.with_tensors(problem.solve(walk))
+            fitted = fitted.with_tensors(problem.solve(walk, relaxes=not quick))
     return fitted
 
 
@@ -104,6 +105,7 @@ class _Problem:
     def __init__(
         self, calibration: Calibration, layer: FittedLayer, edited: Program, share: float
     ) -> None:
+        self.reads, layer = layer.reads, layer.as_in(edited)
         self.calibration, self.layer, self.edited, self.share = calibration, layer, edited, share
         self.wanted = _wanted(layer, edited)
         follower = calibration.program.only_user(self.wanted.name)
@@ -117,11 +119,12 @@ class _Problem:
         power = self.scale.square() * variance
         self.inverse = self.scale * variance / (power + _SILENT_POWER * power.mean() + 1e-30)
 
-    def solve(self, walk: Walk) -> dict[str, Tensor]:
+    def solve(self, walk: Walk, *, relaxes: bool) -> dict[str, Tensor]:
         """The corrected tensors by name, or nothing if a correction does not help."""
         layer, differs = self.layer, False
         groups = [
-            RidgeRegression(with_bias=bool(layer.offset)) for _ in range(layer.aim.layout.groups)
+            RidgeRegression(with_bias=bool(layer.offset), relaxes=relaxes)
+            for _ in range(layer.aim.layout.groups)
         ]
         for x, wanted, actual, held_out in self._observe(walk):
             differs |= bool((wanted - actual).norm() > _ROUNDING_ERROR * wanted.norm())
@@ -131,7 +134,7 @@ class _Problem:
                 group.add(x[index], own, held_out)
         if not differs:
             return {}
-        inputs = self.calibration.covariance(layer.reads)
+        inputs = self.calibration.covariance(self.reads)
         variance = torch.cat([x.diagonal() for x in inputs.blocks]).mean() + inputs.mean.var(
             correction=0
         )

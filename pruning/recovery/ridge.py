@@ -57,10 +57,11 @@ class RidgeRegression:
     """Minimises the squared distance of x W + b from the targets + strength |W|^2, for x (n, d).
 
     Each strength is fitted without the held-out rows, and judged on them. Only those, and rows
-    whose targets have slack, stay in memory.
+    whose targets have slack if it `relaxes` them, stay in memory.
     """
 
-    def __init__(self, *, with_bias: bool) -> None:
+    def __init__(self, *, with_bias: bool, relaxes: bool = True) -> None:
+        self._relaxes = relaxes
         self._equations = NormalEquations(centred=with_bias)
         self._held_out: list[tuple[Tensor, Targets]] = []
         self._with_slack: list[tuple[Tensor, Targets]] = []
@@ -72,7 +73,7 @@ class RidgeRegression:
         if not held_out.all():
             x, fitted = x[~held_out], targets.take(~held_out)
             self._equations.add(x, fitted.exact)
-            if targets.has_slack:
+            if targets.has_slack and self._relaxes:
                 self._with_slack.append((x, fitted))
 
     def solve(self, variance: float) -> RidgeFit | None:

@@ -1,6 +1,6 @@
 """A layer's weight as refit sees it: (out, in, *kernel), whichever way it is stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -91,6 +91,20 @@ class FittedLayer:
         elif aim.norm and program.owns(aim.norm, mean := aim.norm.argument("running_mean")):
             offset = (mean.name, -1)
         return cls(aim, weight, masks, kept(op.args[0].name), outputs, *offset)
+
+    def as_in(self, edited: Program) -> "FittedLayer":
+        """Itself, or the last of the layers that an edit has put in its place."""
+        op, old = edited.op(self.name), self.aim.op
+        if op.args[1] == old.args[1]:
+            return self
+        width = edited.examples[op.args[0].name].shape[self.aim.layout.channel_axis]
+        return replace(
+            self,
+            aim=replace(self.aim, op=op),
+            weight=LayerWeight(self.aim.layout, op.args[1].name),
+            inputs=torch.ones(width, dtype=torch.bool),
+            offset=op.args[2].name if op.args[2] else self.offset,
+        )
 
     @property
     def name(self) -> str:

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from mlbase.errors import InputError
 from mlbase.io.files import read_tensors, reading, write_tensors
 from pruning.core.budget import Budget, UnreachableBudget
 from pruning.core.costs import Cost
+from pruning.core.methods import Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,25 +22,25 @@ class Choice:
     """The mask (S,) of `kept` sets, and the additions whose residual `branches` go.
 
     For time or energy, `achieved` is the fraction of the original's, and `basis` says how that
-    is known.
+    is known. `plans` are those of the other methods, by name.
     """
 
     kept: Tensor
     branches: tuple[str, ...] = ()
     achieved: float | None = None
     basis: str = ""
+    plans: Mapping[str, Plan] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
         details = {"branches": self.branches, "achieved": self.achieved, "basis": self.basis}
-        write_tensors(path, "choice", {"kept": self.kept}, **details)
+        write_tensors(path, "choice", {"kept": self.kept}, plans=self.plans, **details)
 
     @classmethod
     def read(cls, path: Path) -> "Choice":
         tensors, details = read_tensors(path, "choice")
         with reading(path):
-            return cls(
-                tensors["kept"], tuple(details["branches"]), details["achieved"], details["basis"]
-            )
+            figures = details["achieved"], details["basis"], details.get("plans", {})
+            return cls(tensors["kept"], tuple(details["branches"]), *figures)
 
 
 def check_scores(scores: Tensor, coupling: Coupling) -> None:

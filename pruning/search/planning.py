@@ -1,28 +1,34 @@
 """From scores and a budget to a `Choice`, for budgets that a threshold cannot serve."""
 
+import math
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
-from graphs.channels.coupling import Coupling
+from graphs.channels.coupling import Coupling, survivors
 from graphs.runtime.kit import time_interleaved
 from graphs.runtime.latency import LatencyTable, measure_table
 from graphs.runtime.probes import natural_step
 from graphs.runtime.timing import Bench
 from mlbase.errors import InputError
+from mlbase.modules import fastest_copy
 from pruning.core.budget import Budget, UnreachableBudget, meet
-from pruning.core.costs import Term
+from pruning.core.costs import Cost
+from pruning.core.edits import priced
+from pruning.core.methods import CHANNELS
 from pruning.methods.channels.analysis import Analysis
 from pruning.methods.channels.edits import RemoveBranch
-from pruning.search.choice import Choice, check_scores, choose, unreachable
+from pruning.recovery.refitting import expect_refit
+from pruning.search.choice import Choice, check_scores, choose, cut_to_limit, unreachable
 from pruning.search.cutting import prune_by
-from pruning.search.measured import latency_terms
+from pruning.search.measured import latency_cost
 from pruning.search.scores import floored, worth_per_price
 from pruning.search.shaping import WidthStep, round_widths, shape_to_limit
+from pruning.search.sharing import Curve, Depths, Sharing
 
 # Another timer, on another day, should still find the budget met.
 _TIMING_MARGIN, _TIMINGS = 0.97, 4
@@ -59,18 +65,19 @@ class Planner:
     analysis: Analysis
     scores: Tensor
     shape: WidthRules = WidthRules()
+    _sharings: dict[str, Sharing] = field(default_factory=dict)
 
     def choose(self, budget: Budget, coupling: Coupling) -> Choice:
         cost = self.analysis.cost(budget.kind)
-        if (self.shape.align or 1) == 1:
+        if (self.shape.align or 1) == 1 and not self.analysis.methods:
             kept = choose(self.scores, coupling, cost, budget)
             if budget.kind == "prune" and not self.shape.align:
                 kept = round_widths(coupling, self.scores, kept, self.shape.step(budget))
             return Choice(kept)
         limit = budget.limit(cost.total)
-        choice, left = self._shaped(budget, coupling, cost.terms, limit + 1e-3)
+        choice, left = self._shared(budget, coupling, cost, limit + 1e-3)
         if round(left) > limit:
-            raise self._unreachable(budget, left / cost.total)
+            raise self.unreachable(budget, left / cost.total)
         return choice
 
     def for_latency(
@@ -86,8 +93,8 @@ class Planner:
         analysis = self.analysis
         if table:
             table.check_covers(analysis.program)
-            terms = latency_terms(table, analysis.program, analysis.coupling)
-            choice = self.within(budget, terms, None, margin=_TABLE_MARGIN)
+            cost = latency_cost(table, analysis.program, analysis.coupling)
+            choice = self.within(budget, cost, None, margin=_TABLE_MARGIN)
             return replace(choice, basis=f"predicted for {table.machine} at batch {table.batch}")
         original = bench.stopwatch(analysis.model, analysis.signature)
         table = measure_table(analysis.program, bench, original)
@@ -105,14 +112,14 @@ class Planner:
         integer = None
         if rounded and bench.runtime == "onnxruntime":
             integer = measure_table(analysis.program, bench, original, integer=True)
-        terms = latency_terms(table, analysis.program, analysis.coupling, integer)
-        choice = self.within(budget, terms, timed, margin=_TIMING_MARGIN)
+        cost = latency_cost(table, analysis.program, analysis.coupling, integer)
+        choice = self.within(budget, cost, timed, margin=_TIMING_MARGIN)
         return replace(choice, basis=f"measured in {bench}")
 
     def within(
         self,
         budget: Budget,
-        terms: Sequence[Term],
+        cost: Cost,
         measure: Callable[[nn.Module], float] | None,
         *,
         margin: float = 1.0,
@@ -121,39 +128,111 @@ class Planner:
     ) -> Choice:
         """The largest network whose `measure`, a fraction of the original's cost, is in budget.
 
-        `terms` model that cost, and `start` is the fraction with nothing cut.
+        The `cost` is a model of that, and `start` is the fraction with nothing cut.
         """
-        analysis, unit = self.analysis, start / sum(term.full for term in terms)
+        analysis, unit = self.analysis, start / cost.full
         if start <= budget.value:
             return Choice(torch.ones(analysis.coupling.count, dtype=torch.bool), achieved=start)
         checked: dict[float, Choice] = {}
 
         def shaped(aim: float, coupling: Coupling) -> Choice:
-            choice, left = self._shaped(budget, coupling, terms, aim / unit)
+            choice, left = self._shared(budget, coupling, cost, aim / unit)
             return replace(choice, achieved=left * unit)
 
         def plan(aim: float) -> tuple[float, float]:
             return aim, shaped(aim, analysis.coupling).achieved or 0
 
-        def cost(aim: float) -> float:
-            model, cut = prune_by(analysis, partial(shaped, aim), budget, refits=refits)
+        def measured(aim: float) -> float:
+            choose = partial(shaped, aim)
+            model, cut = prune_by(analysis, choose, budget, refits=refits, quick=not refits)
             checked[aim] = cut.choice
             return measure(model) if measure else cut.choice.achieved or 0
 
-        aim, achieved = meet(budget.value, plan, cost, margin=margin, fills=bool(measure))
+        aim, achieved = meet(budget.value, plan, measured, margin=margin, fills=bool(measure))
         if achieved > budget.value:
-            raise self._unreachable(budget, achieved)
+            raise self.unreachable(budget, achieved)
         return replace(checked[aim], achieved=achieved)
 
-    def _shaped(
-        self, budget: Budget, coupling: Coupling, terms: Sequence[Term], limit: float
+    def least(self, budget: Budget) -> float:
+        """About the smallest fraction of a counted cost that all the methods together leave."""
+        cost = whole = self.analysis.cost(budget.kind)
+        for method in self.analysis.methods.values():
+            cost = method.left(cost, method.cheapest(cost))
+        coupling = self.analysis.coupling
+        kept = cut_to_limit(self.scores, coupling, cost, 0)
+        return cost(kept if self.analysis.removes_channels else cost.kept) / whole.total
+
+    def _shared(
+        self, budget: Budget, coupling: Coupling, cost: Cost, limit: float
+    ) -> tuple[Choice, float]:
+        """The choice and its cost, which is above the limit only if nothing more can go."""
+        analysis, depths = self.analysis, dict[str, float]()
+
+        def trial(depths: Depths) -> tuple[float, float]:
+            aim = cost.full * math.exp(-sum(depths.values()))
+            choose = partial(self._composed, budget, cost, aim, depths)
+            model = prune_by(analysis, lambda x: choose(x)[0], budget, quick=True)[0]
+            distance = analysis.judge.distance(fastest_copy(model, analysis.signature.example))
+            return math.log(cost.full / choose(coupling)[1]), distance
+
+        if analysis.methods and limit < cost.full:
+            if budget.kind not in self._sharings:
+                expect_refit(analysis.calibration, analysis.layers)
+                self._sharings[budget.kind] = Sharing(self._curves(cost))
+            depths = dict(self._sharings[budget.kind].divide(math.log(cost.full / limit), trial))
+        choice, left = self._composed(budget, cost, limit, depths or {CHANNELS: 1}, coupling)
+        if left > limit and analysis.methods:
+            # A method may have less to give once the others have had their share.
+            deepest = {name: x.deepest for name, x in self._sharings[budget.kind].curves.items()}
+            return self._composed(budget, cost, limit, deepest, coupling)
+        return choice, left
+
+    def _curves(self, cost: Cost) -> dict[str, Curve]:
+        """Of the methods that can lower this cost."""
+
+        def depth(left: float) -> float:
+            return math.log(cost.full / max(left, 1e-6 * cost.full))
+
+        curves = {
+            name: Curve(depth(x.left(cost, x.cheapest(cost)).full), [*map(depth, x.steps(cost))])
+            for name, x in self.analysis.methods.items()
+        }
+        if self.analysis.removes_channels:
+            kept = survivors(self.scores.cpu(), self.analysis.coupling)
+            curves[CHANNELS] = Curve(depth(sum(replace(cost, kept=kept).by_owner.values())))
+        return {name: curve for name, curve in curves.items() if curve.deepest > 1e-3}
+
+    def _composed(
+        self, budget: Budget, cost: Cost, limit: float, depths: Depths, coupling: Coupling
+    ) -> tuple[Choice, float]:
+        """Each method in turn takes its share of the depth that is left. Channels come last, since
+        they move in the finest steps."""
+        plans, needed, rest = {}, set[str](), sum(depths.values())
+        for name, method in self.analysis.methods.items():
+            if depth := depths.get(name):
+                aim, rest = cost.full * (limit / cost.full) ** (depth / rest), rest - depth
+                if plan := method.plan(cost, max(aim, limit) * (1 + 1e-9)):
+                    plans[name], cost = plan, priced(cost, edits := method.edits(plan, {}))
+                    needed.update(*(edit.needs for edit in edits))
+        if CHANNELS not in depths or not self.analysis.removes_channels:
+            return Choice(cost.kept, plans=plans), cost.full
+        choice, left = self._channels(budget, coupling, cost, limit, needed)
+        return replace(choice, plans=plans), left
+
+    def _channels(
+        self, budget: Budget, coupling: Coupling, cost: Cost, limit: float, needed: Collection[str]
     ) -> tuple[Choice, float]:
         check_scores(self.scores, coupling)
+        if (self.shape.align or 1) == 1 and not budget.is_measured:
+            return Choice(kept := cut_to_limit(self.scores, coupling, cost, limit)), cost(kept)
         worth, step = worth_per_price(self.scores), self.shape.step(budget)
         # Under a share of the channels, every set counts as one.
         if budget.kind != "prune":
             worth = worth * floored(self.analysis.price(budget.kind))
-        return shape_to_limit(coupling, worth, self._branch_worth(worth), terms, limit, step)
+        branches = {
+            x: y for x, y in self._branch_worth(worth).items() if x.names.isdisjoint(needed)
+        }
+        return shape_to_limit(coupling, worth, branches, cost.terms, limit, step)
 
     def _branch_worth(self, worth: Tensor) -> dict[RemoveBranch, float]:
         """Each branch's measured loss, on the scale that the worth of the channels inside gives."""
@@ -184,7 +263,10 @@ class Planner:
         removals = self.analysis.removals.items()
         return {add: [sets for sets in families if x.interior[sets].all()] for add, x in removals}
 
-    def _unreachable(self, budget: Budget, least: float) -> UnreachableBudget:
+    def unreachable(self, budget: Budget, least: float) -> UnreachableBudget:
+        if self.analysis.methods:
+            names = [*[CHANNELS] * self.analysis.removes_channels, *self.analysis.methods]
+            return unreachable(self.analysis.coupling, budget, least, f"by {' and '.join(names)}")
         rule = f"at multiples of {self.shape.align} channels" if self.shape.align else ""
         if budget.kind == "latency" and not rule:
             rule = "at widths that run well"

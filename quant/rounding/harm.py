@@ -41,6 +41,7 @@ _MOST_FOR_ONE, _MOST_FOR_ALL = 0.002, 0.015
 _GOAL = 0.004
 # A weight with less harm than this at its nearest codes is not worth fitting twice.
 _NEGLIGIBLE = _MOST_FOR_ONE / 10
+_SHARE_OF_LOST = 0.25
 _TINY = 1e-30
 
 Exemption = tuple[str, str]
@@ -55,12 +56,14 @@ def find_harm(
     stated: Collection[str],
     *,
     per_row: bool,
+    lost: float = 0.0,
 ) -> list[Exemption]:
     """What must keep more than `bits`, the worst first. With `per_row`, a matrix's input may get a
     scale for each row before it gets floats.
 
     Widths that the user set, by an override or among the `stated` keys, stay. So do those under 8.
-    Their share of the distance is left out.
+    Their share of the distance is left out. Harm that is small beside the distance that a cut has
+    `lost` already is not worth the time of floats.
     """
 
     def is_open(layer: Layer, key: str, width: int | None) -> bool:
@@ -81,7 +84,7 @@ def find_harm(
     ]
     judged = evaluator.calibration.sample
     weights = {layer.weight: {layer.weight: _nearest(layer, program)} for layer in layers}
-    roundings = _Roundings(scheme, bits, settled, by_row, weights, evaluator)
+    roundings = _Roundings(scheme, bits, settled, by_row, weights, evaluator, lost)
 
     static = [op.args[0].name for op in roundings.staged({}).ops if op.target is quantize]
     growing = growing_values(program, {name: scheme.ranges[name] for name in static}, judged[0])
@@ -151,6 +154,7 @@ class _Roundings:
     by_row: Collection[str]
     weights: Mapping[str, Mapping[str, Tensor]]
     evaluator: Evaluator
+    lost: float
 
     def staged(self, kept: Kept) -> Program:
         """With its weights in float."""
@@ -161,9 +165,9 @@ class _Roundings:
     @cached_property
     def unit(self) -> float:
         judged = self.evaluator.calibration
-        return judged.task.mean_distance(
-            _mean_outputs(judged.outputs), judged.outputs, judged.sample
-        )
+        outputs = judged.outputs
+        unit = judged.task.mean_distance(_mean_outputs(outputs), outputs, judged.sample)
+        return max(unit, _SHARE_OF_LOST * self.lost / _MOST_FOR_ALL)
 
     def harm(self, steps: Sequence[Exemption]) -> float:
         """The distance after these steps, in the `unit`."""

@@ -56,6 +56,12 @@ class Regression:
         change = equations.solver(added * equations.count)().mT
         return cls(mean, gram, weight.unflatten(0, (len(gram), -1)) + change, offset)
 
+    @classmethod
+    def of_means(cls, rows: Sequence[tuple[Tensor, Tensor, int]], weight: Tensor) -> "Regression":
+        """For the bias alone, from sums of the inputs and of the errors, with their counts."""
+        x, error, count = (sum(column) for column in zip(*rows, strict=True))
+        return cls(x / count, torch.empty(0), weight.unflatten(0, (len(x), -1)), error / count)
+
 
 def can_regress(layer: Layer, program: Program) -> bool:
     """Whether the weight multiplies in one place, as one matrix per group of a size that fits."""
@@ -116,7 +122,7 @@ class _Observer:
         masks = [
             torch.ones(size, dtype=torch.bool) for size in (groups * weight.shape[1], len(weight))
         ]
-        equations = NormalEquations(centred=layer.bias(program) is not None)
+        equations, sums = NormalEquations(centred=layer.bias(program) is not None), []
         runs = self._walk.at(program, program.position[aim.op.name])
         for rows, execution in zip(self.calibration.rows(wanted), runs, strict=True):
             if len(rows.values):
@@ -124,11 +130,15 @@ class _Observer:
                 error = (rows.values - actual).unflatten(1, (groups, -1)).transpose(0, 1)
                 if not (finite := error.sum((0, 2)).isfinite()).all():
                     x, error = x[:, finite], error[:, finite]
-                if finite.any():
+                if finite.any() and layer.quantizer.reconstructs:
                     equations.add(x, error)
+                elif finite.any():
+                    sums.append((x.sum(1, True), error.sum(1, True), x.shape[1]))
         self._uses[wanted] -= 1
         if not self._uses[wanted]:
             self.calibration.forget(wanted)
+        if sums:
+            return Regression.of_means(sums, weight.flatten(1))
         return Regression.of_errors(equations, weight.flatten(1)) if equations.count else None
 
 
@@ -177,7 +187,7 @@ def reconstruct(
         """A tied table goes first, so that the layers between its uses cancel its error. To a
         routed layer the quantized network sends other rows, whose errors are unknown."""
         is_table = any(op.kind in LOOK_UPS for op in folded.users[layer.weight])
-        return is_table or not can_regress(layer, folded) or layer.calls[0].name in folded.routed
+        return is_table or not can_regress(layer, folded) or layer.calls[0].name in folded.unmatched
 
     def rounded(layer: Layer, regression: Regression | None) -> Program:
         bits = weight_bits[layer.weight]

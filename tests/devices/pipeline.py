@@ -59,6 +59,16 @@ def check_a_transformer(folder):
     tiny.export_onnx(folder / "model.onnx")
 
 
+def check_every_method(folder):
+    model = tiny_transformers.tiny("vit", patch_size=1).to(DEVICE)
+    data = tiny_transformers.batches(model)
+    for method in ("tokens", "resolution", "factors"):
+        small = gnnprune.prune(model, data, max_macs=0.85, methods=method)
+        assert device_of(small.model) == DEVICE
+    small = gnnprune.prune(convnet(16).to(DEVICE), images(8), max_macs=0.6, methods="factors")
+    gnnprune.quantize(small, images(8), precisions=(8,)).export_onnx(folder / "model.onnx")
+
+
 class WithTable(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -84,3 +94,4 @@ if __name__ == "__main__":
     check_a_convnet(Path(sys.argv[1]))
     check_a_transformer(Path(sys.argv[1]))
     check_a_plain_tensor_attribute(Path(sys.argv[1]))
+    check_every_method(Path(sys.argv[1]))

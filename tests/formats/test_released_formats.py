@@ -40,6 +40,13 @@ def test_a_stock_model_needs_no_instance(version):
     torch.testing.assert_close(gnnprune.load(folder)(stored["input_ids"]).logits, stored["logits"])
 
 
+@pytest.mark.parametrize("version", range(3, FORMAT + 1))
+def test_a_model_with_factors_folded_tokens_and_smaller_images_opens(version):
+    folder = Path(__file__).with_name(f"v{version}") / "methods"
+    stored, _ = read_tensors(folder / "outputs.safetensors", "sample")
+    torch.testing.assert_close(gnnprune.load(folder)(stored["images"]).logits, stored["logits"])
+
+
 # What db743d8 gives for `analysed(convnet())`, with the scorer that every format's samples hold.
 RELEASED_SCORES = """0.41959 0.41246 0.42505 0.42457 0.41994 0.42149 0.42456 0.42261 0.41664 0.43011
     0.42495 0.42645 0.41264 0.42013 0.42560 0.41924 0.42133 0.43292 0.41504 0.42717 0.40721 0.40917

@@ -120,7 +120,9 @@ def test_edits_are_applied_simulated_and_priced_alike():
     edits = [*without(analysis, 0), [*analysis.removals.values()][1]]
     before, model = analysis.model(x), applied(analysis.model, edits)
     assert relative_error(model(x), run(simulated(analysis.program, edits), Batch((x,)))) < 1e-5
-    assert priced(analysis.cost("params"), edits) == sum(p.numel() for p in model.parameters())
+    assert priced(analysis.cost("params"), edits).total == sum(
+        p.numel() for p in model.parameters()
+    )
     assert torch.equal(analysis.model(x), before)
 
 

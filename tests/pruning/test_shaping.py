@@ -182,17 +182,17 @@ def test_an_alignment_that_leaves_too_much_is_named():
 @pytest.mark.parametrize("power", [0.5, 2])
 def test_measurements_correct_a_wrong_model_of_the_cost(fixed, power):
     analysis = analysed(convnet(32))
-    planner, terms = Planner(analysis, torch.randn(96), WidthRules(1)), analysis.cost("macs").terms
+    planner, cost = Planner(analysis, torch.randn(96), WidthRules(1)), analysis.cost("macs")
 
     def measure(model):
         share = model[0].out_channels * model[3].out_channels / (32 * 64)
         return fixed + (1 - fixed) * share**power
 
     budget = Budget("latency", 0.6)
-    choice = planner.within(budget, terms, measure)
+    choice = planner.within(budget, cost, measure)
     assert 0.55 < measure(prune_by(analysis, lambda _: choice, budget)[0]) == choice.achieved <= 0.6
     with pytest.raises(UnreachableBudget, match=r"the least is 0\.9"):
-        planner.within(budget, terms, lambda model: 0.9)
+        planner.within(budget, cost, lambda model: 0.9)
 
 
 @pytest.mark.parametrize(("ratio", "step"), [(0.49, 16), (0.86, 2)])

@@ -15,7 +15,7 @@ from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.search.aims import AIMS
 from gnnprune.pipeline.search.bounds import bound_of
 from gnnprune.pipeline.search.files import FileJudge
-from gnnprune.pipeline.search.steps import SearchStep
+from gnnprune.pipeline.search.steps import PLAIN_BITS, SearchStep
 from gnnprune.reports.search import FLOAT, Candidate
 from gnnprune.results.networks import Pruned, Result
 from gnnprune.results.saved import ONNX_FILE
@@ -52,6 +52,7 @@ class Made(NamedTuple):
 class CandidateMaker:
     """Candidates' files go into `folder`, and so do checkpoints if it `resumes`. `stage` is None
     until the network is analysed. Only rank 0 makes candidates. The others join it in `retrain`.
+    If it is `hurried`, 8-bit weights take their nearest codes.
     """
 
     driver: Driver
@@ -60,6 +61,7 @@ class CandidateMaker:
     folder: Path
     resumes: bool
     stage: PruneStage | None = None
+    hurried: bool = False
     _latest: _Cut | None = field(default=None, init=False)
 
     @classmethod
@@ -102,7 +104,7 @@ class CandidateMaker:
             table = measure_table(stage.analysis.program, bench, whole, integer)
             self.stage = stage = replace(stage, deployment=replace(stage.deployment, table=table))
         stage.planner(budget := self._budget(1.0))
-        if budget.is_measured:
+        if budget.is_measured and stage.analysis.removes_channels:
             # Now, so that it counts as no part of the first cut's time.
             stage.analysis.branch_losses  # noqa: B018
 
@@ -115,7 +117,7 @@ class CandidateMaker:
         # Widths move in steps, so two aims may give one network.
         is_usable = latest and not latest.retrained and latest.quick <= step.trial
         if not (latest and is_usable and _same(latest.pruned.cut.choice, choice)):
-            self._latest, is_costly = None, budget.is_measured or self._stage.rules.portable
+            self._latest, is_costly = None, self._stage.is_costly(budget)
             pruned = self._stage.cut(budget, choice if is_costly else None, quick=step.trial)
             pruned = replace(pruned, validation=self.judge.meter.validation)
             self._latest = latest = _Cut(pruned, self.driver.quality(pruned.model), 0, step.trial)
@@ -148,6 +150,7 @@ class CandidateMaker:
             assert self._latest
             source, refitted, retrained = (x := self._latest).pruned, x.refitted, x.retrained
             quality = self.driver.quality(source.model) if retrained else refitted
+            source = replace(source, quality=quality)
             distances, bound = (refitted.distance, quality.distance), bound_of(quality)
             if not all(map(math.isfinite, distances)):
                 raise ArithmeticError("its outputs cannot be compared with the original's")
@@ -175,6 +178,8 @@ class CandidateMaker:
             precisions=self.judge.aim.precisions if is_mixed else (int(bits),),
             compression=bits / FLOAT if is_mixed else None,
         )
+        if self.hurried and bits == PLAIN_BITS:
+            settings = replace(settings, no_reconstruction=True)
         stage = self.driver.rounding(
             source if isinstance(source, Pruned) else None, settings=settings
         )
@@ -195,7 +200,8 @@ class CandidateMaker:
 
 
 def _same(one: Choice, other: Choice) -> bool:
-    return one.branches == other.branches and torch.equal(one.kept, other.kept)
+    are_alike = (one.branches, one.plans) == (other.branches, other.plans)
+    return are_alike and torch.equal(one.kept, other.kept)
 
 
 def file_of(folder: Path, place: int) -> Path:

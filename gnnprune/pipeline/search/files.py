@@ -23,8 +23,9 @@ from mlbase.quality.meter import QualityMeter
 
 @dataclass
 class FileJudge:
-    """Times are taken at `latency_batch`, on a typical sample, in turns with the `original` file.
-    They are scaled to that file's first time, so that a change in load does not reorder them."""
+    """Times are taken at `latency_batch`, on a typical sample, in turns with the `rival`: the best
+    file so far, and its time. So a change in load, which slows unlike kernels unequally, does not
+    reorder them."""
 
     meter: QualityMeter
     aim: Criterion
@@ -33,6 +34,7 @@ class FileJudge:
     latency_batch: int
     original: Path
     original_ms: float | None = None
+    rival: tuple[Path, float] | None = None
     _export_seconds: float = field(default=0.0, init=False)
 
     def export(self, result: Result, file: Path) -> None:
@@ -58,12 +60,12 @@ class FileJudge:
         )
         return self.aim.cost(meters, result.model, file)
 
-    def timings(self, file: Path) -> list[Timing]:
-        """Of the original's file, and of this one."""
+    def timings(self, file: Path, other: Path | None = None) -> list[Timing]:
+        """Of the `other` file, or else the original's, and of this one."""
         batch = typical_signature(self.sample).example.resized(self.latency_batch)
-        return Runtime.time([self.original, file], batch)
+        return Runtime.time([other or self.original, file], batch)
 
     def milliseconds(self, file: Path) -> float:
-        before, after = (timing.median for timing in self.timings(file))
-        self.original_ms = self.original_ms or before
-        return self.original_ms * (1 if file == self.original else after / before)
+        other, known = self.rival or (self.original, self.original_ms)
+        before, after = (timing.median for timing in self.timings(file, other))
+        return (known or before) * (1 if file == other else after / before)

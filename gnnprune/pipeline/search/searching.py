@@ -22,6 +22,8 @@ Value = TypeVar("Value")
 _STATE_FILE = "search.json"
 # Beyond this, more passes over the same samples gain little.
 _MOST_EPOCHS = 30
+# If judging the original takes this share of the time, fitting 8-bit codes would cost a cut.
+_HURRY = 0.03
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Searcher:
         try:
             pending = led(self._begin)
             self.search = led(lambda: self.search)
+            self.maker.hurried = self.search.tried[0].seconds > _HURRY * self.time_limit
             notes += self._go_on(pending)
         except OSError as error:
             # A run's folder keeps the best so far, and the run goes on once there is room.
@@ -99,12 +102,12 @@ class Searcher:
         if self.tell and (path := self.maker.folder / _STATE_FILE).exists():
             state = read_json(path)
             with reading(path):
-                self.search, judge.original_ms = Search.from_json(state), state["original_ms"]
+                self.search = Search.from_json(state)
                 self.started -= self.search.seconds
                 # In format 2, a step also says which distance is worth a file.
                 step = {name: x for name, x in (state["step"] or {}).items() if name != "reach"}
                 return SearchStep(**step) if step else None
-        quality = judge.meter.of_original()
+        start, quality = time.monotonic(), judge.meter.of_original()
         if not math.isfinite(quality.before):
             raise InputError(
                 f"The original's {quality.name} is {quality.before}, so no drop is known."
@@ -119,10 +122,8 @@ class Searcher:
             if not self.tell:
                 self._record(Candidate(quality=quality, bound=0.0), Made(original, original))
             raise
-        self._record(
-            Candidate(quality=quality, cost=cost, exported=True, bound=0.0),
-            Made(original, original),
-        )
+        first = Candidate(quality=quality, cost=cost, exported=True, bound=0.0)
+        self._record(replace(first, seconds=time.monotonic() - start), Made(original, original))
         return None
 
     def _plan(self) -> SearchStep | Stop:
@@ -154,6 +155,9 @@ class Searcher:
             start += time.monotonic()
 
         def finish() -> None:
+            best = file_of(maker.folder, self.search.chosen), self.search.best.cost or 0.0
+            # A predicted cost is no time of this machine's.
+            maker.judge.rival = None if maker.driver.deployment.table else best
             candidate, made = maker.finish(step, file_of(maker.folder, place), self.search.max_drop)
             self._record(replace(candidate, seconds=time.monotonic() - start), made)
 
@@ -240,7 +244,7 @@ class Searcher:
     def _save(self, step: SearchStep | None) -> None:
         if self.tell:
             state = replace(self.search, seconds=self._spent).to_json()
-            state |= {"step": step and asdict(step), "original_ms": self.maker.judge.original_ms}
+            state |= {"step": step and asdict(step)}
             write_json(self.maker.folder / _STATE_FILE, state)
 
 

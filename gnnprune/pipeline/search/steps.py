@@ -19,8 +19,8 @@ _MOST_TRIALS, _MOST_CUTS = 4, 10
 _WORTHWHILE = 0.95
 # Of the allowed distance: a step's aim, and the most that bits may take.
 _AIM, _FOR_BITS = 0.88, 0.6
-# Of the time to spare: for the first round of retraining, and for a later one that is not the last.
-_SHORT_ROUND, _LONG_ROUND = 0.15, 0.75
+# Of the time to spare, for each round of retraining before the last. Two show what time gains.
+_EARLY_ROUNDS = (0.06, 0.22)
 _USELESS_SHARE, _SLOWER = 0.9, 1.15
 
 
@@ -106,7 +106,8 @@ class _Cuts:
             return step
         if not retrains:
             return Stop.NO_GAIN
-        share = 1.0 if spare < 5 * self._overhead else _LONG_ROUND if rounds else _SHORT_ROUND
+        is_last = spare < 5 * self._overhead or len(rounds) >= len(_EARLY_ROUNDS)
+        share = 1.0 if is_last else _EARLY_ROUNDS[len(rounds)]
         seconds = round(min(longest, share * spare), 3)
         if step := self._further(seconds) or self._fresh(seconds):
             return step

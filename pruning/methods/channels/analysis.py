@@ -4,22 +4,24 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
-from energy.macs import unpriced_products, with_loads
+from energy.macs import macs_per_sample, unpriced_products, with_loads
 from energy.real_macs import real_macs
 from graphs.channels.coupling import Coupling
 from graphs.channels.following import couple
 from graphs.ir.memory import micro_batches
 from graphs.ir.padding import is_token_matrix, with_padding
 from graphs.ir.program import Op, Program
+from graphs.ir.runner import Execution, quickly, run
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.parts import capture_whole_or_parts, task_of_parts
+from graphs.runtime.timing import device_clock
 from mlbase.batches import Batch
-from mlbase.data.sampling import first_samples
+from mlbase.data.sampling import first_samples, with_typical_samples
 from mlbase.devices import has_fast_bfloat16, seeded
 from mlbase.errors import InputError
 from mlbase.modules import device_of, working_copy
@@ -30,7 +32,9 @@ from pruning.core.budget import KINDS
 from pruning.core.calibration import Calibration
 from pruning.core.costs import Cost, is_mostly
 from pruning.core.edits import Edit
+from pruning.core.evaluator import Evaluator
 from pruning.core.held_out import fitted_in
+from pruning.core.methods import Method, Plan, Subject
 from pruning.methods.channels.branch_losses import measure_losses
 from pruning.methods.channels.branches import find_removals
 from pruning.methods.channels.edits import RemoveBranch, RemoveChannels
@@ -41,6 +45,10 @@ from pruning.recovery.refitting import expect_refit
 from pruning.recovery.trials import Trials
 
 _FEWEST_SCORED, _FEWEST_WALKED = 320, 512
+_MOST_JUDGED = 192
+# Of an allowance of passes, and the least that is of any use. Scoring takes a dozen passes over
+# each of its samples, and a refit four.
+_SCORED_SHARE, _WALKED_SHARE, _LEAST_SCORED, _LEAST_WALKED = 1 / 80, 1 / 25, 48, 128
 _SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11
 
 
@@ -52,6 +60,9 @@ class Analysis:
     `loss` is the user's, if scores are to follow that and not the `task`'s distance. Unless the cut
     `refits`, nothing of a removed channel is restored, and the statistics say so. The user has
     limited what the `protected` layers may lose. `given` is the sample as the model takes it.
+    A cut may use the other `methods`, and channels if it `removes_channels`. The rest of those that
+    were asked for are `passed_over`, each for its reason. Scores come from at most
+    `most_scored` samples.
     """
 
     model: nn.Module
@@ -64,6 +75,10 @@ class Analysis:
     protected: frozenset[str] = frozenset()
     _costs: dict[str, Cost] = field(default_factory=dict)
     given: Sequence[Batch] = ()
+    methods: Mapping[str, Method] = field(default_factory=dict)
+    removes_channels: bool = True
+    most_scored: float = math.inf
+    passed_over: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def program(self) -> Program:
@@ -98,12 +113,37 @@ class Analysis:
     def trials(self, samples: int) -> Trials:
         return Trials.on(self.calibration, samples, self.layers)
 
-    def edits(self, kept: Tensor, branches: Iterable[str] = ()) -> list[Edit]:
-        """Those that leave the `kept` sets (S,), and remove the branches at these additions."""
+    @cached_property
+    def judge(self) -> Evaluator:
+        """For trials of whole cuts, on the samples that a quick refit leaves out."""
+        return Evaluator(self.calibration.last(int(min(self.most_scored, _MOST_JUDGED))))
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.model, self.calibration, self.coupling, self.protected)
+
+    def edits(
+        self,
+        kept: Tensor,
+        branches: Iterable[str] = (),
+        plans: Mapping[str, Plan] = {},
+        effort: float = 1.0,
+    ) -> list[Edit]:
+        """Those that leave the `kept` sets (S,), remove the branches at these additions, and carry
+        out the other methods' `plans`."""
         removals = [self.removals[add] for add in branches]
         # What lies inside a removed branch goes with its stubs, and needs no cutting.
-        kept = torch.stack([kept, *(x.interior for x in removals)]).any(0)
-        return [RemoveChannels(self.coupling, kept), *removals]
+        cut = RemoveChannels(
+            self.coupling, torch.stack([kept, *(x.interior for x in removals)]).any(0)
+        )
+        others = (
+            edit
+            for name, method in reversed(list(self.methods.items()))
+            if name in plans
+            for edit in method.edits(plans[name], cut.masks, effort)
+        )
+        gone = {name for removal in removals for name in removal.names}
+        return [cut, *removals, *(edit for edit in others if gone.isdisjoint(edit.replaces))]
 
     @cached_property
     def scored(self) -> Sequence[Batch]:
@@ -111,7 +151,7 @@ class Analysis:
         costly network's take a third of it."""
         samples = sum(map(len, self.sample))
         affordable = _SCORING_MACS // max(1, self.cost("macs").total)
-        count = max(_FEWEST_SCORED, affordable, samples // 3)
+        count = int(min(max(_FEWEST_SCORED, affordable, samples // 3), self.most_scored))
         return self.sample if count >= samples else first_samples(self.sample, count)
 
     @cached_property
@@ -166,7 +206,7 @@ class Analysis:
         return self.cost(KINDS[kind].priced_by).per_set
 
     def check_prunable(self) -> "Analysis":
-        if not self.coupling.count:
+        if not (self.coupling.count or self.methods):
             reasons = [self.program.why_parts, *self.coupling.pins[:8]]
             listed = "".join(f"\n  {reason}" for reason in reasons if reason)
             name = type(self.model).__name__
@@ -198,8 +238,13 @@ def analyse(
     loss: Loss | None = None,
     seed: int = 0,
     task: str | Task | None = None,
+    most_macs: float = math.inf,
+    seconds: float = math.inf,
 ) -> Analysis:
-    """Capture and couple a copy of `model`. Layers that match `keep` keep their output channels."""
+    """Capture and couple a copy of `model`. Layers that match `keep` keep their output channels.
+
+    A costly network uses fewer samples, if the job should take about `most_macs` or `seconds`.
+    """
     model, signature = working_copy(model), Signature.of(sample)
     protection = Protection.of(model, keep, max_layer_ratio)
     task = find_task(model, sample, task)
@@ -216,7 +261,10 @@ def analyse(
     # A transformer's matrices get a row from each token, so half of a large sample is enough.
     half = max(_FEWEST_WALKED, sum(map(len, inputs)) // 2)
     walked = half if is_mostly(program, is_token_matrix) else math.inf
-    calibration = Calibration(program, micro_batches(program, inputs), task, seed, walked)
+    batches = micro_batches(program, inputs)
+    passes = _affordable_passes(program, batches, most_macs, seconds)
+    walked = min(walked, max(_LEAST_WALKED, _WALKED_SHARE * passes))
+    calibration = Calibration(program, batches, task, seed, walked)
     return Analysis(
         model,
         signature,
@@ -226,4 +274,19 @@ def analyse(
         loss,
         protected=protection.layers,
         given=sample,
+        most_scored=max(_LEAST_SCORED, _SCORED_SHARE * passes),
     )
+
+
+@torch.no_grad()
+def _affordable_passes(
+    program: Program, batches: Sequence[Batch], macs: float, seconds: float
+) -> float:
+    """Of one sample, forward."""
+    if seconds == math.inf:
+        return macs / max(1, macs_per_sample(program))
+    batch = with_typical_samples(batches)
+    device = Execution.start(program, batch).device
+    stopwatch = device_clock(partial(run, program, batch, quickly), device, len(batch))
+    with seeded(0):
+        return 1000 * seconds / min(stopwatch(), stopwatch())

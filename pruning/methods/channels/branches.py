@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from graphs.channels.coupling import PINNED, Coupling
 from graphs.ir.branches import find_branches
 from mlbase.batches import Batch
-from mlbase.modules import clone, feed_copy, named_tensors
+from mlbase.modules import clone, feed_copy, lineage, named_tensors
 from pruning.core.edits import applied, simulated
 from pruning.methods.channels.edits import RemoveBranch
 from pruning.methods.channels.verification import Verifier
@@ -29,14 +29,14 @@ def find_removals(
     outputs = tuple_lengths(model, verifier.example)
     inside = defaultdict(set)
     for op in program.ops:
-        for name in _lineage(op.layer):
+        for name in lineage(op.layer):
             inside[name].add(op.name)
 
     candidates = []
     for branch in branches:
         owners = (name for name in outputs if inside[name] and inside[name] <= branch.names)
         stubs = _outermost({name: outputs[name] for name in owners})
-        gone = {name for name in named_tensors(model) if stubs.keys() & _lineage(name)}
+        gone = {name for name in named_tensors(model) if stubs.keys() & lineage(name)}
         ops = [op for op in program.ops if op.name in branch.names]
         names = frozenset({op.name for op in ops} | gone)
         if stubs and not any(op.layer in protected for op in ops):
@@ -106,13 +106,8 @@ def _calls(model: nn.Module, example: Batch) -> list[tuple[str, object]]:
     return calls
 
 
-def _lineage(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
-
-
 def _outermost(stubs: Stubs) -> Stubs:
-    return {n: length for n, length in stubs.items() if not stubs.keys() & _lineage(n)[:-1]}
+    return {n: length for n, length in stubs.items() if not stubs.keys() & lineage(n)[:-1]}
 
 
 def interior_sets(coupling: Coupling, names: Collection[str]) -> Tensor:

@@ -12,7 +12,8 @@ from graphs.ir.branches import Branch, without_branches
 from graphs.ir.program import Program
 from mlbase.modules import integer_attributes, named_tensors, set_integer_attributes
 from pruning.core.costs import Cost
-from pruning.core.edits import Edit, Masks
+from pruning.core.edits import Edit, Masks, masked
+from pruning.core.methods import CHANNELS
 from pruning.core.surgery import replace_tensors
 from pruning.stubs import Stubs, put_stubs
 
@@ -24,19 +25,13 @@ class RemoveChannels(Edit):
     coupling: Coupling
     kept: Tensor
 
-    kind = "remove-channels"
+    kind, method = "remove-channels", CHANNELS
 
     def simulate(self, program: Program) -> Program:
         return gated(program, self.coupling, self.kept)
 
     def apply(self, model: nn.Module) -> None:
-        tensors, smaller = named_tensors(model), dict[str, Tensor]()
-        for (name, axis), mask in self.masks.items():
-            if name in tensors:
-                indices = mask.nonzero().flatten().to(tensors[name].device)
-                smaller[name] = smaller.get(name, tensors[name].detach()).index_select(
-                    axis, indices
-                )
+        smaller = masked(named_tensors(model), self.masks)
         attributes = integer_attributes(model)
         for attribute, width in self.coupling.attributes.items():
             own, size = attributes[attribute.module], round(float(width.at(self.kept)))
@@ -76,7 +71,7 @@ class RemoveBranch(Edit):
     names: frozenset[str]
     interior: Tensor
 
-    kind = "remove-branch"
+    kind, method = "remove-branch", CHANNELS
 
     def simulate(self, program: Program) -> Program:
         return without_branches(program, [self.branch])
@@ -86,7 +81,11 @@ class RemoveBranch(Edit):
 
     def price(self, cost: Cost) -> Cost:
         terms = [term for term in cost.terms if term.owner not in self.names]
-        return Cost(terms, cost.kept & ~self.interior)
+        return replace(cost, terms=terms, kept=cost.kept & ~self.interior)
 
     def to_json(self) -> dict[str, Any]:
         return {"modules": list(self.stubs)}
+
+    @property
+    def notes(self) -> dict[str, str]:
+        return dict.fromkeys(self.stubs, "removed")

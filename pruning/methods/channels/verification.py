@@ -57,12 +57,12 @@ class Verifier:
                 new, old = new.nan_to_num(0, 0, 0), old.nan_to_num(0, 0, 0)
                 if (new - old).norm() > _TOLERANCE * old.norm():
                     return "the outputs differ from the gated network's"
-        failures = (self._failure(smaller, training) for training in self._uncaptured_modes)
+        failures = (self.failure(smaller, training) for training in self._uncaptured_modes)
         return next(filter(None, failures), None)
 
     def breaks_training(self, changed: nn.Module) -> bool:
         """Whether it fails in train mode, where the original does not."""
-        return bool(self._failure(changed, True)) and not self._failure(self.model, True)
+        return bool(self.failure(changed, True)) and not self.failure(self.model, True)
 
     def find_faults(self, coupling: Coupling, kept: Tensor) -> list[tuple[Tensor, str]]:
         """The families of sets whose part in this cut breaks the module, by bisection, and how."""
@@ -116,9 +116,9 @@ class Verifier:
         Parameters that the program never reads are a sign of that, as in an auxiliary head.
         """
         partial = self.program.parts or self.program.fixed_batch or self._has_state
-        modes = [False] if partial and not self._failure(self.model, False) else []
+        modes = [False] if partial and not self.failure(self.model, False) else []
         unread = any(name not in self.program.tensors for name, _ in self.model.named_parameters())
-        return [*modes, True] if unread and not self._failure(self.model, True) else modes
+        return [*modes, True] if unread and not self.failure(self.model, True) else modes
 
     @cached_property
     def _has_state(self) -> bool:
@@ -126,7 +126,7 @@ class Verifier:
         return bool(find_state(self.model, self.whole_example))
 
     @torch.no_grad()
-    def _failure(self, model: nn.Module, training: bool) -> str | None:
+    def failure(self, model: nn.Module, training: bool) -> str | None:
         stand_in = clone(model, share_tensors=not training).train(training)
         try:
             with seeded(0):

@@ -1,0 +1,1 @@
+"""Writing a layer as a few thin ones."""

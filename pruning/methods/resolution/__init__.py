@@ -1,0 +1,1 @@
+"""Shrinking the image first."""

@@ -1,0 +1,1 @@
+"""Folding the tokens that matter little into their nearest twins."""
