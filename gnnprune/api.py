@@ -5,6 +5,10 @@ tensor, a tuple of tensors or a mapping of keyword arguments. `unpack` converts 
 `task` overrides what the outputs and labels show the model to be for. `progress` turns the bars on
 or off. By default they show in a terminal or a notebook.
 
+A Hugging Face model may be given as its hub id or folder, a `SentenceTransformer` or a
+`CrossEncoder`. With its tokenizer, or with a `tokenizer`, the data may be texts, pairs, rows with
+labels, a data set or a file. With its processor, it may be a folder of images.
+
 A result's `quality` is measured on `validation`, which has the form of `data`, or else on samples
 that are set aside from `data`. A `metric` replaces the task's measure: a function of
 `(output, target)`, or an object with `update`, `compute` and `reset`. Without `higher_is_better`,
@@ -34,9 +38,11 @@ from gnnprune.arguments import (
     rereadable,
     task_of,
 )
+from gnnprune.opening import Given, open_given
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import CutRules, Deployment
 from gnnprune.pipeline.quality import (
+    SET_ASIDE,
     SET_ASIDE_TO_CHOOSE,
     QualityRequest,
     warn_of_large_loss,
@@ -46,13 +52,13 @@ from gnnprune.pipeline.retrain_stage import without_samples
 from gnnprune.pipeline.sample import INSPECTED_SAMPLES, Sample
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
 from gnnprune.pipeline.search.candidates import CandidateMaker
+from gnnprune.pipeline.search.outcome import chosen_result
 from gnnprune.pipeline.search.searching import Searcher
 from gnnprune.portable.planner import check_portable
 from gnnprune.reports.search import Search
 from gnnprune.results.inspection import Inspection
 from gnnprune.results.networks import Compressed, Opened, Pruned, Quantized, Result, float_module
 from gnnprune.results.profiling import Profile, count_costs, with_times
-from gnnprune.results.saved import Origin
 from gnnprune.settings.common import DEFAULT_CALIBRATION
 from gnnprune.settings.evaluation import ALL_METHODS, DEFAULT_TIME_LIMIT, default_precisions
 from gnnprune.settings.quantization import QuantizationSettings
@@ -83,14 +89,17 @@ from quant.rounding.training import Training
 
 Fractions = float | Sequence[float] | None
 """One budget, or several."""
+Model = nn.Module | str | Path
+Data = Iterable[Any] | Path
 
 
 def compress(
-    model: nn.Module,
-    data: Iterable[Any],
+    model: Model,
+    data: Data,
     *,
     max_drop: float = 1.0,
-    validation: Iterable[Any] | None = None,
+    validation: Data | None = None,
+    tokenizer: Any = None,
     minimize: str = "latency",
     time_limit: float = DEFAULT_TIME_LIMIT,
     methods: str | Sequence[str] = ALL_METHODS,
@@ -119,7 +128,8 @@ def compress(
     """
     started = time.monotonic()
     check_search(max_drop, minimize, time_limit, hardware, latency_table, portable=portable)
-    request, model = QualityRequest(validation, metric, higher_is_better), float_module(model)
+    given = _given(model, data, validation, tokenizer, task, unpack)
+    request, model = QualityRequest(given.validation, metric, higher_is_better), given.model
     rules = CutRules(find_scorer(scorer), WidthRules(), keep, max_layer_ratio, portable=portable)
     # Now, since the search would only note a mistake in these, and go on without cuts.
     Protection.of(model, keep, max_layer_ratio)
@@ -132,16 +142,23 @@ def compress(
         bits = QuantizationSettings((8,), symmetric=symmetric)
         deployment = Deployment(bench, table, find_hardware(hardware), bits)
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
-        data = in_memory(data, unpack)
+        data = in_memory(given.data, unpack)
+        spare = given.spare(SET_ASIDE_TO_CHOOSE)
         drawn, judged = request.draw(
-            model, data, calibration, task=task, unpack=unpack, seed=seed, spare=SET_ASIDE_TO_CHOOSE
+            model,
+            data,
+            given.calibration(calibration),
+            task=given.task(task),
+            unpack=unpack,
+            seed=seed,
+            spare=spare,
         )
         if judged.source == "fitted":
             raise InputError(
                 "The data has too few samples to set some aside and choose on. Give validation=."
             )
         driver, asked = (
-            Driver(model, drawn, judged, rules, deployment),
+            Driver(model, drawn, judged, rules, deployment, given.origin),
             Search(float(max_drop), minimize),
         )
         maker = CandidateMaker.start(driver, without_items(data, judged), minimize, Path(folder))
@@ -150,23 +167,14 @@ def compress(
     for note in search.notes:
         warnings.warn(note, stacklevel=2)
     assert searcher.best
-    made, source = searcher.best
-    match_state(source.model, model)
-    return Compressed(
-        made.model,
-        made.signature,
-        made.origin,
-        search,
-        made,
-        source if portable else None,
-        quality=made.quality,
-    )
+    match_state(searcher.best.source.model, model)
+    return chosen_result(searcher, search)
 
 
 @overload
 def prune(
-    model: nn.Module,
-    data: Iterable[Any],
+    model: Model,
+    data: Data,
     *,
     ratio: float | None = ...,
     max_macs: float | None = ...,
@@ -176,10 +184,10 @@ def prune(
     **options: Any,
 ) -> Pruned: ...
 @overload
-def prune(model: nn.Module, data: Iterable[Any], **options: Any) -> list[Pruned]: ...
+def prune(model: Model, data: Data, **options: Any) -> list[Pruned]: ...
 def prune(
-    model: nn.Module,
-    data: Iterable[Any],
+    model: Model,
+    data: Data,
     *,
     ratio: Fractions = None,
     max_macs: Fractions = None,
@@ -206,7 +214,8 @@ def prune(
     seed: int = 0,
     task: str | Task | None = None,
     progress: bool | None = None,
-    validation: Iterable[Any] | None = None,
+    validation: Data | None = None,
+    tokenizer: Any = None,
     higher_is_better: bool | None = None,
     **unknown: Any,
 ) -> Pruned | list[Pruned]:
@@ -245,7 +254,9 @@ def prune(
     budgets = [Budget(kind, x) for x in (asked if isinstance(asked, list | tuple) else [asked])]
     widths = WidthRules(align, keep_branches)
     rules = CutRules(find_scorer(scorer), widths, keep, max_layer_ratio, loss, refit, portable)
-    model, request = float_module(model), QualityRequest(validation, metric, higher_is_better)
+    given = _given(model, data, validation, tokenizer, task, unpack)
+    model, request = given.model, QualityRequest(given.validation, metric, higher_is_better)
+    data, task = given.data, given.task(task)
     with entered(progress):
         if portable:
             check_portable(model, budgets)
@@ -258,8 +269,16 @@ def prune(
             find_hardware(hardware),
             QuantizationSettings(later, 1.0),
         )
-        drawn, judged = request.draw(model, data, calibration, task=task, unpack=unpack, seed=seed)
-        driver = Driver(model, drawn, judged, rules, deployment)
+        drawn, judged = request.draw(
+            model,
+            data,
+            given.calibration(calibration),
+            task=task,
+            unpack=unpack,
+            seed=seed,
+            spare=given.spare(SET_ASIDE),
+        )
+        driver = Driver(model, drawn, judged, rules, deployment, given.origin)
         parts, with_metric = (
             driver.analysis.check_prunable().program.parts,
             _metric_adder(driver, metric),
@@ -316,7 +335,7 @@ def inspect(
 
 def retrain(
     result: Pruned,
-    data: Iterable[Any],
+    data: Data,
     *,
     epochs: int | None = None,
     time_limit: float | None = None,
@@ -327,7 +346,8 @@ def retrain(
     seed: int = 0,
     task: str | Task | None = None,
     progress: bool | None = None,
-    validation: Iterable[Any] | None = None,
+    validation: Data | None = None,
+    tokenizer: Any = None,
     higher_is_better: bool | None = None,
 ) -> Pruned:
     """A new result, distilled from the original for one epoch, for `epochs`, or for `time_limit`
@@ -347,8 +367,9 @@ def retrain(
         raise InputError("Give epochs= or time_limit=, and not both.")
     started = time.monotonic()
     schedule = retraining_schedule(1 if epochs is None else epochs, time_limit, lr)
-    data = rereadable(data, None if time_limit else schedule.epochs)
-    request = QualityRequest(validation, metric, higher_is_better, result.validation)
+    given = _given(result, data, validation, tokenizer, task, unpack)
+    data = rereadable(given.data, None if time_limit else schedule.epochs)
+    request = QualityRequest(given.validation, metric, higher_is_better, result.validation)
     with entered(progress):
         size = INSPECTED_SAMPLES if metric is None else DEFAULT_CALIBRATION
         task, original, parts = task_of(result, task), result.original, result.parts
@@ -375,8 +396,8 @@ def retrain(
 
 
 def quantize(
-    model: Pruned | Opened | nn.Module,
-    data: Iterable[Any],
+    model: Pruned | Opened | Model,
+    data: Data,
     *,
     precisions: Sequence[int] | None = None,
     compression: float | None = None,
@@ -389,7 +410,8 @@ def quantize(
     seed: int = 0,
     task: str | Task | None = None,
     progress: bool | None = None,
-    validation: Iterable[Any] | None = None,
+    validation: Data | None = None,
+    tokenizer: Any = None,
     metric: Metric | None = None,
     higher_is_better: bool | None = None,
     **settings: Any,
@@ -405,9 +427,13 @@ def quantize(
     was pruned for time or energy supplies its own precisions and budget, unless told others.
     """
     check_keywords(quantize, settings, (x.name for x in fields(QuantizationSettings)))
-    pruned = model if isinstance(model, Pruned) else None
-    request = QualityRequest(
-        validation, metric, higher_is_better, pruned.validation if pruned else None
+    given = _given(model, data, validation, tokenizer, task, unpack)
+    pruned = replace(model, origin=given.origin) if isinstance(model, Pruned) else None
+    data, request = (
+        given.data,
+        QualityRequest(
+            given.validation, metric, higher_is_better, pruned.validation if pruned else None
+        ),
     )
     precisions, compression, energy = bits_asked(
         pruned, precisions, compression, max_energy, hardware, quantizer
@@ -423,17 +449,23 @@ def quantize(
         checked = QuantizationSettings(precisions, compression, overrides=source, **settings)
         if checked.training_epochs:
             data = rereadable(data, checked.training_epochs)
-        task, module = task_of(model, task), float_module(model)
+        task, module = given.task(task_of(model, task)), given.model
         original = pruned.original if pruned else module
         drawn, judged = request.draw(
-            original, data, calibration, task=task, unpack=unpack, seed=seed
+            original,
+            data,
+            given.calibration(calibration),
+            task=task,
+            unpack=unpack,
+            seed=seed,
+            spare=given.spare(SET_ASIDE),
         )
         if max_energy is not None:
             chip = find_hardware(hardware or (energy.hardware if energy else None))
             original_pj = count_costs(original, drawn.batches, chip).energy_pj
             energy = EnergyLimit(chip, original_pj, Budget("energy", max_energy).value)
         opened = model if isinstance(model, Opened) else None
-        driver = Driver(original, drawn, judged, origin=opened.origin if opened else Origin())
+        driver = Driver(original, drawn, judged, origin=given.origin)
         stage = driver.rounding(
             pruned, settings=checked, quantizer=quantizer, energy=energy, or_parts=True
         )
@@ -494,6 +526,14 @@ def export_kit(
     with entered():
         sample = draw_sample(data, INSPECTED_SAMPLES, unpack=unpack_for(model, unpack))
         write_kit(Path(folder), model, sample, batch)
+
+
+def _given(
+    model: Any, data: Any, validation: Any, tokenizer: Any, task: Any, unpack: Unpack | None
+) -> Given:
+    unpacks = bool(unpack or (isinstance(task, Task) and task.unpack))
+    with entered():
+        return open_given(model, data, validation, tokenizer, task, unpacks=unpacks)
 
 
 def _metric_adder(driver: Driver, metric: Metric | None) -> Callable[[Pruned], Pruned]:

@@ -8,9 +8,7 @@ from dataclasses import replace
 from inspect import signature
 from typing import Any
 
-from torch import nn
-
-from gnnprune.results.networks import Opened, Pruned, Result, is_settled
+from gnnprune.results.networks import Opened, Pruned, is_settled
 from gnnprune.settings.evaluation import AIM_NAMES, ENERGY_PRECISIONS
 from gnnprune.settings.options import SettingsError, did_you_mean
 from gnnprune.settings.quantization import QuantizationSettings
@@ -90,7 +88,7 @@ def bits_asked(
     return tuple(precisions), compression, energy
 
 
-def task_of(source: Result | nn.Module, stated: str | Task | None) -> str | Task | None:
+def task_of(source: object, stated: str | Task | None) -> str | Task | None:
     """A result passes its task on."""
     known = source.task if isinstance(source, Pruned) else None
     if stated is None and known and is_settled(known):

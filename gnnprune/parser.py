@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any, NoReturn, cast
 
 from gnnprune.settings.common import RUN_OPTIONS, InspectSettings
+from gnnprune.settings.compression import CompressSettings
 from gnnprune.settings.costs import KitSettings, ProfileSettings
 from gnnprune.settings.evaluation import EvaluateSettings
 from gnnprune.settings.options import Setting, SettingsError, did_you_mean, flag
@@ -35,6 +36,9 @@ class Command:
 
 
 COMMANDS = {
+    "compress": Command(
+        CompressSettings, "Write a faster model, as a folder for its usual loader."
+    ),
     "train": Command(TrainSettings, "Train the GNN that scores a network's channels."),
     "evaluate": Command(EvaluateSettings, "Prune, retrain, quantize, profile and report."),
     "quantize": Command(QuantizeSettings, "Quantize a network, at one compression or a sweep."),
@@ -62,6 +66,10 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
         word = unknown[0].partition("=")[0]
         hint = did_you_mean(word, map(flag, [*options, *RUN_OPTIONS]))
         raise SettingsError(f"{command} does not take '{word}'.{hint}")
+    if command == "compress" and "model" in given:
+        if "net" in given:
+            raise SettingsError("Give the model or --net, and not both.")
+        given["net"] = given.pop("model")
     for name in filter(options.get, given):
         given[name] = options[name].parse(given[name] if options[name].nargs else [given[name]])
     return command, split_networks(given) if command == "train" else given
@@ -75,6 +83,8 @@ def _build_parser() -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=command.summary, description=command.summary)
         own.argument_default, own.allow_abbrev = argparse.SUPPRESS, False
         helps = ChainMap(*map(_docstrings, command.settings.__mro__[:-1]))
+        if name == "compress":
+            own.add_argument("model", nargs="?", help="a hub id, a folder, or as for --net")
         for option in command.options.values():
             _add_option(own, option, helps[option.name])
         own.add_argument("--out", metavar="DIR", help="default: a new folder under ./runs")

@@ -22,6 +22,7 @@ from mlbase.devices import seeded
 from mlbase.errors import InputError
 from mlbase.modules import clone, count_parameters, working_copy
 from mlbase.tasks.finding import find_task
+from mlbase.tasks.kinds.language import NextToken
 from mlbase.tasks.task import Task
 from pruning.core.calibration import Calibration
 from pruning.core.evaluator import Evaluator
@@ -46,6 +47,7 @@ _DEFAULT_GRIDS = Grids()
 # Ranges and weights of 8 bits need few samples, and their harm shows on fewer still. A small
 # network takes as many as these MACs allow, since some harm shows only on rare ones.
 _ENOUGH_SAMPLES, _FEWEST_JUDGED, _MACS_PER_PASS = 128, 64, 10**10
+_JUDGED_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -240,7 +242,9 @@ class BitPlanner:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        count = max(_FEWEST_JUDGED, self._affordable)
+        # Each token that is predicted is an answer of its own.
+        tokens = self.task.ids(self.sample[0]).shape[1] if isinstance(self.task, NextToken) else 1
+        count = max(min(_FEWEST_JUDGED, max(2, _JUDGED_TOKENS // tokens)), self._affordable)
         return Evaluator(Calibration(self.program, self.sample, self.task, self.seed).last(count))
 
     def _calibration(self, sample: Sequence[Batch]) -> Calibration:

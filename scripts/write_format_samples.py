@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,8 @@ def write_stock_model() -> None:
 
 
 def write_every_method() -> None:
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model: Any
+    sizes: Any = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.ViTConfig(image_size=12, patch_size=2, intermediate_size=32, **sizes)
     with seeded(0):
         model, images = transformers.ViTForImageClassification(config), torch.randn(32, 3, 12, 12)

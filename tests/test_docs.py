@@ -1,10 +1,12 @@
 """The manual's examples run, and its links, paths and options exist."""
 
+import ast
 import re
 import runpy
 import shlex
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -33,9 +35,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
-    pattern = (
-        r"(?:^gnnprune |python )(train|evaluate|quantize|inspect|profile|kit)(?:\.py)? ([^#&\n]*)"
-    )
+    pattern = rf"(?:^gnnprune |python )({'|'.join(COMMANDS)})(?:\.py)? ([^#&\n]*)"
     for name, options in re.findall(pattern, "".join(blocks(page, "sh")), re.MULTILINE):
         _, given = parse([name, *shlex.split(options)])
         COMMANDS[name].settings(**{key: value for key, value in given.items() if key != "out"})
@@ -95,7 +95,7 @@ def test_the_readmes_first_example_runs(tmp_path, monkeypatch):
     names = {"gnnprune": gnnprune, "model": model, "data": data[:8], "dev": data[8:]}
     exec(blocks("README.md", "python")[0], names)
     x = data[0][0]
-    assert relative_error(run_onnx("model.onnx", input=x), names["best"].model(x)) < 0.05
+    assert relative_error(run_onnx("small/onnx/model.onnx", input=x), names["best"].model(x)) < 0.05
     assert names["best"].quality.drop <= 1
 
 
@@ -103,8 +103,11 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     hub_folders.save("classifier", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     exec(blocks("README.md", "python")[1], names := {"texts": hub_folders.sentences(64)})
-    x = names["tokenizer"](["a good film"], return_tensors="pt")
-    assert relative_error(run_onnx("model.onnx", **x), names["tiny"].model(**x).logits) < 0.05
+    x = hub_folders.tokenizer()(["a good film"], return_tensors="pt")
+    assert (
+        relative_error(run_onnx("tiny/onnx/model.onnx", **x), names["tiny"].model(**x).logits)
+        < 0.05
+    )
 
 
 def test_the_example_of_a_factory_runs():
@@ -116,6 +119,13 @@ def test_the_example_of_a_factory_runs():
 def test_the_example_of_hardware_is_read(tmp_path):
     (tmp_path / "chip.yaml").write_text(blocks("docs/energy.md", "yaml")[0])
     assert find_hardware(tmp_path / "chip.yaml").dram_per_bit == 4
+
+
+def test_the_example_of_a_detector_has_one_output_and_its_metadata(tmp_path):
+    runpy.run_path(str(ROOT / "examples/detector_outputs.py"))["main"](tmp_path / "detector.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "detector.onnx")
+    assert [x.name for x in session.get_outputs()] == ["predictions"]
+    assert ast.literal_eval(session.get_modelmeta().custom_metadata_map["names"])[1] == "dog"
 
 
 def test_the_example_without_labels_still_denoises():

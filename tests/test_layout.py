@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 LAYOUT = {
     "": ["gnnprune", "gnn quant", "pruning", "energy", "graphs", "mlbase"],
     "gnnprune": [
-        *("*", "commands", "runs", "pipeline", "results", "portable", "reports", "zoo"),
+        *("*", "commands", "runs", "pipeline", "results", "deploy portable", "reports", "zoo"),
         *("data", "settings bundled"),
     ],
     "gnnprune.pipeline": ["search", "*"],
@@ -27,8 +27,15 @@ LAYOUT = {
     "pruning.methods": ["*", "channels factors tokens resolution"],
     "pruning.recovery": ["training", "*"],
     "graphs": ["pyg", "channels runtime", "ir"],
-    "graphs.runtime": ["latency", "timing", "onnx_files", "running probes", "writing", "*"],
-    "graphs.ir": ["tracing", "*"],
+    "graphs.runtime": [
+        "latency",
+        "timing",
+        "generating onnx_files",
+        "running probes",
+        "writing",
+        "*",
+    ],
+    "graphs.ir": ["generation", "tracing", "*"],
     "graphs.ir.tracing": ["free_axes parts", "capture", "flat", "limits", "*"],
     "graphs.channels": ["following", "rules", "*"],
     "mlbase": ["quality", "tasks loop", "checkpoints data optimizing", "io", "*"],

@@ -169,7 +169,7 @@ def _search(
     # Testing the choice, and reporting it, will take about as long again.
     left = settings.time_limit - (time.monotonic() - before) - _REPORT_SHARE * settings.time_limit
     asked = Search(settings.max_drop[0], settings.minimize)
-    searcher = Searcher(asked, maker, left, started, say)
+    searcher = Searcher(asked, maker, left, started, say, exports=bool(maker.judge.generating))
     search = searcher.run()
     conclude = partial(with_outcome, record, search, searcher, measuring, test, this.folder)
     if not searcher.interrupted:

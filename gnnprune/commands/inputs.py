@@ -18,12 +18,14 @@ from gnnprune.data.sources import open_dataset
 from gnnprune.data.splits import Dataset
 from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.opening import open_texts
-from gnnprune.data.text.tables import TEXT_SUFFIXES
+from gnnprune.data.text.tables import TEXT_SUFFIXES, find_tables
 from gnnprune.pipeline.prune_stage import CutRules
-from gnnprune.pipeline.sample import Sample
+from gnnprune.pipeline.quality import SET_ASIDE_TO_CHOOSE
+from gnnprune.pipeline.sample import Sample, calibration_size, enough
 from gnnprune.results.saved import Origin
 from gnnprune.settings.common import IMAGE_OPTIONS, TEXT_OPTIONS, Common, hub_id, is_user_code
 from gnnprune.zoo.catalog import Architecture, NetworkSpec, find_architecture
+from gnnprune.zoo.companions import Companions
 from gnnprune.zoo.preprocessing import choose_preprocessing, input_channels
 from gnnprune.zoo.sizing import spec_from_weights
 from gnnprune.zoo.text_models import text_use
@@ -32,6 +34,7 @@ from mlbase.batches import Batch, float_outputs
 from mlbase.devices import pick_device, seeded
 from mlbase.errors import InputError, explain
 from mlbase.modules import feed_copy, working_copy
+from mlbase.quality.comparison import Source
 from mlbase.quality.meter import Validation
 from mlbase.tasks.evidence import run_or_explain
 from mlbase.tasks.finding import find_task
@@ -59,7 +62,9 @@ _WHY_CHANCE = {
 class NetworkAndData(Generic[Samples]):
     """`weights` says where they came from, and is None while they are random. `unit` says what a
     sample is, and `place` where in the data the splits lie. `third` opens the data's own validation
-    split, if it has one besides the two, and `validation` is what a search chooses on."""
+    split, if it has one besides the two, and `validation` is what a search chooses on. Unless the
+    data `names_a_test`, a search that is tested no further may choose on `test`. `other` opens
+    all of another `--data` for the same network."""
 
     model: nn.Module
     weights: str | None
@@ -72,26 +77,45 @@ class NetworkAndData(Generic[Samples]):
     place: str = ""
     third: Callable[[], Samples] | None = None
     validation: Validation | None = None
+    names_a_test: bool = True
+    other: Callable[[str], Samples] | None = None
+
+    def to_choose_on(self, given: str | None) -> "NetworkAndData":
+        """With the `given` validation data, or else with any that is not for testing."""
+        train, chosen = self.train, self.test
+        source: Source = "validation"
+        if given and self.other:
+            train, chosen = train.joined(chosen), self.other(given)
+        elif self.third or self.names_a_test:
+            train, chosen, source = self._validation_split()
+        elif chosen.samples is train.samples:
+            source = "set-aside"
+        most = self.settings.test_samples or enough(SET_ASIDE_TO_CHOOSE, self.task, chosen)
+        chosen = chosen.apart(most, self.settings.split_seed or 0)
+        place = f"{len(train.rows):,} {self.unit} to fit on, and {len(chosen.rows):,} to choose on"
+        return replace(self, train=train, validation=Validation(chosen, source), place=place)
 
     def with_validation(self) -> "NetworkAndData":
-        """The data's own validation split, or else a part of the training split."""
-        train, seed = self.train, self.settings.split_seed or 0
-        if self.third:
-            chosen = self.third()
-        else:
-            count = min(len(train.rows) // _VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES)
-            if count < 2:
-                raise InputError(
-                    f"The {len(train.rows)} training {self.unit} are too few to set some aside and "
-                    "choose on. Add a split called validation."
-                )
-            train = train.without(chosen := train.apart(count, seed))
-        validation = Validation(chosen, "validation" if self.third else "set-aside")
+        train, chosen, source = self._validation_split()
         place = ", ".join(filter(None, [self.place, f"and {len(chosen.rows):,} to choose on"]))
-        return replace(self, train=train, validation=validation, place=place)
+        return replace(self, train=train, validation=Validation(chosen, source), place=place)
+
+    def _validation_split(self) -> tuple[Samples, Samples, Source]:
+        """The training split, and the data's own validation split or else a part taken from it."""
+        if self.third:
+            return self.train, self.third(), "validation"
+        count = min(len(self.train.rows) // _VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES)
+        if count < 2:
+            raise InputError(
+                f"The {len(self.train.rows)} training {self.unit} are too few to set some aside "
+                "and choose on. Add a split called validation."
+            )
+        chosen = self.train.apart(count, self.settings.split_seed or 0)
+        return self.train.without(chosen), chosen, "set-aside"
 
     def calibration(self, size: int | None = None) -> Sample:
-        size, seed = size or self.settings.calibration, self.settings.seed
+        size = size or calibration_size(self.settings.calibration, self.task, self.train)
+        seed = self.settings.seed
         return Sample.draw(self.model, self.train, size, task=self.task, seed=seed)
 
     def sample(self) -> list[Batch]:
@@ -162,7 +186,7 @@ def open_inputs(settings: Common, *, random_weights: bool = False) -> NetworkAnd
     reads_text = bool(architecture.hub and architecture.hub.reads_text)
     _check_options(settings, reads_text=reads_text)
     weights = None if random_weights else _find_weights(architecture, settings)
-    inputs = (_with_text if reads_text else _with_images)(architecture, weights, settings)
+    inputs = (_with_text if reads_text else with_images)(architecture, weights, settings)
     inputs.model.to(device)
     if settings.test_samples and settings.test_samples < len(inputs.test.rows):
         test = inputs.test.apart(settings.test_samples, settings.split_seed or 0)
@@ -218,23 +242,32 @@ def _with_text(
     assert hub
     spec = NetworkSpec(hub.name, len(hub.classes), ())
     model, source = _build(architecture, spec, weights, settings.seed)
-    use = text_use(hub, model, settings)
-    train, test, place, third = open_texts(settings, use)
+    tokenizer = hub.tokenizer()
+    companions = (Companions.of(model, tokenizer, hub.source) or Companions()).fetched()
+    use = text_use(hub.name, model, tokenizer, companions, settings)
+    splits = open_texts(settings, use, find_tables(str(settings.data)))
+    train, test = splits.train, splits.test
     # A model may read fewer tokens than its files say, and that must not show only at the test.
     longest = max((train, test), key=lambda split: split.longest)
     run_or_explain(model, longest.batch(longest.samples.lengths.argmax()[None]))
     length = use.tokenizing.length
     spec = NetworkSpec(hub.name, len(use.classes), (int(length),) if length < math.inf else ())
-    origin, task = Origin(spec, use.classes or None), use.task
+    origin, task = Origin(spec, use.classes or None, None, companions), use.task
     if use.one_score and not settings.task:
         # Only the data shows whether one score ranks, classifies or measures.
         task = find_task(model, list(test.apart(_CHECKED_SAMPLES, settings.seed)))
-    return NetworkAndData(
-        model, source, train, test, origin, settings, task, use.unit, place, third
+    found = NetworkAndData(
+        model, source, train, test, origin, settings, task, use.unit, splits.place
     )
 
+    def other(data: str) -> TextBatches:
+        unsplit = replace(settings, data=data, train_split=None, test_split=None)
+        return open_texts(unsplit, use, find_tables(data), whole=True).test
 
-def _with_images(
+    return replace(found, third=splits.third, names_a_test=splits.names_a_test, other=other)
+
+
+def with_images(
     architecture: Architecture, weights: Weights | None, settings: Common
 ) -> NetworkAndData:
     data_dir = Path(settings.data_dir or "data")
@@ -263,8 +296,17 @@ def _with_images(
         names, own = hub.classes, dataset.classes if len(dataset.classes) > 1 else ()
         dataset = dataset.renumbered(ModelClasses(names).of_ordered(own, str(settings.data)), names)
     train, test, third = dataset.train, dataset.test, dataset.validation
-    origin = Origin(None if is_user_code(spec.name) else spec, names, train.preprocessing)
-    return NetworkAndData(model, source, train, test, origin, settings, task, third=third)
+    companions = Companions.of(model, source=hub.source) if hub else None
+    network = None if is_user_code(spec.name) else spec
+    origin = Origin(network, names, train.preprocessing, companions)
+
+    def other(data: str) -> ImageBatches:
+        held = replace(architecture, build=lambda _: model)
+        found = with_images(held, None, replace(settings, data=data)).labelled_by(model)
+        return found.test.joined(found.train)
+
+    found = NetworkAndData(model, source, train, test, origin, settings, task, third=third)
+    return replace(found, names_a_test=dataset.names_a_test, other=other)
 
 
 @torch.no_grad()

@@ -57,7 +57,8 @@ def read_npz(path: Path, seed: int = 0) -> Dataset:
             raise InputError(f"{path}, {names[2]} split: its labels go beyond the classes.")
         return third
 
-    return Dataset(train, test, classes, white is None, False, validation if names[2:] else None)
+    third = validation if names[2:] else None
+    return Dataset(train, test, classes, white is None, False, third, "test" in names)
 
 
 def _pixel_range(images: list[np.ndarray], path: Path) -> int | None:

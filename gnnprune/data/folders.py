@@ -71,7 +71,8 @@ def read_folder(root: Path, seed: int = 0, order: Sequence[str] = ()) -> Dataset
 
     splits = [split(folder, listing) for folder, listing in listings.items()]
     train, test = splits if others else splits[0].hold_out(seed, str(root))
-    return Dataset(train, test, classes, False, mixed_sizes, validation if others[1:] else None)
+    third = validation if others[1:] else None
+    return Dataset(train, test, classes, False, mixed_sizes, third, "test" in parts)
 
 
 def _is_stray(name: str) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mlbase.batches import Batch
+from mlbase.data.sampling import BATCH_SIZE
 from mlbase.errors import InputError
 from mlbase.ranks import own_rows
 
@@ -30,6 +31,7 @@ class RowBatches(ABC):
     rows: Tensor
     batch_size: int = field(default=64, kw_only=True)
     training: bool = field(default=False, kw_only=True)
+    largest_batch: float = field(default=math.inf, kw_only=True)
 
     @abstractmethod
     def batch(self, rows: Tensor) -> Batch: ...
@@ -54,8 +56,14 @@ class RowBatches(ABC):
     def without(self, others: "RowBatches") -> Self:
         return replace(self, rows=self.rows[~torch.isin(self.rows, others.rows)])
 
-    def for_training(self, batch_size: int) -> Self:
-        return replace(self, batch_size=batch_size, training=True)
+    def joined(self, others: "RowBatches") -> Self:
+        """With the others, if they were held out of the same samples."""
+        is_same = others.samples is self.samples
+        return replace(self, rows=torch.cat([self.rows, others.rows]).unique()) if is_same else self
+
+    def for_training(self, batch_size: int | None = None) -> Self:
+        size = batch_size or int(min(BATCH_SIZE, self.largest_batch))
+        return replace(self, batch_size=size, training=True)
 
     def as_stored(self) -> Self:
         """Whole batches in a fixed order, with no augmentation."""

@@ -14,7 +14,8 @@ TEST_NAMES = ("test", "val", "valid", "validation")
 @dataclass(frozen=True)
 class Dataset:
     """`normalised` images are the network's inputs already, and no pixels. `validation` opens a
-    third split, which only a search reads."""
+    third split, which only a search reads. The data `names_a_test` if `test` is not just held out,
+    or a validation split."""
 
     train: ImageBatches
     test: ImageBatches
@@ -22,6 +23,7 @@ class Dataset:
     normalised: bool = False
     mixed_sizes: bool = False
     validation: Callable[[], ImageBatches] | None = None
+    names_a_test: bool = True
 
     def map(self, change: Callable[[ImageBatches], ImageBatches]) -> "Dataset":
         validation = (lambda: change(third())) if (third := self.validation) else None

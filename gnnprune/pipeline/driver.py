@@ -15,6 +15,7 @@ from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.sample import Sample
 from gnnprune.results.networks import Pruned, Quantized, Result
 from gnnprune.results.saved import Origin
+from graphs.ir.generation.stepwise import Generating
 from graphs.ir.program import Part
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.parts import as_captured
@@ -23,6 +24,7 @@ from mlbase.modules import fastest_copy
 from mlbase.optimizing.schedule import Schedule
 from mlbase.quality.comparison import Comparison
 from mlbase.quality.meter import QualityMeter, Validation
+from mlbase.tasks.kinds.language import NextToken
 from pruning.core.budget import Budget
 from pruning.methods.channels.analysis import Analysis
 from quant.network.parts import quantized_parts
@@ -50,11 +52,21 @@ class Driver:
 
     @cached_property
     def pruning(self) -> PruneStage:
-        return PruneStage(self.analysis, self.rules, self.deployment, self.origin)
+        bench = replace(self.deployment.bench, generating=self.generating)
+        return PruneStage(
+            self.analysis, self.rules, replace(self.deployment, bench=bench), self.origin
+        )
 
     @cached_property
     def signature(self) -> Signature:
         return Signature.of(self.sample.batches)
+
+    @cached_property
+    def generating(self) -> Generating | None:
+        """Its cache, if the model is judged as one that generates, and is timed by the token."""
+        companions = self.origin.companions
+        is_judged = companions and isinstance(self.sample.task, NextToken)
+        return companions.generating if companions and is_judged else None
 
     def prune(self, budget: Budget, checkpoint: Path | None = None) -> Pruned:
         pruned = replace(self.pruning.run(budget, checkpoint), validation=self.validation)

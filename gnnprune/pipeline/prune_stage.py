@@ -23,6 +23,7 @@ from gnnprune.results.saved import Origin
 from gnnprune.settings.evaluation import ALL_METHODS, method_names
 from gnnprune.settings.quantization import QuantizationSettings
 from graphs.channels.coupling import Coupling
+from graphs.ir.padding import is_token_matrix
 from graphs.runtime.latency import LatencyTable
 from graphs.runtime.timing import Bench
 from mlbase.devices import seeded
@@ -30,10 +31,12 @@ from mlbase.errors import InputError
 from mlbase.ranks import adopt_leaders_tensors, agreed
 from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS, Budget, UnreachableBudget, meet
+from pruning.core.costs import is_mostly
 from pruning.core.methods import CHANNELS
 from pruning.methods.catalog import find_methods
 from pruning.methods.channels.analysis import Analysis, analyse
 from pruning.methods.channels.protection import LayerRatios
+from pruning.methods.factors.method import Factoring
 from pruning.search.choice import Choice
 from pruning.search.cutting import prune_by
 from pruning.search.planning import Planner, WidthRules
@@ -88,8 +91,12 @@ class CutRules:
         found = analyse(
             model, sample.batches, loss=self.loss, seed=sample.seed, task=sample.task, **limits
         )
+        names, is_search = self.methods, self.seconds < math.inf and not self.named
+        if is_search and found.coupling.count and is_mostly(found.program, is_token_matrix):
+            # A transformer's factors lose to its channels, and finding that out costs minutes.
+            names = tuple(name for name in names if name != Factoring.name)
         with seeded(sample.seed):
-            methods, reasons = find_methods(found.subject, self.methods)
+            methods, reasons = find_methods(found.subject, names)
         if self.named and reasons:
             name, reason = next(iter(reasons.items()))
             raise InputError(

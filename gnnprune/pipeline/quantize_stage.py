@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from gnnprune.pipeline.sample import Sample
+from gnnprune.portable.generate import with_generate
 from gnnprune.results.networks import Pruned, Quantized, float_module
 from gnnprune.results.saved import Origin, describe_sizes
 from gnnprune.settings.quantization import AllocationSettings, QuantizationSettings
@@ -148,6 +149,7 @@ class QuantizeStage(Generic[Planner]):
                 stacklevel=2,
             )
             return self.build(policy)
+        with_generate(network, (sizes := describe_sizes(planner.model))["transformers"])
         return Quantized(
             network,
             planner.signature,
@@ -155,7 +157,7 @@ class QuantizeStage(Generic[Planner]):
             report,
             self.asked,
             planner.sensitivities,
-            describe_sizes(planner.model),
+            sizes,
             self.source.cut if self.source else None,
             planner.task,
         )

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from gnnprune.data.text.batches import TextBatches
+from gnnprune.settings.common import DEFAULT_CALIBRATION
 from mlbase.batches import Batch, Batches, Unpack
 from mlbase.data.loaders import Items
 from mlbase.data.readers import unpack_for
@@ -15,6 +17,7 @@ from mlbase.data.streams import own_copy
 from mlbase.devices import seeded
 from mlbase.errors import InputError
 from mlbase.tasks.finding import check_task, find_task
+from mlbase.tasks.kinds.language import NextToken
 from mlbase.tasks.task import AmbiguousTask, Task
 from mlbase.tasks.trimming import trim_padding
 from pruning.core.held_out import among
@@ -23,6 +26,7 @@ from pruning.core.set_aside import marked, set_aside, set_items_aside
 # Enough to see which axes vary between batches.
 INSPECTED_SAMPLES = 128
 _FEWEST_SAMPLES, _SHOWN_SAMPLES = 10, 256
+_ENOUGH_TOKENS, _FEWEST_TEXTS = 8192, 32
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,18 @@ class Sample:
                 "by. Give a few hundred, like those that the network will see.",
                 stacklevel=4,
             )
+
+
+def enough(samples: int, task: Task | None, data: Iterable[Any]) -> int:
+    """So many, or fewer of a text whose every token is predicted, since each is then an answer."""
+    if isinstance(task, NextToken) and isinstance(data, TextBatches):
+        tokens = (data.targets or data.samples).lengths.float().mean()
+        return min(samples, max(_FEWEST_TEXTS, round(_ENOUGH_TOKENS / float(tokens))))
+    return samples
+
+
+def calibration_size(asked: int, task: Task | None, data: Iterable[Any]) -> int:
+    return enough(asked, task, data) if asked == DEFAULT_CALIBRATION else asked
 
 
 def first_batches(validation: Iterable[Any], unpack: Unpack | None, count: int) -> list[Batch]:

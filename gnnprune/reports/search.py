@@ -21,7 +21,8 @@ class Candidate:
     file's. If not, `quality` is the float cut's and `cost` is an estimate: it was a `trial` with a
     quick refit, or lost too much to be worth a file. One with an `error` has neither. `bound` is
     the most that it may lose, with the margin. `distances` are from the original, after refit and
-    after any retraining, in float. `seconds` is what it took, besides retraining.
+    after any retraining, in float. `seconds` is what it took, besides retraining. If the model
+    generates, times are per token, and `first_token_ms` is that of the prompt or the source.
     """
 
     kept: float = 1.0
@@ -35,6 +36,7 @@ class Candidate:
     distances: tuple[float, ...] = ()
     seconds: float = 0.0
     trial: bool = False
+    first_token_ms: float | None = None
 
     @property
     def name(self) -> str:
@@ -89,6 +91,7 @@ class Search:
         best, (unit, size) = self.best, COST_UNITS[self.minimize]
         if best.cost is None:
             return best.name
+        unit += " a token" * (self.minimize == "latency" and best.first_token_ms is not None)
         share = best.cost / (self.tried[0].cost or 1)
         return f"{best.name}: {best.cost / size:.3g} {unit}, {share:.1%} of the original's"
 
@@ -135,12 +138,22 @@ class Search:
             f"The least {self.minimize} for a drop of at most {self.budget}, "
             f"after {self.seconds:.0f} s, is {self.headline}.",
             f"That is {', and '.join(gains)}." * bool(gains),
+            self._first_token,
             self.predicted_for and f"Times are predicted for {self.predicted_for}.",
             self.held_back and f"The search was held back by {self.held_back}.",
             *(f"{x.name.capitalize()} failed: {x.error}" for x in self.tried if x.error),
             *self.notes,
         ]
         return "\n".join(filter(None, lines))
+
+    @property
+    def _first_token(self) -> str:
+        after, before = self.best.first_token_ms, self.tried[0].first_token_ms
+        return (
+            f"The first token takes {after:.3g} ms, and the original's {before:.3g}."
+            if after
+            else ""
+        )
 
     def __str__(self) -> str:
         lines = align(self.rows()).splitlines()

@@ -1,14 +1,19 @@
 """What `prune`, `retrain`, `quantize`, `compress` and `open` return."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from gnnprune.deploy.card import CARD_FILE, model_card
+from gnnprune.deploy.figures import describe_size, describe_time, describe_timer
+from gnnprune.deploy.files import ONNX_FOLDER, write_model
+from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.stock import check_hides_nothing, save_pretrained
-from gnnprune.reports.page import describe_result
+from gnnprune.reports.page import REPORT_FILE, describe_result
 from gnnprune.reports.search import Candidate, Search
 from gnnprune.reports.text import align, describe_parts, describe_savings
 from gnnprune.results.saved import (
@@ -20,15 +25,18 @@ from gnnprune.results.saved import (
     load,
     save_model,
 )
+from gnnprune.zoo.companions import Companions
 from graphs.ir.program import Part
 from graphs.ir.signature import Signature
+from graphs.ir.tracing.agreement import lifelike
 from graphs.runtime.onnx_files import Runtime
+from graphs.runtime.writing.interface import Interface
 from mlbase.devices import plain_torch
 from mlbase.errors import InputError
 from mlbase.io import stamps
 from mlbase.io.files import read_json, reading
 from mlbase.io.ownership import check_writable
-from mlbase.io.writing import staged, write_text
+from mlbase.io.writing import staged, whole_folder, write_text
 from mlbase.modules import count_parameters
 from mlbase.quality.comparison import Comparison
 from mlbase.quality.meter import Validation
@@ -61,7 +69,7 @@ class Result:
         """Write `model.safetensors` and `recipe.json`, which `gnnprune.load` reads."""
         check_writable(Path(folder), [WEIGHTS_FILE, RECIPE_FILE])
         check_hides_nothing(Path(folder))
-        recipe = {**asdict(self.origin), "inputs": self.signature.to_json(), **self._details()}
+        recipe = {**self.origin.to_json(), "inputs": self.signature.to_json(), **self._details()}
         recipe["quality"] = self.quality and self.quality.to_json()
         with staged(Path(folder), RECIPE_FILE) as scratch:
             save_model(scratch, self.model, recipe)
@@ -72,14 +80,66 @@ class Result:
             raise InputError(f"{folder} holds a saved result, whose weights this would overwrite.")
         save_pretrained(self.model, Path(folder))
 
-    def export_onnx(self, path: str | Path, *, check: bool = True) -> None:
+    def export(
+        self,
+        folder: str | Path,
+        *,
+        outputs: Sequence[str | int] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        """Write a folder that the model's usual loader opens: the checked ONNX files, the config,
+        the tokenizer or processor, any pooling, a model card and the report. It is written whole or
+        not at all. `outputs` and `metadata` are as in `export_onnx`."""
+        interface, companions = self._interface(outputs, metadata), self.companions
+        companions = companions if tokenizer is None else companions.with_tokenizer(tokenizer)
+        with whole_folder(Path(folder)) as new:
+            write_model(
+                new, self.model, self.signature, companions := companions.fetched(), interface
+            )
+            files, quality = new / ONNX_FOLDER, str(self.quality or "")
+            figures = [quality, describe_size(files), self._speed(files), describe_timer()]
+            card = model_card(companions, Path(folder).resolve().name, figures)
+            (new / CARD_FILE).write_text(card, encoding="utf-8")
+            self.write_report(new / REPORT_FILE)
+
+    def export_onnx(
+        self,
+        path: str | Path,
+        *,
+        check: bool = True,
+        outputs: Sequence[str | int] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
         """Write an ONNX file, once ONNX Runtime gives `model`'s outputs from it. Without `check`,
-        it is not run, and only the axes that the data varied are sure to be free."""
-        known = asdict(self.origin)
-        metadata = {
-            key: json.dumps(known[key]) for key in ("classes", "preprocessing") if known[key]
-        }
-        Runtime.write(self.model, self.signature, Path(path), metadata, check=check)
+        it is not run, and only the axes that the data varied are sure to be free.
+
+        It keeps only the `outputs` that are named or numbered, if any are. `metadata` adds to the
+        file's, with `str` of each value.
+        """
+        interface = self._interface(outputs, metadata)
+        Runtime.write(self.model, self.signature, Path(path), interface, check=check)
+
+    @property
+    def companions(self) -> Companions:
+        """A result that was saved without them has at most its config."""
+        if self.origin.companions:
+            return self.origin.companions
+        stock = self._details().get("transformers")
+        model = Blueprint.from_json(stock).skeleton() if stock else self.model
+        return Companions.of(model) or Companions()
+
+    def _interface(self, outputs: Any, metadata: Mapping[str, Any] | None) -> Interface:
+        if not isinstance(metadata, Mapping | None):
+            raise InputError(f"metadata= is a dict, not a {type(metadata).__name__}.")
+        known = self.origin.to_json()
+        own = {key: json.dumps(known[key]) for key in ("classes", "preprocessing") if known[key]}
+        given = {str(key): str(value) for key, value in (metadata or {}).items()}
+        return Interface(own | given, [outputs] if isinstance(outputs, str | int) else outputs)
+
+    def _speed(self, files: Path) -> str:
+        example = lifelike(self.model, self.signature.example)
+        return describe_time(files, example, self.companions.generating)
 
     def write_report(self, path: str | Path) -> None:
         """Write one HTML page, with no script and nothing to fetch."""
@@ -270,6 +330,10 @@ class Compressed(Result):
     def _describe(self) -> str:
         return self.search.summary
 
+    def _speed(self, files: Path) -> str:
+        is_timed = self.search.minimize == "latency"
+        return self.search.summary + ("" if is_timed else f"\n{super()._speed(files)}")
+
     def _html(self, *, whole_page: bool) -> str:
         return describe_result(
             self.quality, self.made._describe(), self.search, whole_page=whole_page
@@ -310,7 +374,7 @@ def open_result(folder: str | Path, model: nn.Module | None = None) -> Opened:
     with reading(path):
         signature, origin = Signature.from_json(recipe["inputs"]), Origin.from_json(recipe)
         quality = Comparison.from_json(recipe["quality"]) if recipe.get("quality") else None
-    rewritten = {"format", "inputs", "quality", *asdict(origin)}
+    rewritten = {"format", "inputs", "quality", *origin.to_json()}
     details = {key: recipe[key] for key in recipe if key not in rewritten}
     return Opened(network, signature, origin, details, quality=quality)
 

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from gnnprune.data.images import Preprocessing
 from gnnprune.portable.blueprint import Blueprint
+from gnnprune.portable.generate import with_generate
 from gnnprune.portable.stock import states_sizes
 from gnnprune.results.attributes import attribute_tensors, describe_attributes, restore_attributes
 from gnnprune.results.programs import NotStorable, describe_program, rebuild_program
 from gnnprune.zoo.catalog import NetworkSpec, build_network
+from gnnprune.zoo.companions import Companions
 from graphs.ir.signature import Signature
 from graphs.ir.tracing.agreement import lifelike
 from graphs.ir.tracing.capture import capture
@@ -52,6 +54,11 @@ class Origin:
     network: NetworkSpec | None = None
     classes: tuple[str, ...] | None = None
     preprocessing: Preprocessing | None = None
+    companions: Companions | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        companions = self.companions and self.companions.to_json()
+        return asdict(replace(self, companions=None)) | {"companions": companions}
 
     @classmethod
     def from_json(cls, recipe: dict[str, Any]) -> "Origin":
@@ -64,6 +71,7 @@ class Origin:
             rebuilt(NetworkSpec, recipe["network"]),
             tuple(recipe["classes"]) if recipe["classes"] else None,
             rebuilt(Preprocessing, recipe["preprocessing"]),
+            Companions.from_json(recipe["companions"]) if recipe.get("companions") else None,
         )
 
 
@@ -234,6 +242,7 @@ def _quantized(
         program = fold(capture(working_copy(model), signature, rewrites=plan.rewrites))
         program, params = fold_affine(program) if plan.affine else program, count_parameters(model)
     network = QuantizedNetwork.from_packed(program, plan, packed, params)
+    with_generate(network, recipe.get("transformers"))
     return network if model is None else network.to(device_of(model))
 
 

@@ -22,7 +22,7 @@ from mlbase.errors import InputError
 from mlbase.io.files import read_json, reading, write_json
 from mlbase.io.ownership import check_writable
 from mlbase.io.unstamped import RUN_FILE
-from mlbase.io.writing import remove_leftovers
+from mlbase.io.writing import remove_leftovers, remove_tree
 from mlbase.ranks import agreed
 
 RUNS = Path("runs")
@@ -81,7 +81,9 @@ def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
             return str(Path(value).expanduser().resolve())
         if name == "others":
             return [canonical(other) for other in value]
-        rule = {"net": canonical_network, "data": canonical_name}.get(name)
+        rule = {"net": canonical_network, "data": canonical_name, "validation": canonical_name}.get(
+            name
+        )
         return rule(value) if rule else value
 
     return {name: value and spelled(name, value) for name, value in given.items()}
@@ -153,6 +155,12 @@ def hold_run(
             return earlier or run
 
         yield agreed(claim)
+
+
+def remove_run(folder: Path) -> None:
+    """Once it has let go of it. Any file of the user's stays."""
+    (folder / _LOCK_FILE).unlink(missing_ok=True)
+    remove_tree(folder)
 
 
 def new_folder(command: str, net: str) -> Path:

@@ -19,7 +19,16 @@ from mlbase.io.files import read_json, reading, write_json
 from mlbase.io.stamps import file_checksum
 
 INPUTS_FILE = "gnnprune-inputs.json"
-_FILE_OPTIONS = ("weights", "data", "scorer", "init", "hardware", "overrides", "latency_table")
+_FILE_OPTIONS = (
+    "weights",
+    "data",
+    "validation",
+    "scorer",
+    "init",
+    "hardware",
+    "overrides",
+    "latency_table",
+)
 _MODEL_FILES = (
     *("config.json", "*_config.json", "modules.json", "*_Pooling/config.json"),
     *("model*.safetensors*", "pytorch_model*.bin*"),

@@ -14,7 +14,7 @@ from torch import nn
 
 from gnnprune.data.images import Preprocessing
 from gnnprune.data.sources import canonical_hub_name
-from gnnprune.settings.common import hub_id, is_user_code
+from gnnprune.settings.common import HUB_PREFIX, hub_id, is_user_code
 from gnnprune.settings.options import did_you_mean
 from gnnprune.zoo.hub import HubModel
 from gnnprune.zoo.image_processors import preprocessing_of
@@ -85,13 +85,32 @@ def canonical_network(name: str) -> str:
     return find_architecture(name).name if source is None else canonical_hub_name(source)
 
 
+def network_named(model: str) -> str:
+    """The `--net` for a hub id or a folder, or for anything that `--net` takes."""
+    if is_user_code(model) or model.lower().startswith((HUB_PREFIX, "timm:")):
+        return model
+    is_folder = Path(model).expanduser().is_dir()
+    if model.startswith("timm/") and not is_folder:
+        return model.replace("/", ":", 1)
+    if "/" in model or (Path(model) / "config.json").is_file():
+        return HUB_PREFIX + model
+    try:
+        return find_architecture(model).name
+    except InputError as unknown:
+        try:
+            return HubModel.find(model).name
+        except InputError as error:
+            raise InputError(f"{unknown} {error}") from error
+
+
 def find_architecture(name: str) -> Architecture:
     """Look a name up. A user's file is only run by `build`."""
     key = name.lower()
     if is_user_code(name):
         return _from_file(name)
     if hub_id(name) is not None:
-        return _from_hub(HubModel.find(str(hub_id(canonical_network(name)))))
+        (hub := HubModel.find(str(hub_id(canonical_network(name))))).check_has_reader()
+        return from_hub(hub)
     if key.startswith("timm:"):
         return _from_timm(key.removeprefix("timm:"))
     if match := re.fullmatch(r"wrn[_-](\d+)[_-](\d+)", key):
@@ -167,9 +186,9 @@ def _from_timm(name: str) -> Architecture:
     return Architecture(f"timm:{name}", build, images, classes, fetch)
 
 
-def _from_hub(hub: HubModel) -> Architecture:
+def from_hub(hub: HubModel) -> Architecture:
     preprocessing = None
-    if not hub.reads_text:
+    if hub.reads_images:
         channels = getattr(hub.config, "num_channels", 3)
         preprocessing = preprocessing_of(hub.image_processor(), hub.name, channels)
     classes = len(hub.classes)

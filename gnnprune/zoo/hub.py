@@ -14,7 +14,6 @@ from gnnprune.data.libraries import reading_with
 from gnnprune.settings.common import HUB_PREFIX
 from mlbase.errors import InputError
 
-_INPUTS = ("input_ids", "pixel_values")
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _POOLER = "add_pooling_layer"
 
@@ -47,11 +46,6 @@ class HubModel:
             kind = _stock_class(transformers, config, name)
         if getattr(config, "quantization_config", None):
             raise InputError(f"{name} is quantized already. Give the model that it was made from.")
-        if kind.main_input_name not in _INPUTS:
-            raise InputError(
-                f"{name} reads {kind.main_input_name}, and the commands have only text and images. "
-                "gnnprune.prune, in Python, takes any batches."
-            )
         return cls(source, config, kind)
 
     @property
@@ -69,6 +63,17 @@ class HubModel:
     @property
     def classes(self) -> tuple[str, ...]:
         return tuple(str(name) for _, name in sorted(self.config.id2label.items()))
+
+    @property
+    def reads_images(self) -> bool:
+        return self.keyword == "pixel_values"
+
+    def check_has_reader(self) -> None:
+        if not (self.reads_text or self.reads_images):
+            raise InputError(
+                f"{self.name} reads {self.keyword}, and the commands have only text and images. "
+                "gnnprune.prune, in Python, takes any batches."
+            )
 
     def build(self) -> nn.Module:
         """With random weights."""

@@ -50,6 +50,12 @@ class ProgramModule(nn.Module):
         tensors = {self._names[own]: t for own, t in named_tensors(self).items()}
         return self._operators.with_tensors(tensors)
 
+    def running(self, program: Program) -> "ProgramModule":
+        """A module of this kind for another program over the same tensors."""
+        other = copy.copy(self)
+        ProgramModule.__init__(other, program)
+        return other
+
     def for_runtime(self) -> Program:
         """The program to export. A value that keeps its name keeps its meaning."""
         return self.program

@@ -35,7 +35,8 @@ class Mismatch(Exception):
 
 
 class Checker:
-    """Holds a file to its `network`. `run` gives the file's outputs, which have these `names`."""
+    """Holds a file to its `network`. `run` gives the file's outputs, which have these `names`:
+    all of the network's, or those at the places that are `kept`."""
 
     def __init__(
         self,
@@ -43,8 +44,9 @@ class Checker:
         names: Sequence[str],
         network: nn.Module,
         padding: Padding | None,
+        kept: Sequence[int] | None = None,
     ) -> None:
-        self._run, self._names, self._network = run, names, network
+        self._run, self._names, self._network, self._kept = run, names, network, kept
         programs = [x.program for x in network.modules() if isinstance(x, ProgramModule)]
         rounds = any(op.kind == "quantize" for program in programs for op in program.ops)
         self._tolerance = _ROUNDED_TOLERANCE if rounds else _TOLERANCE
@@ -66,20 +68,23 @@ class Checker:
             return False
         where = "on inputs of shape " + ", ".join(str(tuple(x.shape)) for x in batch.inputs)
         try:
-            pairs = list(zip(self._run(batch), tensors_in(output), strict=True))
+            pairs = list(zip(self._run(batch), self._of(tensors_in(output)), strict=True))
         except Exception as error:  # The runtime's errors share no base class.
             raise Mismatch(batch, f"{where} it fails: {explain(error)}") from error
         nudged: list[Tensor] = []
         for index, (actual, expected) in enumerate(pairs):
             if (off := self._difference(actual, expected, batch)) <= self._tolerance:
                 continue
-            nudged = nudged or _nudged_outputs(self._network, batch)
+            nudged = nudged or self._of(_nudged_outputs(self._network, batch))
             noise = self._difference(nudged[index], expected, batch)
             if off > _NOISE_MARGIN * noise or off == torch.inf:
                 name = self._names[index]
                 size = "has another shape, or NaN" if off == torch.inf else f"is off by {off:.1%}"
                 raise Mismatch(batch, f"{where}, '{name}' {size}", name)
         return True
+
+    def _of(self, outputs: list[Tensor]) -> list[Tensor]:
+        return outputs if self._kept is None else [outputs[place] for place in self._kept]
 
     def _difference(self, actual: Tensor, expected: Tensor, batch: Batch) -> float:
         return difference(self._task.counted(actual, batch), self._task.counted(expected, batch))

@@ -21,7 +21,8 @@ from graphs.ir.tracing.limits.state import describe_state, find_state
 from graphs.runtime import kit
 from graphs.runtime.checking import Checker, Mismatch, padding_of, with_every_value
 from graphs.runtime.running import output_names, run_session
-from graphs.runtime.writing.conversion import convert, save
+from graphs.runtime.writing.conversion import convert, places_of, save
+from graphs.runtime.writing.interface import FIXED_AXES, Interface
 from graphs.runtime.writing.refusing import CONDITIONS, refuse_unless
 from mlbase.batches import Batch
 from mlbase.devices import plain_torch
@@ -30,6 +31,8 @@ from mlbase.io import stamps
 from mlbase.io.ownership import check_writable
 from mlbase.io.writing import atomic
 from mlbase.modules import moved, working_copy
+
+_PLAIN = Interface()
 
 
 class Runtime:
@@ -63,7 +66,7 @@ class Runtime:
         model: nn.Module,
         signature: Signature,
         path: Path,
-        metadata: Mapping[str, str] | None = None,
+        interface: Interface = _PLAIN,
         *,
         check: bool = True,
     ) -> None:
@@ -90,7 +93,7 @@ class Runtime:
             is_last = not attempt.can_narrow
             try:
                 with atomic(path, stamps.ONNX) as temporary:
-                    exported = cls._write(network, name, attempt, temporary, metadata, check=check)
+                    exported = cls._write(network, name, attempt, temporary, interface, check=check)
                 break
             except Mismatch as error:
                 if is_last:
@@ -103,14 +106,16 @@ class Runtime:
         _tell_of_refused_sizes(exported, wide, path)
 
     @classmethod
-    def checker(cls, path: Path, network: nn.Module, example: Batch) -> Checker:
+    def checker(
+        cls, path: Path, network: nn.Module, example: Batch, kept: Sequence[int] | None = None
+    ) -> Checker:
         """Raises `Mismatch` unless the file opens, and gives the network's outputs on `example`."""
         try:
             opened = cls(path, torch.get_num_threads(), exact=True)
         except Exception as error:  # The runtime's errors share no base class.
             raise Mismatch(example, f"ONNX Runtime cannot open it: {explain(error)}") from error
         checker = Checker(
-            opened.run, output_names(opened._session), network, padding_of(network, example)
+            opened.run, output_names(opened._session), network, padding_of(network, example), kept
         )
         checker.compare(example)
         return checker
@@ -122,26 +127,33 @@ class Runtime:
         name: str,
         signature: Signature,
         path: Path,
-        metadata: Mapping[str, str] | None,
+        interface: Interface,
         *,
         check: bool,
     ) -> ir.Model:
-        exported, guards = convert(network, signature, name)
-        fixed, example = _fixed_axes(exported), signature.example
-        exported.metadata_props.update({**(metadata or {}), "fixed_axes": json.dumps(fixed)})
+        example, wanted = signature.example, interface.outputs
+        kept = None if wanted is None else places_of(wanted, network, example)
+        exported, guards = convert(network, signature, name, kept)
+        interface.name_axes(exported)
+        fixed = _fixed_axes(exported)
+        exported.metadata_props.update({**interface.metadata, FIXED_AXES: json.dumps(fixed)})
         save(exported, path)
         conditions = (*signature.conditions, *(guard.condition for guard in guards.found))
-        if checker := cls.checker(path, network, example) if check else None:
+        if checker := cls.checker(path, network, example, kept) if check else None:
             conditions = find_conditions(guards, example, checker.agrees)
         if conditions:
             refuse_unless(exported, conditions)
             save(exported, path)
-            checker = checker and cls.checker(path, network, example)
+            checker = checker and cls.checker(path, network, example, kept)
         if checker:
             # A forward that loops over its samples has no other batch size to check.
             held = replace(signature, free_axes=_left_free(signature, fixed), conditions=conditions)
             for batch in other_batches(held):
                 checker.compare(batch)
+        # Last, since the check feeds the file by the module's own names.
+        if interface.name_inputs(exported):
+            exported.metadata_props[FIXED_AXES] = json.dumps(_fixed_axes(exported))
+            save(exported, path)
         return exported
 
     @classmethod

@@ -9,7 +9,9 @@ from typing import Literal
 import torch
 from torch import nn
 
+from graphs.ir.generation.stepwise import Generating, Stepwise
 from graphs.ir.signature import Signature
+from graphs.runtime.generating import GeneratingRuntime, token_stopwatch
 from graphs.runtime.kit import Stopwatch, wall_clock
 from graphs.runtime.onnx_files import Runtime
 from mlbase.errors import InputError
@@ -22,11 +24,12 @@ RuntimeName = Literal["onnxruntime", "torch"]
 @dataclass(frozen=True)
 class Bench:
     """How a network is timed. ONNX Runtime runs on one CPU thread, and PyTorch on `device` with
-    the threads that it has."""
+    the threads that it has. A model that is `generating` is timed for one token, with a cache."""
 
     runtime: RuntimeName = "onnxruntime"
     batch: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    generating: Generating | None = None
 
     def __post_init__(self) -> None:
         if self.runtime not in ("onnxruntime", "torch"):
@@ -43,6 +46,8 @@ class Bench:
 
     def stopwatch(self, model: nn.Module, signature: Signature) -> Stopwatch:
         batch = signature.example.resized(self.batch)
+        if self.generating:
+            return self._token_stopwatch(model, signature, self.generating)
         if self.runtime == "torch":
             network, batch = working_copy(model).to(self.device), batch.to(self.device)
             return device_clock(lambda: batch.feed(network), self.device, len(batch))
@@ -53,6 +58,18 @@ class Bench:
             except InputError as error:
                 raise InputError(f"{error} The runtime 'torch' needs no export.") from error
             return Runtime(path).stopwatch(batch)
+
+    def _token_stopwatch(
+        self, model: nn.Module, signature: Signature, generating: Generating
+    ) -> Stopwatch:
+        batch = signature.example.resized(self.batch).to(self.device)
+        if self.runtime == "torch":
+            step = Stepwise.of(working_copy(model).to(self.device), signature, generating).decoder
+            inputs = generating.keywords(batch)
+            return token_stopwatch(step, inputs, lambda call, n: device_clock(call, self.device, n))
+        with tempfile.TemporaryDirectory() as folder, muted():
+            GeneratingRuntime.write(model, signature, generating, Path(folder))
+            return GeneratingRuntime(Path(folder), generating).stopwatch(batch)
 
     def __str__(self) -> str:
         if self.runtime == "onnxruntime":

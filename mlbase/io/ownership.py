@@ -6,7 +6,7 @@ its checksum in a list in its folder.
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from mlbase.errors import InputError
@@ -14,6 +14,8 @@ from mlbase.io.stamps import file_checksum, is_stamped
 from mlbase.io.unstamped import has_our_form
 
 CHECKSUMS_FILE = ".gnnprune-checksums.json"
+FOLDER_LISTING = ".gnnprune-export.json"
+SCRATCH_PREFIX = ".partial-gnnprune-"
 
 
 def is_ours(path: Path) -> bool:
@@ -47,6 +49,33 @@ def check_writable(folder: Path, names: Sequence[str] = ()) -> None:
         else:
             what = "a file that gnnprune did not write, or that was changed since"
         raise InputError(f"{path} is {what}, so it is not replaced. Move it, or write elsewhere.")
+
+
+def folder_checksums(folder: Path) -> dict[str, int]:
+    return {name: file_checksum(path) for name, path in _files_under(folder)}
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuse unless the folder is new, empty, or holds only files that its own listing has."""
+    check_writable(folder)
+    listing, listed = folder / FOLDER_LISTING, {}
+    if is_ours(listing):
+        listed = json.loads(listing.read_bytes())["folder"] | {
+            FOLDER_LISTING: file_checksum(listing)
+        }
+    for name, path in _files_under(folder):
+        if name not in listed or path.is_symlink() or file_checksum(path) != listed[name]:
+            what = "was changed since it was exported" if name in listed else "no export wrote"
+            raise InputError(f"{folder} holds {name}, which {what}. Give a new or empty folder.")
+
+
+def _files_under(folder: Path) -> Iterator[tuple[str, Path]]:
+    """Less what a killed write, or a file manager, has left."""
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        is_stray = name.startswith(SCRATCH_PREFIX) or path.name == ".DS_Store"
+        if not is_stray and (path.is_symlink() or not path.is_dir()):
+            yield name, path
 
 
 def _is_placeholder(path: Path) -> bool:

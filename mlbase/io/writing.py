@@ -9,11 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mlbase.io import stamps
-from mlbase.io.ownership import CHECKSUMS_FILE, check_writable, is_ours, listed_checksums
+from mlbase.io.ownership import (
+    CHECKSUMS_FILE,
+    FOLDER_LISTING,
+    SCRATCH_PREFIX,
+    check_replaceable,
+    check_writable,
+    folder_checksums,
+    is_ours,
+    listed_checksums,
+)
 from mlbase.io.stamps import Stamp, file_checksum, is_stamped
 from mlbase.ranks import is_leader
-
-_SCRATCH_PREFIX = ".partial-gnnprune-"
 
 
 @contextmanager
@@ -27,7 +34,7 @@ def staged(folder: Path, last: str = "") -> Iterator[Path]:
     check_writable(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=folder) as scratch:
             yield Path(scratch)
             # A write within the block lists its checksums here, and `_move` lists them again.
             unwanted = {CHECKSUMS_FILE} - {last}
@@ -50,6 +57,39 @@ def atomic(path: Path, stamp: Stamp | None = None) -> Iterator[Path]:
         if stamp:
             for file in scratch.iterdir():
                 (stamp if file.name == path.name else stamps.TRAILER).put_on(file)
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `folder` if the block finishes. That may hold
+    nothing but what this wrote there before."""
+    check_replaceable(folder)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # A mount point cannot be renamed, nor should a folder that someone is in.
+    home = folder if folder.exists() else folder.parent
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=home) as scratch:
+        (new := Path(scratch, "new")).mkdir()
+        yield new
+        listing = {"folder": folder_checksums(new)}
+        write_text(new / FOLDER_LISTING, json.dumps(listing, indent=1), stamps.JSON)
+        check_replaceable(folder)
+        if not folder.exists():
+            new.rename(folder)
+            return
+        for path in [x for x in folder.iterdir() if x != Path(scratch)]:
+            path.rename(Path(scratch, f"old-{path.name}"))
+        for path in sorted(new.iterdir(), key=lambda path: path.name != FOLDER_LISTING):
+            path.rename(folder / path.name)
+
+
+def remove_tree(folder: Path) -> None:
+    """Every file under it that is ours, and the folders that this empties."""
+    for inner in sorted((x for x in folder.glob("**/") if not x.is_symlink()), reverse=True):
+        remove_leftovers(inner)
+        remove_files(inner, [x.name for x in inner.iterdir() if x.name != CHECKSUMS_FILE])
+        if inner.exists() and not any(inner.iterdir()):
+            inner.rmdir()
 
 
 def write_text(path: Path, text: str, stamp: Stamp | None = None) -> None:
@@ -85,7 +125,7 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """What a killed process was writing in a folder that no other process writes to now."""
-    for scratch in sorted(folder.glob(f"{_SCRATCH_PREFIX}*")):
+    for scratch in sorted(folder.glob(f"{SCRATCH_PREFIX}*")):
         if scratch.is_dir() and not scratch.is_symlink():
             shutil.rmtree(scratch)
 

@@ -34,13 +34,13 @@ class Pooling:
 
 def pooling_of(source: str) -> Pooling | None:
     """What `modules.json` states, in the folder or under the hub id that a model came from."""
-    if not (listing := _file(source, "modules.json")):
+    if not (listing := published_file(source, "modules.json")):
         return None
     try:
         modules = {x["type"].rpartition(".")[2]: x["path"] for x in _json(listing)}
         if "Pooling" not in modules:
             return None
-        if not (path := _file(source, name := f"{modules['Pooling']}/config.json")):
+        if not (path := published_file(source, name := f"{modules['Pooling']}/config.json")):
             raise FileNotFoundError(f"{name} is missing")
         config = _json(path)
         modes = config.get("pooling_mode") or [x for key, x in _MODES.items() if config.get(key)]
@@ -56,7 +56,7 @@ def pooling_of(source: str) -> Pooling | None:
 def words_of(source: str) -> Callable[[list[int]], list[str]] | None:
     """From token ids to words, if the model came with a `tokenizer.json` that can be reached."""
     try:
-        if not (path := _file(source, "tokenizer.json")):
+        if not (path := published_file(source, "tokenizer.json")):
             return None
     except Unreachable:
         return None
@@ -70,7 +70,8 @@ def _json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _file(source: str, name: str) -> Path | None:
+def published_file(source: str, name: str) -> Path | None:
+    """In a model's folder, or under its hub id."""
     if not source:
         return None
     if (folder := Path(source)).is_dir() or folder.is_absolute():

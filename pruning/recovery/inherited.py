@@ -21,7 +21,11 @@ def inherited_shares(program: Program, shortened: Program) -> dict[str, float]:
     The layers next to a branch that `shortened` lacks have to do its work, so they cancel all.
     """
     branches, shares = find_branches(program), {}
-    gone = [False, *(shortened.op(x.add).kind == BYPASS for x in branches), False]
+    gone = [
+        False,
+        *(getattr(shortened.producer(x.add), "kind", BYPASS) == BYPASS for x in branches),
+        False,
+    ]
     for branch, before, after in zip(branches, gone, gone[2:], strict=False):
         for name, is_last in _token_matrices(program, branch):
             if not (before or (after and is_last)):

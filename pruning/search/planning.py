@@ -97,7 +97,6 @@ class Planner:
             choice = self.within(budget, cost, None, margin=_TABLE_MARGIN)
             return replace(choice, basis=f"predicted for {table.machine} at batch {table.batch}")
         original = bench.stopwatch(analysis.model, analysis.signature)
-        table = measure_table(analysis.program, bench, original)
 
         def timed(model: nn.Module) -> float:
             """The search keeps the largest network that passes, which favours a lucky timing. So
@@ -109,7 +108,11 @@ class Planner:
                     break
             return worst
 
-        integer = None
+        if bench.generating:
+            # One token's time goes into reading the weights, and each weight is one MAC.
+            choice = self.within(budget, analysis.cost("macs"), timed, margin=_TIMING_MARGIN)
+            return replace(choice, basis=f"measured for one token in {bench}")
+        table, integer = measure_table(analysis.program, bench, original), None
         if rounded and bench.runtime == "onnxruntime":
             integer = measure_table(analysis.program, bench, original, integer=True)
         cost = latency_cost(table, analysis.program, analysis.coupling, integer)

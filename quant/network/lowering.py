@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.onnx.ops import symbolic, symbolic_multi_out
 
 from graphs.ir.branches import is_residual
+from graphs.ir.generation.operators import as_bias
 from graphs.ir.kinds import MATRIX_PRODUCTS
 from graphs.ir.layers import weight_layout
 from graphs.ir.program import Op, Program, Ref
@@ -24,8 +25,6 @@ from quant.network.placement import PER_ROW, STATIC, WHOLE_BATCH, Plan
 
 # MatMulNBits then rounds its input to int8, block by block.
 _INTEGER_ACCURACY = 4
-# Minus infinity would give NaN for a token that may attend to nothing.
-_MASKED = -1e30
 # Half of int32, which leaves the rest for the products.
 _LARGEST_BIAS = 2**30
 # The zero point of a row's codes. The runtime's fast kernels take unsigned ones.
@@ -77,7 +76,7 @@ def lower(program: Program, plan: Plan) -> Program:
         query, key, value, mask = op.args[:4]
         if mask and program.example(mask).dtype == torch.bool:
             name = f"{mask.name}:bias"
-            mask = Ref(ops.setdefault(name, Op(name, "where", _mask_as_bias, (mask,))).name)
+            mask = Ref(ops.setdefault(name, Op(name, "where", as_bias, (mask,))).name)
         args = (query, key, value, mask, op.argument("is_causal"), op.argument("scale"))
         return replace(op, target=_fused_attention, args=args, kwargs={})
 
@@ -242,10 +241,6 @@ def _is_plain_attention(op: Op, program: Program) -> bool:
     # The two disagree on where the diagonal lies, unless the mask is square.
     aligned = not op.argument("is_causal") or query[-2] == key[-2]
     return len(query) == 4 and query[:2] == key[:2] and key == value and aligned
-
-
-def _mask_as_bias(mask: Tensor) -> Tensor:
-    return torch.where(mask, 0.0, _MASKED)
 
 
 def _fused_attention(

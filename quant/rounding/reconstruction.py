@@ -59,7 +59,8 @@ class Regression:
     @classmethod
     def of_means(cls, rows: Sequence[tuple[Tensor, Tensor, int]], weight: Tensor) -> "Regression":
         """For the bias alone, from sums of the inputs and of the errors, with their counts."""
-        x, error, count = (sum(column) for column in zip(*rows, strict=True))
+        x, error = (torch.stack(column).sum(0) for column in list(zip(*rows, strict=True))[:2])
+        count = sum(row[2] for row in rows)
         return cls(x / count, torch.empty(0), weight.unflatten(0, (len(x), -1)), error / count)
 
 

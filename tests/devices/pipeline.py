@@ -56,6 +56,9 @@ def check_a_transformer(folder):
     small = gnnprune.retrain(gnnprune.prune(model, data, max_macs=0.7, align=8), data)
     tiny = gnnprune.quantize(small, data, precisions=(8, 4), compression=0.2)
     assert device_of(tiny.model) == DEVICE
+    if not IS_SIMULATED:
+        assert tiny.model.generate(data[0]["input_ids"].to(DEVICE), max_new_tokens=2).is_cuda
+        tiny.export(folder / "generating")
     tiny.export_onnx(folder / "model.onnx")
 
 

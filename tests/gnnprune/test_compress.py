@@ -163,7 +163,9 @@ def test_too_few_samples_give_the_original_and_say_how_many_would_do():
     model, data = trained_convnet()
     dev = [(x[:20], y[:20]) for x, y in data[:1]]
     with pytest.warns(UserWarning) as caught:
-        best = gnnprune.compress(model, data, max_drop=0.01, validation=dev, keep=[".*"])
+        best = gnnprune.compress(
+            model, data, max_drop=0.01, validation=dev, keep=[".*"], methods="channels"
+        )
     said = " ".join(str(warning.message) for warning in caught)
     assert "so the result is the original" in said and "samples would do" in said
     assert "No cut was tried: Sequential has no channel" in said

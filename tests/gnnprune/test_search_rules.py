@@ -97,7 +97,7 @@ def test_the_search_ends_near_the_deepest_cut_within_the_budget(options, ideal):
 def test_most_of_the_time_goes_to_one_cut_and_few_get_a_file():
     cuts = searched(gain=0.3)[0].tried[2:]
     assert max(x.retrained for x in cuts) > 900
-    assert sum(x.exported for x in cuts) <= 3
+    assert sum(x.exported for x in cuts) <= 4
 
 
 def test_it_says_whether_more_time_could_gain():

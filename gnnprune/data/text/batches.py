@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gnnprune.data.rows import HELD_OUT, RowBatches, shuffled
 from mlbase.batches import Batch
+from mlbase.data.decoder_inputs import DecoderInputs
 
 NO_TAG = -100
 # Training sorts only this many batches' worth at a time, so that each epoch mixes them anew.
@@ -44,14 +45,16 @@ class Sequences:
 class TextBatches(RowBatches):
     """A batch holds texts of like length, and at most `largest_batch` of them, whatever
     `batch_size` asks. There are `labels` for each text or, if `tagged`, for each token. Pairs
-    that are ranked have the number of their query in `queries`."""
+    that are ranked have the number of their query in `queries`. An encoder-decoder has its
+    `targets`, from which its `decoder`'s inputs follow."""
 
     unit: ClassVar[str] = "texts"
 
     samples: Sequences
     tagged: bool = False
     queries: Tensor | None = None
-    largest_batch: float = math.inf
+    targets: Sequences | None = None
+    decoder: DecoderInputs | None = None
     batch_size: int = field(default=32, kw_only=True)
 
     def __len__(self) -> int:
@@ -79,6 +82,9 @@ class TextBatches(RowBatches):
         inputs = {n: texts.padded(x, rows, texts.padding[n]) for n, x in texts.inputs.items()}
         if labels is not None:
             labels = texts.padded(labels, rows, NO_TAG) if self.tagged else labels[rows]
+        if self.targets and self.decoder:
+            labels = self.targets.padded(self.targets.inputs["input_ids"], rows, NO_TAG)
+            return self.decoder.completed(Batch((), inputs, labels))
         return Batch((), inputs, labels)
 
     def _arranged(self, batches: Sequence[Tensor]) -> Sequence[Tensor]:

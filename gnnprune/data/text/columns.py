@@ -17,6 +17,10 @@ _PAIRS = (
     ("question", "context"),
     ("text", "textpair"),
 )
+_TRANSLATED = (
+    *(("source", "target"), ("input", "target"), ("input", "output"), ("text", "target")),
+    *((word, "summary") for word in ("text", "document", "article", "dialogue")),
+)
 _LABELS = ("label", "labels", "nertags", "tags", "class", "target", "sentiment", "relevance")
 _ROW_NUMBERS = re.compile(r"id|idx|index|unnamed0")
 
@@ -32,6 +36,19 @@ def text_columns(table: Table, given: Sequence[str], label: str | None) -> tuple
     if len(found) != 1:
         raise _unclear(table, "the text", "--text-column, or two for a pair")
     return tuple(columns[key] for key in found[0])
+
+
+def source_and_target(table: Table, given: Sequence[str]) -> tuple[str, ...]:
+    """An encoder-decoder's two columns."""
+    columns = _candidates(table, [])
+    named = ([columns[key] for key in pair] for pair in _TRANSLATED if columns.keys() >= set(pair))
+    found = [_named(table, x, "--text-column") for x in given] or next(named, [*columns.values()])
+    if len(found) != 2:
+        raise InputError(
+            f"An encoder-decoder needs pairs of a source and a target, and {table.where} has "
+            f"{_listed(table)}. Give two columns, or name them with --text-column."
+        )
+    return tuple(found)
 
 
 def label_column(table: Table, given: str | None, texts: Sequence[str]) -> str | None:

@@ -7,12 +7,13 @@ import torch
 
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.text.batches import TextBatches
-from gnnprune.data.text.columns import has_column, label_column, text_columns
-from gnnprune.data.text.examples import has_labels, labels_of, read_examples, running_text
-from gnnprune.data.text.roles import choose_splits, validation_split
-from gnnprune.data.text.tables import Table, find_tables
+from gnnprune.data.text.columns import has_column, label_column, source_and_target, text_columns
+from gnnprune.data.text.examples import Examples, has_labels, labels_of, read_examples, running_text
+from gnnprune.data.text.roles import choose_splits, is_for_testing, validation_split
+from gnnprune.data.text.tables import Table, Tables
 from gnnprune.data.text.tokenizing import Tokenizing
 from gnnprune.settings.common import Common
+from mlbase.data.decoder_inputs import DecoderInputs
 from mlbase.errors import InputError
 from mlbase.tasks.kinds.classification import Tokens
 from mlbase.tasks.kinds.language import LanguageModel
@@ -26,13 +27,16 @@ _LARGEST_OUTPUT = 2**26
 @dataclass(frozen=True)
 class TextUse:
     """What a model asks of its text. Labels have a use if it has `classes`, or gives `one_score`.
-    It returns `outputs_per_token` values for each token, as a language model does."""
+    It returns `outputs_per_token` values for each token, as a language model does. A sentence
+    encoder reads single texts `as_encoded`, and an encoder-decoder has a `decoder`."""
 
     task: Task
     tokenizing: Tokenizing
     classes: tuple[str, ...]
     outputs_per_token: int
     one_score: bool = False
+    as_encoded: Callable[[list[str]], list[str]] | None = None
+    decoder: DecoderInputs | None = None
 
     @property
     def reads_labels(self) -> bool:
@@ -44,16 +48,29 @@ class TextUse:
         return windows if isinstance(self.task, LanguageModel) else TextBatches.unit
 
 
+@dataclass(frozen=True)
+class TextSplits:
+    """`place` says where in the data they lie. `third` opens a validation split, if there is one
+    besides them. The data `names_a_test` if `test` is not just held out, or a validation split."""
+
+    train: TextBatches
+    test: TextBatches
+    place: str
+    third: Callable[[], TextBatches] | None
+    names_a_test: bool
+
+
 def open_texts(
-    settings: Common, use: TextUse
-) -> tuple[TextBatches, TextBatches, str, Callable[[], TextBatches] | None]:
-    """The training and the test split, where in the data they lie, and what opens a validation
-    split, if there is one besides them."""
+    settings: Common, use: TextUse, tables: Tables, *, whole: bool = False
+) -> TextSplits:
+    """Of a lone table, a part is held out, unless both splits are to be the `whole` of it."""
     if (given := settings.label_column) and not use.reads_labels:
         raise InputError(f"--label-column has no use: the task '{use.task.name}' has no labels.")
-    tables, tagged = find_tables(str(settings.data)), isinstance(use.task, Tokens)
+    tagged = isinstance(use.task, Tokens)
 
     def texts(table: Table) -> tuple[str, ...]:
+        if use.decoder:
+            return source_and_target(table, settings.text_column)
         return text_columns(table, settings.text_column, given)
 
     def label(table: Table) -> str | None:
@@ -79,12 +96,17 @@ def open_texts(
         return [replace(split, largest_batch=max(2, largest)) for split in found]
 
     found, tested, seed = read(*splits.values()), splits[names[1]], settings.split_seed or 0
-    train, test = found if found[1:] else found[0].hold_out(seed, tested.where, use.unit)
+    train, test = (
+        (found[0], found[-1])
+        if found[1:] or whole
+        else found[0].hold_out(seed, tested.where, use.unit)
+    )
     place = f"from {names[0]} and {names[1]}" if found[1:] else f"held out from {names[0]}"
     if not tested.is_plain_text:
         place += f" (columns: {', '.join(filter(None, (*texts(tested), label(tested))))})"
     third = validation_split(tables, names)
-    return train, test, place, (lambda: read(tables[third]())[0]) if third else None
+    opens = (lambda: read(tables[third]())[0]) if third else None
+    return TextSplits(train, test, place, opens, bool(found[1:]) and is_for_testing(names[1]))
 
 
 def _batches(
@@ -95,8 +117,17 @@ def _batches(
         return TextBatches(sequences, None, torch.arange(len(sequences.lengths)))
     tagged = isinstance(use.task, Tokens)
     examples = read_examples(table, columns, label, None if use.one_score else classes, tagged)
+    if use.decoder:
+        sources = use.tokenizing.texts(Examples(examples.texts[:1]), table.where)[0]
+        rows, targets = (
+            torch.arange(len(sources.lengths)),
+            use.tokenizing.targets(examples.texts[1]),
+        )
+        return TextBatches(sources, None, rows, targets=targets, decoder=use.decoder)
+    if use.as_encoded:
+        examples = Examples((use.as_encoded([x for column in examples.texts for x in column]),))
     sequences, labels = use.tokenizing.texts(examples, table.where, tagged=tagged)
     queries, numbers = None, dict[str, int]()
-    if len(columns) > 1 and (use.one_score or isinstance(use.task, Ranking)):
+    if len(examples.texts) > 1 and (use.one_score or isinstance(use.task, Ranking)):
         queries = torch.tensor([numbers.setdefault(x, len(numbers)) for x in examples.texts[0]])
     return TextBatches(sequences, labels, torch.arange(len(sequences.lengths)), tagged, queries)

@@ -60,6 +60,10 @@ def validation_split(names: Collection[str], taken: Collection[str]) -> str | No
     return min(found, default=None)
 
 
+def is_for_testing(name: str) -> bool:
+    return bool(_called(_TEST, [name], ()))
+
+
 def may_be_used(files: Collection[Path], given: Collection[str | None]) -> list[Path]:
     """Of a folder's files, those that are a split by their names or by the `given` options."""
     named = _called(_TRAIN | _TEST | _VALIDATION | _EVALUATION, [x.name for x in files], ())

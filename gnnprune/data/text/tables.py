@@ -58,7 +58,7 @@ def find_tables(data: str) -> Tables:
         with reading_with("datasets", f"{path} cannot be read") as datasets:
             saved = datasets.load_from_disk(str(path))
         if isinstance(saved, Mapping):
-            return _by_split(saved, data)
+            return by_split(saved, data)
         return {path.name: partial(Table.of_dataset, saved, data)}
     if not (files := text_files(path)):
         raise InputError(
@@ -81,10 +81,10 @@ def _from_hub(name: str) -> Tables:
     repository, _, subset = name.partition(":")
     failure = f"hf:{name} cannot be opened as a data set, hf:DATASET or hf:DATASET:SUBSET"
     with reading_with("datasets", failure) as datasets:
-        return _by_split(datasets.load_dataset(repository, subset or None), f"hf:{name}")
+        return by_split(datasets.load_dataset(repository, subset or None), f"hf:{name}")
 
 
-def _by_split(splits: Any, where: str) -> Tables:
+def by_split(splits: Any, where: str) -> Tables:
     return {x: partial(Table.of_dataset, rows, f"{where}, {x}") for x, rows in splits.items()}
 
 

@@ -1,5 +1,6 @@
 """From texts to a model's inputs: a sequence for each text, or windows of running text."""
 
+import math
 import re
 import warnings
 from collections import defaultdict
@@ -66,6 +67,12 @@ class Tokenizing:
         if examples.labels is None:
             return sequences, None
         return sequences, torch.cat(tags) if tagged else torch.tensor(examples.labels)[:, 0]
+
+    def targets(self, texts: Sequence[str]) -> Sequences:
+        """As an encoder-decoder is to write them."""
+        limit = {"truncation": True, "max_length": self.length} if self.length < math.inf else {}
+        ids = self.tokenizer(text_target=list(texts), **limit)["input_ids"]
+        return self.of_ids(_end_to_end(ids), torch.tensor(list(map(len, ids))))
 
     def windows(self, lines: Sequence[str], where: str) -> Sequences:
         """Windows of `length` tokens that do not overlap. The last may be shorter. Each starts

@@ -1,7 +1,7 @@
 """What a search can minimize."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
@@ -27,7 +27,7 @@ class Criterion:
 
 
 def _file_bytes(_: Meters, __: nn.Module, file: Path) -> float:
-    return sum(part.stat().st_size for part in file.parent.glob(f"{file.name}*"))
+    return sum(x.stat().st_size for x in file.parent.iterdir() if x.suffix in (".onnx", ".data"))
 
 
 AIMS = {
@@ -38,3 +38,6 @@ AIMS = {
         lambda meters, model, _: meters.picojoules(model), "macs", (3.5, 4, 5.5), (8, 4, 3, 2)
     ),
 }
+
+PER_TOKEN = replace(AIMS["latency"], cut_by="macs", narrower=(4, 5.5), precisions=(8, 4))
+"""Latency, for a model that generates. A token's time goes into reading the weights."""

@@ -12,13 +12,15 @@ import torch
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import PruneStage
 from gnnprune.pipeline.retrain_stage import retrain_cut
-from gnnprune.pipeline.search.aims import AIMS
+from gnnprune.pipeline.search.aims import AIMS, PER_TOKEN
 from gnnprune.pipeline.search.bounds import bound_of
 from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.steps import PLAIN_BITS, SearchStep
 from gnnprune.reports.search import FLOAT, Candidate
 from gnnprune.results.networks import Pruned, Result
 from gnnprune.results.saved import ONNX_FILE
+from graphs.ir.generation.stepwise import Stepwise
+from graphs.runtime.generating import check_generates
 from graphs.runtime.latency import measure_table
 from graphs.runtime.onnx_files import Runtime
 from graphs.runtime.timing import Bench
@@ -75,14 +77,18 @@ class CandidateMaker:
         resumes: bool = False,
     ) -> "CandidateMaker":
         place, original = driver.deployment, file_of(folder, 0)
+        # Another machine's table has the times of whole sequences.
+        if generating := None if place.table else driver.generating:
+            check_generates(Stepwise.of(driver.original, driver.signature, generating))
         judge = FileJudge(
             driver.meter(),
-            AIMS[minimize],
+            PER_TOKEN if generating and minimize == "latency" else AIMS[minimize],
             driver.sample.batches,
             place.hardware,
             place.bench.batch,
             original,
             table.whole_ms / table.batch if (table := place.table) else None,
+            generating,
         )
         if table:
             # Now, since the search would only note a misfit, and go on without cuts.
@@ -169,6 +175,7 @@ class CandidateMaker:
         candidate = replace(
             candidate, quality=quality, bound=bound_of(quality), cost=cost, exported=True
         )
+        candidate = replace(candidate, first_token_ms=self.judge.first_token_ms(file))
         return candidate, Made(replace(result, quality=quality), source)
 
     def _rounded(self, source: Result, bits: float) -> Result:

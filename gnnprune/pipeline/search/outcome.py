@@ -1,4 +1,4 @@
-"""From a finished search to a run's folder: the chosen files, and their figures on test data."""
+"""From a finished search to its result, and to a run's folder with its figures on test data."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +8,21 @@ from gnnprune.pipeline.search.candidates import file_of
 from gnnprune.pipeline.search.searching import Searcher
 from gnnprune.reports.record import BudgetRun, Record, folder_name
 from gnnprune.reports.search import FLOAT, Search
-from gnnprune.results.networks import RESULT_FILES
-from gnnprune.results.saved import RECIPE_FILE, load
+from gnnprune.results.networks import RESULT_FILES, Compressed, Result, open_result
+from gnnprune.results.saved import ONNX_FILE, RECIPE_FILE
 from mlbase.io.files import read_json
 from mlbase.io.writing import copy_files, remove_files
 from mlbase.quality.meter import QualityMeter
 from pruning.core.budget import Budget
+
+
+def chosen_result(searcher: Searcher, search: Search) -> Compressed:
+    """An earlier process has saved it, if this one did not make it."""
+    driver, folder = searcher.maker.driver, file_of(searcher.maker.folder, search.chosen).parent
+    made: Result = searcher.best.result if searcher.best else open_result(folder, driver.original)
+    unrounded = searcher.best.source if searcher.best and driver.rules.portable else None
+    parts = (made.model, made.signature, made.origin, search, made, unrounded)
+    return Compressed(*parts, quality=made.quality)
 
 
 def with_outcome(
@@ -29,9 +38,13 @@ def with_outcome(
     name, file = folder_name(budget), file_of(searcher.maker.folder, search.chosen)
     own, other = ("quantized", "pruned") if best.bits < FLOAT else ("pruned", "quantized")
     copy_files(file.parent, target := folder / name / own, RESULT_FILES)
+    if judge.generating:
+        # A run's file reads whole sequences.
+        chosen_result(searcher, search).export_onnx(target / ONNX_FILE)
+        record = replace(record, timing=f"{record.timing}; on the CPU, for one token with a cache")
     # An interrupted run has left its best so far.
     remove_files(folder / name / other, RESULT_FILES)
-    model = searcher.best.result.model if searcher.best else load(target, measuring.analysis.model)
+    model = chosen_result(searcher, search).model
     cut = read_json(target / RECIPE_FILE).get("pruning", {})
     channels = cut.get("channels", [record.original.channels])[-1]
     stage = stage_of(judge.quality(file, test), measuring.costs(model), channels)

@@ -11,6 +11,7 @@ from gnnprune.pipeline.search.candidates import CandidateMaker, Made, file_of
 from gnnprune.pipeline.search.steps import PLAIN_BITS, SearchStep, Stop, cut_bits, next_step
 from gnnprune.reports.search import FLOAT, Candidate, Search
 from gnnprune.results.networks import RESULT_FILES
+from graphs.runtime.generating import GENERATING_FILES
 from mlbase.errors import InputError, explain
 from mlbase.io.files import read_json, reading, write_json
 from mlbase.io.writing import remove_files
@@ -37,13 +38,15 @@ class _Failure:
 class Searcher:
     """It has `time_limit` seconds from when the caller `started`, by `time.monotonic`. If there
     is someone to `tell` of each candidate, all that a later process needs to go on is saved. The
-    network is analysed only once plain 8 bits are judged."""
+    network is analysed only once plain 8 bits are judged. If the caller `exports` its choice
+    again, it leaves time for that."""
 
     search: Search
     maker: CandidateMaker
     time_limit: float
     started: float
     tell: Callable[[str], None] | None = None
+    exports: bool = False
     best: Made | None = field(default=None, init=False)
     """The chosen candidate, unless an earlier process made it."""
     interrupted: bool = field(default=False, init=False)
@@ -96,6 +99,10 @@ class Searcher:
     def _spent(self) -> float:
         return time.monotonic() - self.started
 
+    @property
+    def _left(self) -> float:
+        return self.time_limit - self._spent - self.exports * self.maker.judge.export_seconds
+
     def _begin(self) -> SearchStep | None:
         """Measure the original, or take up the search and the step that were left."""
         judge, original = self.maker.judge, self.maker.original
@@ -123,6 +130,7 @@ class Searcher:
                 self._record(Candidate(quality=quality, bound=0.0), Made(original, original))
             raise
         first = Candidate(quality=quality, cost=cost, exported=True, bound=0.0)
+        first = replace(first, first_token_ms=judge.first_token_ms(judge.original))
         self._record(replace(first, seconds=time.monotonic() - start), Made(original, original))
         return None
 
@@ -133,7 +141,7 @@ class Searcher:
             self.search,
             self.maker.judge.aim.narrower,
             can_cut=not self._why_uncut,
-            left=self.time_limit - self._spent,
+            left=self._left,
             longest=self._longest if is_known else self.time_limit,
         )
 
@@ -171,7 +179,7 @@ class Searcher:
     def _in_time(self, step: SearchStep) -> SearchStep:
         """The cut may have been slower than planned, and a resumed run has scored again."""
         uncut = (x for x in self.search.tried if x.kept == 1 and x.bits in (step.bits, PLAIN_BITS))
-        left = self.time_limit - self._spent - max(x.seconds for x in uncut)
+        left = self._left - max(x.seconds for x in uncut)
         return replace(step, seconds=min(step.seconds, max(round(left, 3), 1e-3)))
 
     def _is_ready(self) -> bool:
@@ -204,7 +212,7 @@ class Searcher:
 
         def guarded() -> Value | _Failure:
             try:
-                with deadline(self.started + self.time_limit):
+                with deadline(time.monotonic() + self._left):
                     return work()
             except OutOfTime:
                 return _Failure(None)
@@ -231,11 +239,11 @@ class Searcher:
                 made.result.save(folder)
             self.best = made
         elif candidate.kept < 1:
-            remove_files(folder, RESULT_FILES)
+            remove_files(folder, {*RESULT_FILES, *GENERATING_FILES})
         self.search = search
         self._save(None)
         if self.tell:
-            quality, left = candidate.quality, max(0.0, self.time_limit - self._spent)
+            quality, left = candidate.quality, max(0.0, self._left)
             outcome = quality.show(quality.after) if quality else f"failed: {candidate.error}"
             self.tell(
                 f"{candidate.name}: {outcome}. {left:.0f} s left. Best so far, {search.headline}."

@@ -120,7 +120,7 @@ class _Cuts:
     def _overhead(self) -> float:
         """The seconds that a cut and its file take, besides retraining."""
         if files := [x for x in self.full if x.exported and x.bits == self.base.bits]:
-            return _SLOWER * files[-1].seconds
+            return _SLOWER * max(x.seconds for x in files[-2:])
         rounding = max(self.search.tried[1].seconds, self.base.seconds)
         return _SLOWER * (rounding + max(x.seconds * (1 + x.trial) for x in self.cuts[-2:]))
 

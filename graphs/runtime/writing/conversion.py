@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from graphs.ir.tracing.capture import capture
 from graphs.ir.tracing.decisions import DataDependence, check_far_out
 from graphs.ir.tracing.flat import FlatNetwork, quiet_tracing
 from graphs.ir.tracing.limits.guards import Guards
+from graphs.runtime.writing.fused import with_fused_kernels
 from graphs.runtime.writing.operators import OPSET, exportable
 from graphs.runtime.writing.shortcuts import exporter_shortcuts
 from graphs.runtime.writing.unread import leave_out_unread, skip_undone_reshapes
@@ -32,16 +33,21 @@ HANDED_BACK = "inputs_handed_back"
 _FEWEST_PACKED = 512
 
 
-def convert(network: nn.Module, signature: Signature, name: str) -> tuple[ir.Model, Guards]:
-    """`network` is in fp32 and eval mode, on the CPU. `name` is for messages."""
+def convert(
+    network: nn.Module, signature: Signature, name: str, kept: Sequence[int] | None = None
+) -> tuple[ir.Model, Guards]:
+    """`network` is in fp32 and eval mode, on the CPU. `name` is for messages. The file gives all
+    its outputs, or those at the places that are `kept`."""
     example = signature.example.to(torch.device("cpu"))
     outputs, handed_back = _outputs(network, example)
+    if kept is not None:
+        outputs, handed_back = {place: (outputs | handed_back)[place] for place in kept}, {}
     if any(isinstance(module, ProgramModule) for module in network.modules()):
         network = clone(network, share_tensors=True)
         for module in network.modules():
             if isinstance(module, ProgramModule):
                 # In place, so a quantized part keeps the attributes that the code around it reads.
-                vars(module).update(vars(ProgramModule(module.for_runtime())))
+                vars(module).update(vars(ProgramModule(with_fused_kernels(module.for_runtime()))))
     elif any(map(UNSPELLABLE.search, named_tensors(network))):
         network = ProgramModule(capture(network, signature))
     free = tuple(
@@ -109,6 +115,20 @@ def _keys(value: Any, around: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]
         yield from (keys for item in value for keys in _keys(item, around))
     else:
         yield from [around] * len(tensors_in(value))
+
+
+def places_of(wanted: Sequence[str | int], network: nn.Module, example: Batch) -> list[int]:
+    """Among the tensors that forward returns, of outputs given by their names or their numbers in
+    the whole file."""
+    names = _outputs(network, example.to(torch.device("cpu")))[0]
+    known: dict[Any, int] = {n: place for place, n in names.items()} | dict(enumerate(names))
+    for output in wanted:
+        if type(output) not in (str, int) or output not in known:
+            listed = ", ".join(f"{number} is '{n}'" for number, n in enumerate(names.values()))
+            raise InputError(f"There is no output {output!r}: {listed}.")
+    if not (places := [known[x] for x in wanted]) or len(set(places)) < len(places):
+        raise InputError(f"outputs= names at least one output, and each once, not {wanted!r}.")
+    return places
 
 
 @torch.no_grad()

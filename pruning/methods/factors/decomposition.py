@@ -74,7 +74,9 @@ class Whitened:
         generator, by_taps = torch.Generator().manual_seed(seed), self.kernel.mT.contiguous()
         a, b, c = (torch.randn(n, rank, generator=generator).to(by_taps) for n in self.kernel.shape)
         by_inputs = by_taps.permute(2, 1, 0).contiguous()
-        for damping in torch.logspace(*map(math.log10, (_FIRST_DAMPING, _LAST_DAMPING)), sweeps):
+        for damping in torch.logspace(
+            math.log10(_FIRST_DAMPING), math.log10(_LAST_DAMPING), sweeps
+        ):
             check_time()
 
             def solved(right: Tensor, normal: Tensor, damping: Tensor = damping) -> Tensor:

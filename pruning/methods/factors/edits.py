@@ -113,7 +113,7 @@ class Factor(Edit):
     def price(self, cost: Cost) -> Cost:
         layer, name = self.layer, self.layer.op.name
         first, *middle, last = layer.prices(cost, [self.rank])[:, 0].tolist()
-        parts = (first, [layer.inputs]), (sum(middle), []), (last, [layer.outputs])
+        parts = [(first, [layer.inputs]), (sum(middle), list[Tensor]()), (last, [layer.outputs])]
         others = [term for term in cost.terms if term.owner not in layer.owners]
         return replace(cost, terms=others + [Term.product(name, *part) for part in parts])
 

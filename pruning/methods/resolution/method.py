@@ -27,7 +27,7 @@ _MOST_SIZES, _SMALLEST_SHARE, _MOST_STATED = 8, 0.4, 2
 
 
 @dataclass(frozen=True)
-class Table:
+class PositionTable:
     """A stored tensor with an entry for each cell of a `grid`. Those follow `leading` others along
     `axis`, or with None there lie on that axis and the next."""
 
@@ -59,7 +59,7 @@ class ShrinkImages(Edit):
 
     sides: Sides
     smaller: Sides
-    tables: Sequence[Table]
+    tables: Sequence[PositionTable]
     stated: Collection[str]
     program: Program
 
@@ -169,7 +169,7 @@ def _smaller_sides(sides: Sides, coarsest: Sides) -> list[Sides]:
     return [(height, width) for height, width in found]
 
 
-def _tables(model: nn.Module, program: Program, grids: set[Sides]) -> Iterator[Table]:
+def _tables(model: nn.Module, program: Program, grids: set[Sides]) -> Iterator[PositionTable]:
     """The stored tensors that are added to an activation, and have the size of one of the grids."""
     added = (op.reads for op in program.ops if op.kind == "add" and op.name in program.activations)
     names = (name for reads in added for name in reads if name not in program.activations)
@@ -178,10 +178,10 @@ def _tables(model: nn.Module, program: Program, grids: set[Sides]) -> Iterator[T
         shape = tuple(own[name].shape)
         for grid in sorted(grids, reverse=True):
             if (axis := next((i for i in range(len(shape)) if shape[i : i + 2] == grid), -1)) >= 0:
-                yield Table(name, grid, axis, None)
+                yield PositionTable(name, grid, axis, None)
                 break
             if len(shape) > 1 and 0 <= (leading := shape[-2] - math.prod(grid)) < min(grid):
-                yield Table(name, grid, len(shape) - 2, leading)
+                yield PositionTable(name, grid, len(shape) - 2, leading)
                 break
 
 

@@ -23,7 +23,7 @@ _FEWEST_BLOCKS, _FEWEST_TOKENS = 2, 8
 
 
 @dataclass(frozen=True)
-class Stack:
+class BlockStack:
     """`blocks` that each hand `tokens` of this `width` to the next, along `axis`. The first `fixed`
     tokens are stored ones, such as a class token. It is `pooled` if the others are read too."""
 
@@ -35,7 +35,7 @@ class Stack:
     pooled: bool
 
 
-def find_stack(model: nn.Module, program: Program) -> Stack:
+def find_stack(model: nn.Module, program: Program) -> BlockStack:
     """Raises `Inapplicable`."""
     blocks, tokens = _blocks(program)
     if program.padding or program.signature.other_free_axes or len(program.inputs) > 1:
@@ -71,7 +71,7 @@ def find_stack(model: nn.Module, program: Program) -> Stack:
     without = _output(model, batch, blocks[-1], picking(torch.arange(tokens).clamp(max=fixed)))
     pairs = zip(float_outputs(without), float_outputs(expected), strict=False)
     pooled = without is None or not all(torch.equal(*pair) for pair in pairs)
-    return Stack(blocks, tokens, entering.shape[-1], axis, fixed, pooled)
+    return BlockStack(blocks, tokens, entering.shape[-1], axis, fixed, pooled)
 
 
 def attended_tokens(op: Op, program: Program) -> int:

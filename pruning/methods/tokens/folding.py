@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 # So that of two tokens with perfect twins, the one that is read less goes first.
-_LEAST_UNLIKENESS = 1e-3
+_LEAST_UNLIKENESS, _TIE = 1e-3, 1e-6
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ def fold(x: Tensor, sizes: Tensor, attention: Tensor, keep: int) -> tuple[Tensor
     """
     keys = F.normalize((x - x.mean(1, keepdim=True)).detach(), dim=-1)
     likeness, places = keys @ keys.mT, torch.arange(x.shape[1], device=x.device)
+    # Of equal tokens, one has to count as the louder.
+    attention = attention * (1 - _TIE * places)
     is_louder = attention[:, None, :] > attention[:, :, None]
     need = attention * (1 + _LEAST_UNLIKENESS - likeness.where(is_louder, -1).amax(-1))
     kept = need.topk(keep).indices[..., None]

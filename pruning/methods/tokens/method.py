@@ -17,7 +17,7 @@ from mlbase.modules import lineage
 from pruning.core.costs import Cost, Term
 from pruning.core.edits import Edit, Masks, applied
 from pruning.core.methods import Inapplicable, Method, Subject
-from pruning.methods.tokens.blocks import Stack, attended_tokens, find_stack
+from pruning.methods.tokens.blocks import BlockStack, attended_tokens, find_stack
 from pruning.methods.tokens.folding import BlockRole, put_folds
 
 # Folds follow these shares of the blocks. After one at depth t, exp(-rate t^2) of the tokens stay.
@@ -31,7 +31,7 @@ _LEAST_FOLDED, _FEWEST_KEPT = 0.05, 4
 class FoldTokens(Edit):
     """After some of the `stack`'s blocks, only so many are `kept` of the tokens that may fold."""
 
-    stack: Stack
+    stack: BlockStack
     kept: Mapping[str, int]
     program: Program
     ops: Mapping[str, Sequence[str]]
@@ -100,7 +100,7 @@ class Folding(Method):
 
     name = FoldTokens.method
 
-    def __init__(self, stack: Stack, program: Program) -> None:
+    def __init__(self, stack: BlockStack, program: Program) -> None:
         self._stack, self._program, self._ops = stack, program, defaultdict[str, list[str]](list)
         for op in program.ops:
             for block in set(stack.blocks).intersection(lineage(op.layer)):

@@ -1,0 +1,1 @@
+"""The folder that the user's own loader opens."""
