@@ -25,7 +25,7 @@ from optimum import onnxruntime as optimum
 from optimum.onnxruntime.configuration import AutoQuantizationConfig
 from speech import MODELS, TRANSLATE, sentences, spoken
 
-_PROMPT, _NEW, _PROMPTS, _ROUNDS = 256, 64, 20, 5
+_PROMPT, _NEW, _PROMPTS, _ROUNDS = 256, 64, 10, 5
 
 
 def one_thread() -> dict[str, Any]:

@@ -22,7 +22,7 @@ from mlbase.devices import seeded
 from mlbase.errors import InputError
 from mlbase.modules import clone, count_parameters, working_copy
 from mlbase.tasks.finding import find_task
-from mlbase.tasks.kinds.language import NextToken
+from mlbase.tasks.kinds.language import NextToken, SequenceToSequence
 from mlbase.tasks.task import Task
 from pruning.core.calibration import Calibration
 from pruning.core.evaluator import Evaluator
@@ -149,6 +149,8 @@ class BitPlanner:
                 f"{type(model).__name__} has no convolution, matrix or embedding to quantize."
             )
         self.layers = spared(self.layers, self.program, self.sample)
+        if isinstance(self.task, SequenceToSequence) and not grids.are_static:
+            self.layers = _decoder_in_blocks(self.layers, self.program, self.task)
         warn_of_float_weights(self.layers, self.program)
         if not reconstruction:
             self.layers = _only_rounded(self.layers)
@@ -370,6 +372,22 @@ def _has_narrow_inputs(quantizer: Quantizer) -> bool:
     return any(
         bits and bits < ACTIVATION_BITS for bits in (quantizer.default.activations, *overridden)
     )
+
+
+def _decoder_in_blocks(
+    layers: Sequence[Layer], program: Program, task: SequenceToSequence
+) -> list[Layer]:
+    """One wrong token changes all that follow. For the single token that a decoder reads at a time,
+    the kernel for blocks is as fast as the plain one, and takes all 8 bits without saturating."""
+    example = program.signature.example
+    places = zip(program.inputs, example.inputs, strict=True)
+    stream = program.following(name for name, x in places if x is task.ids(example))
+    return [
+        replace(_with(x, full_range=True), needs_blocks=True)
+        if x.block and x.calls and all(op.name in stream for op in x.calls)
+        else x
+        for x in layers
+    ]
 
 
 def _only_rounded(layers: Sequence[Layer]) -> list[Layer]:

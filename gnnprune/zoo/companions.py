@@ -11,20 +11,18 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import nn
 
 from gnnprune.data.libraries import reading_with
+from gnnprune.zoo.sentence_modules import ENCODER, MODULES, SETTINGS, sentence_files
 from graphs.ir.generation.step import CacheShape
 from graphs.ir.generation.stepwise import Generating
 from mlbase.errors import InputError
 from mlbase.modules import unwrapped
 from mlbase.tasks.published import Unreachable, published_file
 
-CONFIG, GENERATION, MODULES = "config.json", "generation_config.json", "modules.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
 TOKENIZER, PROCESSOR = "tokenizer_config.json", "preprocessor_config.json"
-_ENCODER, _PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "tokenizer.model")
 # A saved recipe names these files, so no name may lead elsewhere, or be code.
 _PLAIN_NAME = re.compile(r"(\w[\w-]*/)?\w[\w.-]*\.(json|txt|jinja|model|spm|codes|safetensors)")
@@ -102,16 +100,16 @@ class Companions:
     @property
     def max_length(self) -> int | None:
         """The tokens to which a sentence encoder cuts a text."""
-        return self.stated(_ENCODER).get("max_seq_length")
+        return self.stated(ENCODER).get("max_seq_length")
 
     def as_encoded(self, texts: list[str]) -> list[str]:
         """With a sentence encoder's default prompt. If it has none, the texts take each of its
         prompts in turn, and no prompt."""
-        stated = self.stated(_PROMPTS)
+        stated = self.stated(SETTINGS)
         named, default = stated.get("prompts") or {}, stated.get("default_prompt_name")
         prompts = [named[default]] if default else list(dict.fromkeys(["", *named.values()]))
         texts = [(prompts[i % len(prompts)] or "") + text for i, text in enumerate(texts)]
-        return [x.lower() for x in texts] if self.stated(_ENCODER).get("do_lower_case") else texts
+        return [x.lower() for x in texts] if self.stated(ENCODER).get("do_lower_case") else texts
 
     def tokenizer(self) -> Any:
         if TOKENIZER not in self.files:
@@ -143,7 +141,7 @@ class Companions:
                 unknown.append(name)
                 return False
 
-        files, unknown = dict[str, bytes](), list[str]()
+        files, unknown = dict(self.files), list[str]()
         options = {"trust_remote_code": False}
         with reading_with("transformers", f"The files of {source} cannot be read") as library:
             reads_text = self.first_input == "input_ids" or self.generating
@@ -154,12 +152,17 @@ class Companions:
                 kind = library.AutoImageProcessor if is_image else library.AutoFeatureExtractor
                 files |= _saved(kind.from_pretrained(source, **options).save_pretrained)
             if not self.generating and has(MODULES):
-                files |= _pooling_files(source)
+                own = sentence_files(source, self.stated(CONFIG))
+                if odd := [name for name in own if not _PLAIN_NAME.fullmatch(name)]:
+                    raise InputError(
+                        f"{source} lists a module at {odd[0]}, which is no plain path."
+                    )
+                files |= own
         if MODULES in unknown and "For" not in self.stated(CONFIG)["architectures"][0]:
             warnings.warn(
                 f"The hub does not answer, so any pooling of {source} is unknown.", stacklevel=2
             )
-        return replace(self, files=files | dict(self.files))
+        return replace(self, files=files)
 
 
 def generating_of(model: Any) -> Generating:
@@ -182,26 +185,6 @@ def longest_of(config: Callable[[str], Any], of_tokenizer: Any = None) -> int | 
     return min((int(x) for x in stated if x and 0 < x < _NO_LIMIT), default=None)
 
 
-def _pooling_files(source: str) -> dict[str, bytes]:
-    """Those of sentence-transformers' modules that come after the network."""
-    found = {name: published_file(source, name) for name in (MODULES, _ENCODER, _PROMPTS)}
-    files = {name: path.read_bytes() for name, path in found.items() if path}
-    for module in json.loads(files[MODULES])[1:]:
-        config, weights = (f"{module['path']}/{x}" for x in (CONFIG, "model.safetensors"))
-        if not (
-            module["type"].startswith("sentence_transformers.") and _PLAIN_NAME.fullmatch(config)
-        ):
-            raise InputError(f"{source} has the module {module['type']}, which is code of its own.")
-        files |= {
-            x: path.read_bytes() for x in (config, weights) if (path := published_file(source, x))
-        }
-        if weights not in files and (
-            old := published_file(source, f"{module['path']}/pytorch_model.bin")
-        ):
-            files[weights] = safetensors.torch.save(torch.load(old, "cpu", weights_only=True))
-    return files
-
-
 def _saved_tokenizer(tokenizer: Any) -> dict[str, bytes]:
     if not hasattr(tokenizer, "save_pretrained"):
         raise InputError(f"tokenizer= is one of transformers, not a {type(tokenizer).__name__}.")
@@ -212,6 +195,8 @@ def _saved_tokenizer(tokenizer: Any) -> dict[str, bytes]:
         stated["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(stated.get("extra_special_tokens"), list):
         stated["additional_special_tokens"] = stated.pop("extra_special_tokens")
+    # fastembed would take a last call's length for the model's.
+    stated.pop("max_length", None)
     stated["model_input_names"] = list(tokenizer.model_input_names)
     if "tokenizer.json" in files:
         # They are as the last call left them.

@@ -203,6 +203,15 @@ class Program:
                 finished[users[-1].name].append(name)
         return finished
 
+    def following(self, values: Iterable[str | None]) -> set[str]:
+        """These values, and all that depend on what they hold. A size does so only if the data
+        decides it, as it does the number of an expert's tokens."""
+        names = set(filter(None, values))
+        for op in self.ops:
+            if (op.kind != "sym_size" or op.name in self.varying) and names.intersection(op.reads):
+                names.add(op.name)
+        return names
+
     def op(self, name: str) -> Op:
         return self.ops[self.position[name]]
 

@@ -10,7 +10,7 @@ from typing import Any
 from mlbase.errors import InputError
 
 # The keys of a pooling's config, in the order in which their vectors are joined.
-_MODES = {
+POOLING_KEYS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -43,10 +43,12 @@ def pooling_of(source: str) -> Pooling | None:
         if not (path := published_file(source, name := f"{modules['Pooling']}/config.json")):
             raise FileNotFoundError(f"{name} is missing")
         config = _json(path)
-        modes = config.get("pooling_mode") or [x for key, x in _MODES.items() if config.get(key)]
+        modes = config.get("pooling_mode") or [
+            x for key, x in POOLING_KEYS.items() if config.get(key)
+        ]
         modes = (modes,) if isinstance(modes, str) else tuple(modes)
-        if not modes or not set(modes) <= set(_MODES.values()):
-            raise ValueError(f"{name} states none of {', '.join(_MODES.values())}")
+        if not modes or not set(modes) <= set(POOLING_KEYS.values()):
+            raise ValueError(f"{name} states none of {', '.join(POOLING_KEYS.values())}")
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"The pooling in {listing} cannot be read: {error}.") from error
     return Pooling(modes, "Normalize" in modules)
@@ -89,4 +91,4 @@ def published_file(source: str, name: str) -> Path | None:
     except (hub.errors.HFValidationError, hub.errors.RemoteEntryNotFoundError):
         return None
     except OSError as error:
-        raise Unreachable from error
+        raise Unreachable(f"the hub does not give {name}: {error}") from error

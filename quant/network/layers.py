@@ -25,7 +25,7 @@ class Layer:
     is only looked up, or a matrix inside a recurrence. Overrides fix the bits in `overridden`.
 
     With a `block` size, a matrix of 4 bits or fewer gets a scale for each block of each row. So
-    does one of any width whose input `has_outliers`.
+    does one of any width that `needs_blocks`, as for outliers in its input.
     """
 
     name: str
@@ -37,14 +37,14 @@ class Layer:
     quantizer: LayerQuantizer
     overridden: frozenset[str]
     block: int | None = None
-    has_outliers: bool = False
+    needs_blocks: bool = False
 
     @property
     def is_matrix(self) -> bool:
         return all(op.kind in MATRIX_PRODUCTS for op in self.calls)
 
     def block_at(self, bits: int | None) -> int | None:
-        return self.block if bits and (bits <= NIBBLE_BITS or self.has_outliers) else None
+        return self.block if bits and (bits <= NIBBLE_BITS or self.needs_blocks) else None
 
     def in_float(self, keys: Collection[str]) -> "Layer":
         """With those tensors in float, by their `BIT_KEYS`, but for any that an override fixes."""

@@ -100,12 +100,13 @@ class Scheme:
         if not smooth:
             return scheme
         rounded = [x for x in self.layers if x.is_matrix and x.quantizer.bits.activations]
+        rounded = [x for x in rounded if not x.needs_blocks]
         program, smoothed, noisy = tame_outliers(self.program, rounded, sample)
         layers = [
             replace(
                 layer,
                 calls=tuple(program.op(op.name) for op in layer.calls),
-                has_outliers=scheme.fused and layer.name in noisy,
+                needs_blocks=layer.needs_blocks or (scheme.fused and layer.name in noisy),
             )
             for layer in self.layers
         ]

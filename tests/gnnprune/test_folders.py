@@ -91,6 +91,21 @@ def test_a_sentence_encoders_folder_survives_saving_and_holds_nothing_private(tm
     assert relative_error(run_onnx("small/onnx/model.onnx", **x), small.model(**x)[0]) < 0.05
 
 
+def test_files_in_the_newer_spelling_are_written_in_the_one_that_every_loader_reads():
+    newer = [x | {"type": x["type"].replace("models", "base.modules.any")} for x in MODULES]
+    Path(save_encoder(), "modules.json").write_text(json.dumps(newer))
+    Path("encoder/1_Pooling/config.json").write_text(
+        '{"embedding_dimension": 16, "pooling_mode": "max"}'
+    )
+    found = open_given("encoder", ["good"], None, None, None, unpacks=False).origin.companions
+    pooling = found.stated("1_Pooling/config.json")
+    assert found.stated("modules.json") == MODULES and pooling["word_embedding_dimension"] == 16
+    assert [key for key, x in pooling.items() if x is True] == [
+        "pooling_mode_max_tokens",
+        "include_prompt",
+    ]
+
+
 def test_texts_take_the_default_prompt_or_each_in_turn():
     prompts = {"query": "film ", "document": "plot "}
     ids = batches_of(save_encoder(prompts=prompts), ["good"] * 3).kwargs["input_ids"]

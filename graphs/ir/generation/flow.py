@@ -46,12 +46,12 @@ class Flow:
 
     @cached_property
     def stream(self) -> set[str]:
-        return self.following({self.decoders("input_ids")})
+        return self.program.following([self.decoders("input_ids")])
 
     @cached_property
     def source(self) -> set[str]:
         read = {x for key, x in self.inputs.items() if self.is_source(key) and "mask" not in key}
-        return self.following(set(read)) - self.stream
+        return self.program.following(read) - self.stream
 
     def is_source(self, keyword: str) -> bool:
         return self.has_encoder and not keyword.startswith("decoder_")
@@ -62,15 +62,6 @@ class Flow:
 
     def is_size(self, name: str) -> bool:
         return self.is_positional(name) and name in self.numbers
-
-    def following(self, names: set[Any]) -> set[str]:
-        """These values, and all that depend on what they hold. A size that the data decides, such
-        as the number of an expert's tokens, does."""
-        for op in self.program.ops:
-            is_content = op.kind != "sym_size" or op.name in self.program.varying
-            if is_content and names.intersection(op.reads):
-                names.add(op.name)
-        return names
 
     def token_axes(self, name: str) -> list[int]:
         return [axis for axis, size in enumerate(self.shapes.get(name, ())) if size == TOKENS]

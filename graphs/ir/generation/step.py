@@ -90,7 +90,7 @@ class StepWriter:
         self._own: list[list[Ref]] = []
         self._cross: list[list[Ref]] = []
         self._hidden = hidden_of(flow) if flow.has_encoder else None
-        self._masked = flow.following({flow.decoders(MASK)})
+        self._masked = flow.program.following([flow.decoders(MASK)])
         self._renamed = {flow.decoders(IDS): IDS, self._hidden: HIDDEN}
         if flow.has_encoder:
             self._renamed[flow.inputs.get(MASK)] = SOURCE_MASK
