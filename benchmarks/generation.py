@@ -44,12 +44,12 @@ def whisper(text: Path) -> Result:
     processor = transformers.AutoProcessor.from_pretrained(MODELS["whisper"])
     processor.tokenizer.set_prefix_tokens(language="en", task="transcribe")
     batches: list[dict[str, Any]] = []
-    for sentence in sentences(text, 32):
+    for sentence in sentences(text, 20):
         features = processor(spoken(sentence), sampling_rate=16000, return_tensors="pt")
         labels = torch.tensor([processor.tokenizer(f" {sentence}")["input_ids"][1:]])
         batches.append({"input_features": features["input_features"], "labels": labels})
     return gnnprune.quantize(
-        MODELS["whisper"], batches[8:], precisions=(8,), validation=batches[:8]
+        MODELS["whisper"], batches[4:], precisions=(8,), validation=batches[:4]
     )
 
 

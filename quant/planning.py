@@ -38,7 +38,7 @@ from quant.network.placement import Kept, keeping
 from quant.network.quantizer import QBits, Quantizer
 from quant.rounding.balancing import balanced
 from quant.rounding.harm import Exemption, describe_kept, find_harm, kept_by
-from quant.rounding.reconstruction import is_fine, reconstruct
+from quant.rounding.reconstruction import at_nearest_codes, is_fine, reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
 from quant.rounding.skip_list import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
@@ -47,7 +47,7 @@ _DEFAULT_GRIDS = Grids()
 # Ranges and weights of 8 bits need few samples, and their harm shows on fewer still. A small
 # network takes as many as these MACs allow, since some harm shows only on rare ones.
 _ENOUGH_SAMPLES, _FEWEST_JUDGED, _MACS_PER_PASS = 128, 64, 10**10
-_JUDGED_TOKENS = 1024
+_JUDGED_TOKENS, _DECODER_BLOCK = 1024, 32
 
 
 @dataclass(frozen=True)
@@ -295,7 +295,7 @@ class BitPlanner:
             x if bits[x.name].activations or plan.symmetric else _with(x, full_range=True)
             for x in layers
         ]
-        staged = reconstruct(self._calibration(sample), staged, layers, plan.weight_bits)
+        staged = self._with_codes(staged, layers, plan.weight_bits, sample)
         history: Sequence[Mapping[str, float]] = ()
         if training and plan.weight_bits:
             staged, history = train_quantized(
@@ -305,6 +305,22 @@ class BitPlanner:
         tensors = {name: t for name, t in tensors.items() if name not in plan.weight_bits}
         params = count_parameters(self.model)
         return QuantizedNetwork(self.program, plan, tensors, params), history
+
+    def _with_codes(
+        self,
+        staged: Program,
+        layers: Sequence[Layer],
+        bits: Mapping[str, int],
+        sample: Sequence[Batch],
+    ) -> Program:
+        """A source may be mostly silence or blank paper. Its rows then tell a regression far less
+        than their number says, so its codes have to beat the nearest ones on other samples."""
+        held = len(sample) // 4 if isinstance(self.task, SequenceToSequence) else 0
+        fitted = reconstruct(self._calibration(sample[: len(sample) - held]), staged, layers, bits)
+        if not held:
+            return fitted
+        distance = Evaluator(self._calibration(sample[-held:])).distance
+        return min(fitted, at_nearest_codes(staged, layers, bits), key=distance)
 
     def _count(self, network: QuantizedNetwork) -> Counts:
         return count_operations(network.program, metering_batch(self.sample), network.widths)
@@ -383,7 +399,7 @@ def _decoder_in_blocks(
     places = zip(program.inputs, example.inputs, strict=True)
     stream = program.following(name for name, x in places if x is task.ids(example))
     return [
-        replace(_with(x, full_range=True), needs_blocks=True)
+        replace(_with(x, full_range=True), needs_blocks=True, block=min(x.block, _DECODER_BLOCK))
         if x.block and x.calls and all(op.name in stream for op in x.calls)
         else x
         for x in layers

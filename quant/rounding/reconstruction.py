@@ -203,5 +203,14 @@ def reconstruct(
     return staged
 
 
+def at_nearest_codes(staged: Program, layers: Sequence[Layer], bits: Mapping[str, int]) -> Program:
+    """As `reconstruct`, with no data."""
+    for x in (x for x in layers if x.weight in bits):
+        staged = staged.with_tensors(
+            fitted_tensors(x, staged, None, bits[x.weight], thorough=False)
+        )
+    return staged
+
+
 def is_fine(widths: Iterable[int | None]) -> bool:
     return all(bits is None or bits >= _FINE_BITS for bits in widths)
