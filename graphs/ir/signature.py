@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from enum import Enum
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -60,6 +60,11 @@ class Condition:
         operators = {name: form.format for name, form in forms.items()}
         return str(self.fold(lambda i, axis: f"{inputs[i]}.shape[{axis}]", str, operators))[1:-1]
 
+    def of_input(self, index: int) -> "Condition":
+        """The same test, with every size read from one input."""
+        operators = {name: partial(_term, name) for name in _OPERATORS}
+        return Condition(self.fold(lambda _, axis: ("size", index, axis), lambda n: n, operators))
+
     @property
     def axes(self) -> set[tuple[int, int]]:
         return {(x[1], x[2]) for x in _leaves(self.term) if not isinstance(x, int | float)}
@@ -67,6 +72,10 @@ class Condition:
     @property
     def numbers(self) -> list[float]:
         return [abs(x) for x in _leaves(self.term) if isinstance(x, int | float)]
+
+
+def _term(*parts: Any) -> Any:
+    return parts
 
 
 def _leaves(term: Any) -> Iterator[Any]:

@@ -21,6 +21,7 @@ from graphs.runtime.checking import Checker, Mismatch
 from graphs.runtime.writing.conversion import convert, save
 from graphs.runtime.writing.interface import Interface
 from graphs.runtime.writing.merging import LATER_STEP, merge_steps, share_weights, take_any_width
+from graphs.runtime.writing.refusing import refuse_unless
 from mlbase.batches import Batch
 from mlbase.devices import plain_torch
 from mlbase.errors import InputError, explain
@@ -92,6 +93,8 @@ class GeneratingRuntime:
         stepwise, name = Stepwise.of(network, signature, generating), type(model).__name__
         step = _exported(stepwise.step, name, (_BATCH, _TOTAL), metadata)
         _name_caches(step.graph, generating.cache)
+        if stepwise.conditions:
+            refuse_unless(step, stepwise.conditions, outputs=1)
         files = {DECODER_ONLY: step}
         if stepwise.encoder:
             merge_steps(step.graph)
@@ -115,6 +118,7 @@ class GeneratingRuntime:
 
 def check_generates(stepwise: Stepwise) -> None:
     """With no export: raise `NoCache` unless the step gives what the whole module does."""
+    stepwise.conditions  # noqa: B018
     try:
         _check(stepwise, stepwise.decoder, stepwise.whole)
     except Mismatch as error:

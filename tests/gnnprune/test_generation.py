@@ -175,6 +175,22 @@ def test_a_quantized_model_generates_before_and_after_a_reload_and_stores_its_ta
     assert sum(2000 in x.dims and len(x.dims) == 2 for x in stored) == 1
 
 
+def test_a_file_refuses_a_text_that_is_longer_than_its_trace_holds_for(tmp_path):
+    model = stock(
+        "MistralForCausalLM",
+        **IDS,
+        **SIZES,
+        intermediate_size=32,
+        num_key_value_heads=1,
+        sliding_window=4096,
+    )
+    gnnprune.prune(model, batches(model), max_macs=0.9).export(tmp_path / "small")
+    ids = torch.ones(1, 4092).long()
+    assert generated(tmp_path / "small", ids, ids, 2).isfinite().all()
+    with pytest.raises(Exception, match="This file needs"):
+        generated(tmp_path / "small", ids, ids, 6)
+
+
 def test_files_that_do_not_generate_as_the_module_does_are_not_written(tmp_path, monkeypatch):
     monkeypatch.setitem(fused._TWINS, operators.rotate, lambda x, *_: x * 1)
     model = tiny("llama", 1)

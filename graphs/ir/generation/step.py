@@ -242,9 +242,22 @@ class StepWriter:
         flow = self._flow
         if flow.is_size(value.name):
             return value
+        if flow.is_positional(value.name) and self._counts_rows(value):
+            return self._of_new_tokens(value)
         if not (flow.is_positional(value.name) and (axes := flow.token_axes(value.name))):
             return self._whole(value)
         return self._rows(value, axes[0], not flow.has_encoder and value.name not in self._masked)
+
+    def _counts_rows(self, value: Ref) -> bool:
+        """Whether it has an axis such as that of all samples' tokens, which experts index."""
+        sizes = self._flow.shapes.get(value.name, ())
+        return any(few < many and (few, many) not in (BATCH, TOKENS) for few, many in sizes)
+
+    def _of_new_tokens(self, value: Ref) -> Ref:
+        flow, op = self._flow, self._flow.program.producer(value.name)
+        if not (op and flow.is_positional(value.name)) or flow.is_size(value.name):
+            return value
+        return Ref(self._put(replace(self._with(op, self._of_new_tokens), name=f"{op.name}:new")))
 
     def _rows(self, value: Ref, axis: int, by_position: bool) -> Ref:
         """In a padded batch, a token's position is not its place. What follows from the mask has

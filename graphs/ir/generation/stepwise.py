@@ -23,7 +23,7 @@ from graphs.ir.generation.step import (
 )
 from graphs.ir.module import ProgramModule
 from graphs.ir.program import Ref
-from graphs.ir.signature import Signature
+from graphs.ir.signature import Condition, Signature
 from graphs.ir.tracing.agreement import lifelike
 from graphs.ir.tracing.capture import NotCapturable
 from graphs.ir.tracing.free_axes import capture_freely
@@ -150,13 +150,20 @@ class Stepwise:
         )
         if not flow.decoders(IDS):
             raise NoCache(f"its batches have no {IDS}")
+        return flow
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        """Those of the whole program that a long text would break, as tests of the step's mask."""
+        flow, signature = self.flow, self.flow.program.signature
         shapes = [
             [*x.shape] if flow.is_source(keyword) else [len(x), self.generating.longest]
-            for keyword, x in keywords.items()
+            for keyword, x in zip(flow.inputs, signature.example.inputs, strict=True)
         ]
-        if unmet := next((x for x in signature.conditions if not x.holds(shapes)), None):
-            raise NoCache(f"its forward changes unless {unmet.spelled(list(keywords))}")
-        return flow
+        unmet = [x for x in signature.conditions if not x.holds(shapes)]
+        if unmet and flow.has_encoder:
+            raise NoCache(f"its forward changes unless {unmet[0].spelled(list(flow.inputs))}")
+        return [x.of_input(1) for x in unmet]
 
     @cached_property
     def logits(self) -> int:

@@ -21,9 +21,12 @@ _COMPARISONS = {
 }
 
 
-def refuse_unless(model: ir.Model, conditions: Sequence[Condition]) -> None:
+def refuse_unless(
+    model: ir.Model, conditions: Sequence[Condition], outputs: int | None = None
+) -> None:
     """ONNX has no assertion. A lookup past the end of a table fails, and the runtime's message has
-    the node's name. Every output waits for that lookup, so no optimizer drops it."""
+    the node's name. Every output, or so many of them, waits for that lookup, so no optimizer drops
+    it."""
     graph = model.graph
 
     def add(operator: str, *inputs: ir.Value, name: str | None = None, **attributes: Any) -> Any:
@@ -55,7 +58,7 @@ def refuse_unless(model: ir.Model, conditions: Sequence[Condition]) -> None:
         fails = add("Sub", constant(1), condition.fold(size, constant, operators))
         place = add("Cast", fails, to=ir.DataType.INT64)
         zero = add("Gather", constant([0], np.int64), place, name=f"This file needs {text}")
-        for index, old in enumerate(graph.outputs):
+        for index, old in enumerate(graph.outputs[:outputs]):
             new = add("Reshape", old, add("Add", add("Shape", old), zero), allowzero=1)
             new.type, new.shape = old.type, old.shape
             graph.outputs[index] = new
