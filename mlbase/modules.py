@@ -1,7 +1,10 @@
 """Working on a user's module without changing it."""
 
 import copy
+import ctypes
+import gc
 import inspect
+import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -15,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mlbase.batches import Batch
 from mlbase.errors import InputError
 
+_LARGE = 5 * 10**7
 Module = TypeVar("Module", bound=nn.Module)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -183,6 +187,15 @@ def fastest_copy(module: Module, example: Batch) -> Module:
     """A `working_copy` in the layout that runs fastest."""
     prefer_channels_last(copied := working_copy(module), example)
     return copied
+
+
+def release_memory(module: nn.Module) -> None:
+    """Between stages, if the module is large. Traces hold its copies in cycles, and glibc keeps
+    the pages that were freed between those in use."""
+    if sum(x.numel() for x in named_tensors(module).values()) > _LARGE:
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _store_weights(module: nn.Module, memory_format: torch.memory_format) -> None:

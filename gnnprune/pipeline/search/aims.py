@@ -18,12 +18,14 @@ class Meters:
 @dataclass(frozen=True)
 class Criterion:
     """Cuts are made by a budget of the kind `cut_by`. Bits below 8 are tried from the `narrower`
-    ones, the fewest first. One that is no whole number is a mixture of the `precisions`."""
+    ones, the fewest first. One that is no whole number is a mixture of the `precisions`. They come
+    after the trials of cuts, unless the `bits_first` gain more."""
 
     cost: Callable[[Meters, nn.Module, Path], float]
     cut_by: str
     narrower: tuple[float, ...] = ()
     precisions: tuple[int, ...] = (8,)
+    bits_first: bool = False
 
 
 def _file_bytes(_: Meters, __: nn.Module, file: Path) -> float:
@@ -39,5 +41,7 @@ AIMS = {
     ),
 }
 
-PER_TOKEN = replace(AIMS["latency"], cut_by="macs", narrower=(4, 5.5), precisions=(8, 4))
+PER_TOKEN = replace(
+    AIMS["latency"], cut_by="macs", narrower=(4, 5.5), precisions=(8, 4), bits_first=True
+)
 """Latency, for a model that generates. A token's time goes into reading the weights."""

@@ -18,6 +18,7 @@ from graphs.runtime.generating import GeneratingRuntime
 from graphs.runtime.kit import Timing, time_interleaved
 from graphs.runtime.onnx_files import Runtime
 from mlbase.batches import Batch, tensors_in, with_tensors
+from mlbase.modules import release_memory
 from mlbase.progress import check_time
 from mlbase.quality.comparison import Comparison
 from mlbase.quality.meter import QualityMeter
@@ -44,10 +45,12 @@ class FileJudge:
     def export(self, result: Result, file: Path) -> None:
         check_time(self.export_seconds)
         start = time.monotonic()
+        release_memory(result.model)
         if self.generating:
             GeneratingRuntime.write(result.model, result.signature, self.generating, file.parent)
         else:
             result.export_onnx(file)
+        release_memory(result.model)
         self.export_seconds = time.monotonic() - start
 
     def quality(self, file: Path, meter: QualityMeter | None = None) -> Comparison:

@@ -15,6 +15,7 @@ from graphs.runtime.generating import GENERATING_FILES
 from mlbase.errors import InputError, explain
 from mlbase.io.files import read_json, reading, write_json
 from mlbase.io.writing import remove_files
+from mlbase.modules import release_memory
 from mlbase.progress import OutOfTime, deadline, progress_bar
 from mlbase.ranks import led
 from pruning.recovery.training.retraining import seconds_per_epoch
@@ -140,6 +141,7 @@ class Searcher:
         return next_step(
             self.search,
             self.maker.judge.aim.narrower,
+            bits_first=self.maker.judge.aim.bits_first,
             can_cut=not self._why_uncut,
             left=self._left,
             longest=self._longest if is_known else self.time_limit,
@@ -211,6 +213,7 @@ class Searcher:
         """On rank 0, within the time limit."""
 
         def guarded() -> Value | _Failure:
+            release_memory(self.maker.driver.original)
             try:
                 with deadline(time.monotonic() + self._left):
                     return work()

@@ -42,7 +42,13 @@ class Stop(Enum):
 
 
 def next_step(
-    search: Search, narrower: Sequence[float], *, can_cut: bool, left: float, longest: float
+    search: Search,
+    narrower: Sequence[float],
+    *,
+    can_cut: bool,
+    left: float,
+    longest: float,
+    bits_first: bool = False,
 ) -> SearchStep | Stop:
     """`left` is the time that the search still has, and `longest` the most for one retraining."""
     uncut = {x.bits: x for x in search.tried if x.kept == 1}
@@ -51,14 +57,15 @@ def next_step(
     if not search.max_drop:
         return Stop.NO_GAIN
     # Trials come before the narrower bits, since they show the distance that the budget allows.
-    if can_cut and (trial := _Cuts(search).trial(left)):
+    trial = _Cuts(search).trial(left) if can_cut else None
+    if trial and not bits_first:
         return trial
     for bits in narrower:
         if bits not in uncut:
             return SearchStep(1.0, bits)
         if distance_of(uncut[bits]) <= (_FOR_BITS if can_cut else _AIM) * allowed_distance(search):
             break
-    return _Cuts(search).next(left, longest) if can_cut else Stop.NO_GAIN
+    return trial or _Cuts(search).next(left, longest) if can_cut else Stop.NO_GAIN
 
 
 def cut_bits(search: Search) -> float:
