@@ -1,6 +1,6 @@
 """The ranges of activations."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -71,19 +71,23 @@ def calibrate(
     program: Program, names: Collection[str], sample: Sequence[Batch]
 ) -> dict[str, ActivationRange]:
     """The range of each named value, without padding. One that holds a mask or NaN is left out."""
-    extremes, values = defaultdict(list), defaultdict(list)
+    # Made at once, since small tensors that outlive large ones would split up the heap.
+    device = Execution.start(program, sample[0]).device
+    noted = {name: torch.empty(len(sample), 2 + _VALUES_PER_BATCH, device=device) for name in names}
+    counts = Counter[str]()
     for name, value in counted_values(program, names, track(sample, "calibrating")):
-        extremes[name].append(torch.stack([value.amin(), value.amax()]))
         places = torch.randint(value.numel(), (_VALUES_PER_BATCH,), device=value.device)
-        values[name].append(value.flatten()[places])
+        ends = torch.stack([value.amin(), value.amax()])
+        noted[name][counts[name]] = torch.cat([ends, value.flatten()[places]])
+        counts[name] += 1
     ranges = {}
-    for name, seen in extremes.items():
-        low, high = torch.stack(seen).T
+    for name, count in counts.items():
+        (low, high), values = noted[name][:count, :2].T, noted[name][:count, 2:]
         is_mask = name not in program.inputs and low.min() <= -_MASK_MAGNITUDE
         if not is_mask and (high - low).isfinite().all():
             # A batch may send an expert a single row, whose extremes say little.
-            ends = (low.min(), high.max()) if name in program.routed else (low.mean(), high.mean())
-            ranges[name] = ActivationRange(*ends, torch.cat(values[name]))
+            span = (low.min(), high.max()) if name in program.routed else (low.mean(), high.mean())
+            ranges[name] = ActivationRange(*span, values.flatten())
     return ranges
 
 
