@@ -20,7 +20,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
 from gnnprune.results.inspection import Inspection
 from gnnprune.settings.common import Common

@@ -18,8 +18,8 @@ from latency import quantize_statically
 from text_files import dynamic_peers, export_original, milliseconds
 
 import gnnprune
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.data.images import ImageBatches
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.settings.common import Common
 from graphs.ir.signature import Signature
 from graphs.runtime.onnx_files import Runtime

@@ -4,7 +4,7 @@ import argparse
 
 import gnnprune
 from energy.hardware import BitAwareModel
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.results.networks import Result
 from gnnprune.results.profiling import count_costs
 from gnnprune.settings.common import Common

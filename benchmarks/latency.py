@@ -14,7 +14,7 @@ from typing import Any
 import onnxruntime
 from onnxruntime import quantization
 
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.reports.record import Record
 from gnnprune.runs.folders import Run
 from gnnprune.settings.evaluation import EvaluateSettings

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import gnnprune
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.settings.common import Common
 from gnnprune.settings.evaluation import ALL_METHODS, METHOD_NAMES
 from mlbase.batches import Batch, float_outputs

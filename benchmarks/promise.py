@@ -14,7 +14,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import gnnprune
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.pipeline.search.bounds import bound_of
 from gnnprune.settings.common import Common
 from mlbase.batches import Batch, float_outputs

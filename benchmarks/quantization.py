@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.results.networks import Quantized
 from gnnprune.settings.common import Common

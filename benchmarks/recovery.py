@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import gnnprune
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.settings.common import DEFAULT_CALIBRATION, Common
 from mlbase.modules import prefer_channels_last, working_copy
 

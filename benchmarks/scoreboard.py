@@ -16,7 +16,7 @@ from tabulate import tabulate
 from text_files import milliseconds
 
 import gnnprune
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.results.networks import Result
 from gnnprune.settings.common import Common
 from mlbase.data.sampling import split

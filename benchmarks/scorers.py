@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.pipeline.scoring import find_scorer, fit_scorer
 from gnnprune.settings.common import DEFAULT_CALIBRATION, Common
 from gnnprune.settings.training import ScorerSettings

@@ -38,7 +38,7 @@ from gnnprune.arguments import (
     rereadable,
     task_of,
 )
-from gnnprune.opening import Given, open_given
+from gnnprune.opening.given import Given, open_given
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import CutRules, Deployment
 from gnnprune.pipeline.quality import (

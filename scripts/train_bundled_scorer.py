@@ -12,7 +12,7 @@ from typing import Any
 
 from gnn.scorer import GNNScorer
 from gnnprune.bundled import CIFAR10_WEIGHTS, SCORER, WEIGHTS_SCORER
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.settings.common import Common
 from mlbase.devices import pick_device
 from mlbase.ranks import is_leader, joined

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gnnprune.bundled import CIFAR10_WEIGHTS
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.settings.common import Common
 from mlbase.batches import Batch
 from mlbase.io.files import write_tensors

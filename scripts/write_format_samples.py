@@ -49,7 +49,9 @@ def write_stock_model() -> None:
 def write_every_method() -> None:
     model: Any
     sizes: Any = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.ViTConfig(image_size=12, patch_size=2, intermediate_size=32, **sizes)
+    config = transformers.ViTConfig(
+        image_size=12, patch_size=2, intermediate_size=32, initializer_range=0.3, **sizes
+    )
     with seeded(0):
         model, images = transformers.ViTForImageClassification(config), torch.randn(32, 3, 12, 12)
     for method in ("tokens", "resolution", "factors"):

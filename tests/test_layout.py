@@ -16,7 +16,17 @@ ROOT = Path(__file__).parent.parent
 LAYOUT = {
     "": ["gnnprune", "gnn quant", "pruning", "energy", "graphs", "mlbase"],
     "gnnprune": [
-        *("*", "commands", "runs", "pipeline", "results", "deploy portable", "reports", "zoo"),
+        *(
+            "*",
+            "commands",
+            "opening",
+            "runs",
+            "pipeline",
+            "results",
+            "deploy portable",
+            "reports",
+            "zoo",
+        ),
         *("data", "settings bundled"),
     ],
     "gnnprune.pipeline": ["search", "*"],

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from energy.hardware_files import find_hardware
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.commands.terminal import say
 from gnnprune.deploy.card import loading_lines
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import CutRules, Deployment
 from gnnprune.pipeline.search.candidates import CandidateMaker

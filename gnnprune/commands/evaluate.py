@@ -9,9 +9,9 @@ from typing import Any
 
 from energy.hardware_files import find_hardware
 from gnn.scorer import GNNScorer
-from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.measure_stage import MeasureStage
 from gnnprune.pipeline.prune_stage import CutRules, Deployment, PruneStage

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gnnprune.commands.inputs import open_inputs
-from gnnprune.commands.networks import check_one_input, open_without_data
 from gnnprune.commands.terminal import say
+from gnnprune.opening.inputs import open_inputs
+from gnnprune.opening.networks import check_one_input, open_without_data
 from gnnprune.pipeline.prune_stage import CutRules
 from gnnprune.pipeline.sample import INSPECTED_SAMPLES, Sample
 from gnnprune.results.inspection import Inspection

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gnnprune.commands.inputs import open_inputs
 from gnnprune.commands.terminal import say
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.runs.folders import canonical, check_out, new_folder
 from gnnprune.settings.common import DEFAULT_SOURCE
 from gnnprune.settings.costs import KitSettings

@@ -10,8 +10,9 @@ from torch import nn
 from energy.counts import METERING_SAMPLES
 from energy.hardware_files import find_hardware
 from energy.meters import METERS
-from gnnprune.commands.inputs import open_inputs
-from gnnprune.commands.networks import (
+from gnnprune.commands.terminal import say
+from gnnprune.opening.inputs import open_inputs
+from gnnprune.opening.networks import (
     check_one_input,
     open_saved,
     open_stock,
@@ -19,7 +20,6 @@ from gnnprune.commands.networks import (
     saved_example,
     saved_source,
 )
-from gnnprune.commands.terminal import say
 from gnnprune.pipeline.measure_stage import typical_signature
 from gnnprune.reports.text import describe_sizes_timed
 from gnnprune.results.profiling import Profile, count_costs, with_times

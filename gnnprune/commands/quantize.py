@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
-from gnnprune.commands.networks import open_saved, saved_source
 from gnnprune.commands.policies import feasible_targets, sweep_policies
 from gnnprune.commands.quantized_training import quantized_training
 from gnnprune.commands.terminal import say
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
+from gnnprune.opening.networks import open_saved, saved_source
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.quantize_stage import QuantizeStage, quantizer_of
 from gnnprune.reports.curves import CURVES_FILE

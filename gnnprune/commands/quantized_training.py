@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from gnnprune.commands.inputs import NetworkAndData
 from gnnprune.commands.terminal import say
+from gnnprune.opening.inputs import NetworkAndData
 from gnnprune.reports.curves import Curves
 from gnnprune.runs.folders import Run
 from gnnprune.settings.quantization import QuantizationSettings

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.commands.terminal import say
 from gnnprune.data.images import ImageBatches
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.pipeline.original import train_original
 from gnnprune.pipeline.scoring import fit_scorer, starting_scorer
 from gnnprune.reports.curves import CURVES_FILE, Curves

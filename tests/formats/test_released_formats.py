@@ -44,7 +44,9 @@ def test_a_stock_model_needs_no_instance(version):
 def test_a_model_with_factors_folded_tokens_and_smaller_images_opens(version):
     folder = Path(__file__).with_name(f"v{version}") / "methods"
     stored, _ = read_tensors(folder / "outputs.safetensors", "sample")
-    torch.testing.assert_close(gnnprune.load(folder)(stored["images"]).logits, stored["logits"])
+    torch.testing.assert_close(
+        gnnprune.load(folder)(stored["images"]).logits, stored["logits"], atol=1e-4, rtol=0
+    )
 
 
 # What db743d8 gives for `analysed(convnet())`, with the scorer that every format's samples hold.

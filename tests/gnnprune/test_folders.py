@@ -15,7 +15,7 @@ from torch import nn
 
 import gnnprune
 from gnnprune.cli import main
-from gnnprune.opening import open_given
+from gnnprune.opening.given import open_given
 from gnnprune.pipeline.search.candidates import CandidateMaker
 from tests import hub_folders
 from tests.helpers import convnet, images, relative_error, run_onnx

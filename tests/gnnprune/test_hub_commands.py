@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import gnnprune
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.pipeline.sample import Sample
 from gnnprune.settings.common import Common
 from gnnprune.zoo.image_processors import preprocessing_of

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gnnprune
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.reports.record import Record
 from gnnprune.settings.common import TASK_NAMES, Common
 from gnnprune.settings.evaluation import BUDGETS

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 from gnnprune.bundled import CIFAR10_WEIGHTS
-from gnnprune.commands.inputs import open_inputs
 from gnnprune.data.images import Preprocessing
 from gnnprune.data.sources import open_dataset
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.settings.common import Common
 from gnnprune.zoo.catalog import NetworkSpec, find_architecture
 from gnnprune.zoo.weights import load_weights

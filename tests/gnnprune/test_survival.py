@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import gnnprune
 from gnnprune.commands import quantize
-from gnnprune.commands.inputs import open_inputs
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.reports.record import Record
 from gnnprune.settings.common import Common
 from mlbase import loop

@@ -8,9 +8,9 @@ import datasets
 import pytest
 import torch
 
-from gnnprune.commands.inputs import open_inputs
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.text import opening
+from gnnprune.opening.inputs import open_inputs
 from gnnprune.settings.common import Common
 from mlbase.devices import seeded
 from mlbase.errors import InputError

@@ -4,16 +4,16 @@ texts, or a folder of images."""
 import copy
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from gnnprune.commands.inputs import with_images
 from gnnprune.data.text.in_memory import as_texts, tables_of
 from gnnprune.data.text.opening import open_texts
+from gnnprune.opening.inputs import with_images
 from gnnprune.pipeline.sample import calibration_size, enough
 from gnnprune.results.networks import Pruned, Result, float_module
 from gnnprune.results.saved import Origin
@@ -65,9 +65,13 @@ def open_given(
     unpacks: bool,
 ) -> Given:
     """Data that the caller `unpacks` is batches, whatever it holds."""
-    (data, is_raw), (validation, is_raw_too) = (
-        (x, False) if unpacks else as_texts(x) for x in (data, validation)
-    )
+
+    def looked_at(x: Any) -> tuple[Any, bool]:
+        """A generator is not touched for a module that could not read text."""
+        is_idle = isinstance(x, Iterator) and tokenizer is None and _is_plain(source)
+        return (x, False) if unpacks or is_idle else as_texts(x)
+
+    (data, is_raw), (validation, is_raw_too) = looked_at(data), looked_at(validation)
     model, origin, architecture = _opened(source, tokenizer, reads_raw=is_raw or is_raw_too)
     if not (is_raw or is_raw_too):
         return Given(model, data, validation, origin)
@@ -82,9 +86,8 @@ def open_given(
             if not isinstance(folder, str | os.PathLike):
                 raise InputError(f"{held.name} reads images, and the data is text.")
             found = with_images(held, None, replace(settings, data=os.fspath(folder)))
-            return found.train.joined(found.test), replace(
-                found.origin, companions=origin.companions
-            )
+            known = replace(found.origin, companions=origin.companions)
+            return found.train.joined(found.test), known
 
         data, origin = images(data) if is_raw else (data, origin)
         return Given(model, data, images(validation)[0] if is_raw_too else validation, origin)
@@ -113,10 +116,7 @@ def _opened(
         model = architecture.fetch().eval()
         companions = Companions.of(model, tokenizer, stock or "")
         return model, Origin(companions=companions and companions.fetched()), architecture
-    is_wrapped = any(
-        x.__module__.startswith("sentence_transformers.") for x in type(source).__mro__
-    )
-    if is_wrapped and (reads_raw or not isinstance(source, nn.Module)):
+    if _is_wrapper(source) and (reads_raw or not isinstance(source, nn.Module)):
         model, companions = _unwrapped(source, tokenizer)
         return model, Origin(companions=companions), None
     model = float_module(source)
@@ -125,6 +125,16 @@ def _opened(
     if origin.companions and tokenizer is not None:
         companions = origin.companions.with_tokenizer(tokenizer)
     return model, replace(origin, companions=companions), None
+
+
+def _is_wrapper(source: Any) -> bool:
+    return any(x.__module__.startswith("sentence_transformers.") for x in type(source).__mro__)
+
+
+def _is_plain(source: Any) -> bool:
+    if isinstance(source, Result):
+        return source.origin.companions is None
+    return isinstance(source, nn.Module) and not (hasattr(source, "config") or _is_wrapper(source))
 
 
 def _unwrapped(wrapper: Any, tokenizer: Any) -> tuple[nn.Module, Companions | None]:

@@ -1,6 +1,7 @@
 """The network, weights and data that a command works on."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from gnnprune import bundled
-from gnnprune.commands.terminal import warn
 from gnnprune.data.images import ImageBatches, image_batch
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.rows import RowBatches
@@ -175,9 +175,10 @@ class NetworkAndData(Generic[Samples]):
             if not self.settings.task:
                 # With real labels, this stops at an encoder that only looked like a classifier.
                 find_task(self.model, list(few))
-            warn(
+            warnings.warn(
                 f"the original scores {accuracy:.0f}% on {len(few.rows)} training {few.unit}, "
-                f"which is near chance. {_WHY_CHANCE[few.unit]}"
+                f"which is near chance. {_WHY_CHANCE[few.unit]}",
+                stacklevel=2,
             )
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gnnprune.commands.inputs import NetworkAndData, open_inputs
 from gnnprune.data.images import image_batch
+from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.results.saved import RECIPE_FILE, load
 from gnnprune.settings.common import Common, InspectSettings
 from gnnprune.settings.costs import ProfileSettings
