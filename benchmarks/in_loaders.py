@@ -68,7 +68,7 @@ def perplexity(model: Any, rows: torch.Tensor) -> float:
 
 def in_genai(out: Path, text: Path, folder: str = "smollm2") -> None:
     rows, models = windows(MODELS["smollm2"], text), {}
-    for name in ("builder", folder):
+    for name in ("builder", folder) if folder == "smollm2" else (folder,):
         config = genai.Config(str(out / name))
         threads = {"session_options": {"intra_op_num_threads": 1}}
         config.overlay(json.dumps({"model": {"decoder": threads}}))

@@ -145,6 +145,8 @@ def test_reading_makes_no_copy_that_a_kill_could_leave(opened, tmp_path, monkeyp
     datasets.Dataset.from_dict({"text": ["a"], "label": [1]}).to_parquet(tmp_path / "test.parquet")
     opened({"train.tsv": reviews(4)})
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    # The tokenizer's files pass through a temporary folder, and hold none of the data.
+    monkeypatch.setattr("gnnprune.zoo.companions._saved_tokenizer", lambda _: {})
     assert rows_of(opened({}).test) == [("a", 1)]
 
 

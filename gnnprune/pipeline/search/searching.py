@@ -222,7 +222,9 @@ class Searcher:
             except OSError:
                 raise
             except Exception as error:  # It is listed with its reason, and the search goes on.
-                return _Failure(str(error) if isinstance(error, InputError) else explain(error))
+                reason = str(error) if isinstance(error, InputError) else explain(error)
+                # It goes into the model card, which people pass on.
+                return _Failure(reason.replace(str(self.maker.folder), "."))
 
         if isinstance(outcome := led(guarded), _Failure) and outcome.reason is None:
             raise OutOfTime
