@@ -26,7 +26,7 @@ _AXES = {
 
 
 def write_model(
-    folder: Path, model: nn.Module, signature: Signature, companions: Companions, asked: Interface
+    scratch: Path, model: nn.Module, signature: Signature, companions: Companions, asked: Interface
 ) -> None:
     """The checked files, and the `companions` beside them."""
     example, generating = signature.example, companions.generating
@@ -41,20 +41,22 @@ def write_model(
     if companions.first_input == IDS and TOKENIZER not in companions.files:
         message = "The model came with no tokenizer, so the folder has none. Give tokenizer=."
         warnings.warn(message, stacklevel=3)
-    companions.write(folder)
+    companions.write(scratch)
     if generating:
         if asked.outputs is not None:
             raise InputError(
                 "A model that generates needs all its outputs, so it takes no outputs=."
             )
-        GeneratingRuntime.write(model, signature, generating, folder / ONNX_FOLDER, asked.metadata)
+        GeneratingRuntime.write(model, signature, generating, scratch / ONNX_FOLDER, asked.metadata)
         if is_decoder:
-            layers = GeneratingRuntime.layers_in(folder / ONNX_FOLDER)
-            (folder / GENAI_FILE).write_text(json.dumps(genai_config(companions, layers), indent=2))
+            layers = GeneratingRuntime.layers_in(scratch / ONNX_FOLDER)
+            (scratch / GENAI_FILE).write_text(
+                json.dumps(genai_config(companions, layers), indent=2)
+            )
         return
     # fastembed takes the first output, and no loader of a sentence encoder reads another.
     outputs = (
         [0] if asked.outputs is None and companions.pools and not example.args else asked.outputs
     )
     interface = replace(asked, outputs=outputs, inputs=first, axes=_AXES)
-    Runtime.write(model, signature, folder / ONNX_FOLDER / DECODER_ONLY, interface)
+    Runtime.write(model, signature, scratch / ONNX_FOLDER / DECODER_ONLY, interface)

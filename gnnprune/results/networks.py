@@ -93,15 +93,15 @@ class Result:
         not at all. `outputs` and `metadata` are as in `export_onnx`."""
         interface, companions = self._interface(outputs, metadata), self.companions
         companions = companions if tokenizer is None else companions.with_tokenizer(tokenizer)
-        with whole_folder(Path(folder)) as new:
+        with whole_folder(Path(folder)) as scratch:
             write_model(
-                new, self.model, self.signature, companions := companions.fetched(), interface
+                scratch, self.model, self.signature, companions := companions.fetched(), interface
             )
-            files, quality = new / ONNX_FOLDER, str(self.quality or "")
+            files, quality = scratch / ONNX_FOLDER, str(self.quality or "")
             figures = [quality, describe_size(files), self._speed(files), describe_timer()]
             card = model_card(companions, Path(folder).resolve().name, figures)
-            (new / CARD_FILE).write_text(card, encoding="utf-8")
-            self.write_report(new / REPORT_FILE)
+            (scratch / CARD_FILE).write_text(card, encoding="utf-8")
+            self.write_report(scratch / REPORT_FILE)
 
     def export_onnx(
         self,

@@ -159,8 +159,7 @@ def hold_run(
 
 def remove_run(folder: Path) -> None:
     """Once it has let go of it. Any file of the user's stays."""
-    (folder / _LOCK_FILE).unlink(missing_ok=True)
-    remove_tree(folder)
+    remove_tree(folder, _LOCK_FILE)
 
 
 def new_folder(command: str, net: str) -> Path:

@@ -119,7 +119,7 @@ class Companions:
             with reading_with("transformers", "The model's tokenizer does not open") as library:
                 return library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
-    def write(self, folder: Path) -> None:
+    def write(self, scratch: Path) -> None:
         files = dict(self.files)
         if stated := self.stated(TOKENIZER):
             # sentence-transformers has a length of its own, and other loaders read this one.
@@ -130,8 +130,8 @@ class Companions:
             longest = next((x for x in known if x), None)
             files[TOKENIZER] = _cleaned(stated | ({"model_max_length": longest} if longest else {}))
         for name, content in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
+            (scratch / name).parent.mkdir(exist_ok=True)
+            (scratch / name).write_bytes(content)
 
     def _with_published(self, source: str) -> "Companions":
         def has(name: str) -> bool:

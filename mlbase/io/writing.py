@@ -83,8 +83,9 @@ def whole_folder(folder: Path) -> Iterator[Path]:
             path.rename(folder / path.name)
 
 
-def remove_tree(folder: Path) -> None:
-    """Every file under it that is ours, and the folders that this empties."""
+def remove_tree(folder: Path, lock: str) -> None:
+    """Its `lock`, every file under it that is ours, and the folders that this empties."""
+    (folder / lock).unlink(missing_ok=True)
     for inner in sorted((x for x in folder.glob("**/") if not x.is_symlink()), reverse=True):
         remove_leftovers(inner)
         remove_files(inner, [x.name for x in inner.iterdir() if x.name != CHECKSUMS_FILE])

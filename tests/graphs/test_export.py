@@ -82,8 +82,8 @@ def test_a_quantized_network_that_resizes_to_its_input_follows_it():
 
 
 def test_a_file_that_differs_names_the_operator_and_replaces_nothing(tmp_path, monkeypatch):
-    def with_a_fault(network, signature, name):
-        exported, guards = conversion.convert(network, signature, name)
+    def with_a_fault(network, signature, name, kept=None):
+        exported, guards = conversion.convert(network, signature, name, kept)
         next(node for node in exported.graph if node.op_type == "Sin").op_type = "Cos"
         return exported, guards
 

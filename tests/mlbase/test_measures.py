@@ -251,7 +251,7 @@ def test_where_the_hub_does_not_answer_the_worst_usual_pooling_decides(tmp_path,
 
     model, data = with_pooling(tmp_path, {"pooling_mode": "cls"}), in_batches(pairs(60, 1))
     known = compared(model, changed := noisy(model), data)
-    monkeypatch.setattr(published, "_file", unreachable)
+    monkeypatch.setattr(published, "published_file", unreachable)
     assert compared(model, changed, data).drop >= known.drop > 0
 
 

@@ -140,6 +140,9 @@ CHANGES_FILES = {
 }
 # These write to memory, or where their caller's `atomic` tells them. The kit runs without gnnprune.
 EXEMPT = {
+    # Their callers hand them a temporary folder.
+    "gnnprune/deploy/files.py: (scratch / GENAI_FILE).write_text",
+    "gnnprune/zoo/companions.py: (scratch / name).write_bytes",
     "gnnprune/reports/charts.py: figure.savefig",
     "graphs/ir/memory.py: torch.save",
     "gnnprune/reports/picture.py: figure.savefig",
@@ -166,7 +169,7 @@ def changes_files(call):
 def unguarded(node, scratch=frozenset()):
     """The calls that change a file, but for those that name a temporary path of the mechanism."""
     for item in node.items if isinstance(node, ast.With) else ():
-        if ast.unparse(item.context_expr).startswith(("atomic(", "staged(")):
+        if ast.unparse(item.context_expr).startswith(("atomic(", "staged(", "whole_folder(")):
             scratch |= {ast.unparse(item.optional_vars)}
     if isinstance(node, ast.Call) and changes_files(node):
         named = {x.id for x in ast.walk(node) if isinstance(x, ast.Name)}
