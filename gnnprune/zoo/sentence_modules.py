@@ -5,6 +5,7 @@ old one.
 """
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import safetensors.torch
 import torch
 
 from mlbase.errors import InputError
-from mlbase.tasks.published import POOLING_KEYS, pooling_of, published_file
+from mlbase.tasks.published import POOLING_KEYS, Unreachable, pooling_of, published_file
 
 MODULES, ENCODER = "modules.json", "sentence_bert_config.json"
 SETTINGS = "config_sentence_transformers.json"
@@ -26,7 +27,12 @@ def sentence_files(source: str, config: Mapping[str, Any]) -> dict[str, bytes]:
     def read(name: str) -> Any:
         return json.loads(path.read_bytes()) if (path := published_file(source, name)) else {}
 
-    modules, settings, weights = read(MODULES), read(SETTINGS), {}
+    modules, settings, weights = read(MODULES), {}, {}
+    try:
+        settings = read(SETTINGS)
+    except Unreachable:  # Older models have none, and a mirror may not say so.
+        message = f"The hub does not give {source}'s {SETTINGS}, so it is taken to have no prompts."
+        warnings.warn(message, stacklevel=2)
     if settings.get("model_type") == "CrossEncoder" and len(modules) == 1:
         activation = {key: settings[key] for key in ("activation_fn",) if settings.get(key)}
         return {"config.json": _as_json({**config, "sentence_transformers": activation})}

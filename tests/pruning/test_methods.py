@@ -306,10 +306,12 @@ def test_every_kind_of_budget_is_shared(budget, monkeypatch):
     monkeypatch.setattr("graphs.runtime.latency._time_in_torch", lambda probe, _: probe.macs / 1e6)
     monkeypatch.setattr(Bench, "stopwatch", mac_clock)
     model = residual_convnet()
-    options = {budget: 0.6} | ({"runtime": "torch"} if budget == "max_latency" else {})
+    options = {budget: 0.2} | ({"runtime": "torch"} if budget == "max_latency" else {})
     small = gnnprune.prune(model, smooth_images(), methods="all", **options)
-    assert 0.3 < (small.achieved or small.cut.params[1] / small.cut.params[0]) <= 0.6
-    assert factors_in(small.model)
+    assert 0.1 < (small.achieved or small.cut.params[1] / small.cut.params[0]) <= 0.2
+    assert small.cut.choice.plans["factors"]
+    # Parameters fall with the square of the width, so layers this narrow are cheaper whole.
+    assert bool(factors_in(small.model)) == (budget != "max_params")
 
 
 def mac_clock(bench, model, signature):
