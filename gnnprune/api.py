@@ -42,7 +42,6 @@ from gnnprune.opening.given import Given, open_given
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import CutRules, Deployment
 from gnnprune.pipeline.quality import (
-    SET_ASIDE,
     SET_ASIDE_TO_CHOOSE,
     QualityRequest,
     warn_of_large_loss,
@@ -54,6 +53,7 @@ from gnnprune.pipeline.scoring import find_scorer, fit_scorer
 from gnnprune.pipeline.search.candidates import CandidateMaker
 from gnnprune.pipeline.search.outcome import chosen_result
 from gnnprune.pipeline.search.searching import Searcher
+from gnnprune.pipeline.search.terms import search_terms
 from gnnprune.portable.planner import check_portable
 from gnnprune.reports.search import Search
 from gnnprune.results.inspection import Inspection
@@ -78,7 +78,7 @@ from mlbase.tasks.task import Task
 from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS, Budget
 from pruning.core.methods import CHANNELS
-from pruning.methods.channels.protection import LayerRatios, Protection
+from pruning.methods.channels.protection import LayerRatios
 from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.planning import WidthRules
 from pruning.search.scorers import Scorer
@@ -131,28 +131,20 @@ def compress(
     given = _given(model, data, validation, tokenizer, task, unpack)
     request, model = QualityRequest(given.validation, metric, higher_is_better), given.model
     rules = CutRules(find_scorer(scorer), WidthRules(), keep, max_layer_ratio, portable=portable)
-    # Now, since the search would only note a mistake in these, and go on without cuts.
-    Protection.of(model, keep, max_layer_ratio)
-    if portable:
-        check_portable(model)
-    table = LatencyTable.read(latency_table, latency_batch) if latency_table else None
-    bench = Bench(batch=table.batch if table else latency_batch)
     with entered(progress), tempfile.TemporaryDirectory() as folder:
-        rules = replace(rules.using(methods, "drop", table), seconds=time_limit)
-        bits = QuantizationSettings((8,), symmetric=symmetric)
-        deployment = Deployment(bench, table, find_hardware(hardware), bits)
-        unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
-        data = in_memory(given.data, unpack)
-        spare = given.spare(SET_ASIDE_TO_CHOOSE)
-        drawn, judged = request.draw(
+        rules, deployment = search_terms(
             model,
-            data,
-            given.calibration(calibration),
-            task=given.task(task),
-            unpack=unpack,
-            seed=seed,
-            spare=spare,
+            rules,
+            methods,
+            time_limit=time_limit,
+            latency_batch=latency_batch,
+            latency_table=latency_table,
+            hardware=hardware,
+            symmetric=symmetric,
         )
+        unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
+        given = replace(given, data=(data := in_memory(given.data, unpack)))
+        drawn, judged = given.draw(request, calibration, unpack, seed, SET_ASIDE_TO_CHOOSE)
         if judged.source == "fitted":
             raise InputError(
                 "The data has too few samples to set some aside and choose on. Give validation=."
@@ -256,7 +248,6 @@ def prune(
     rules = CutRules(find_scorer(scorer), widths, keep, max_layer_ratio, loss, refit, portable)
     given = _given(model, data, validation, tokenizer, task, unpack)
     model, request = given.model, QualityRequest(given.validation, metric, higher_is_better)
-    data, task = given.data, given.task(task)
     with entered(progress):
         if portable:
             check_portable(model, budgets)
@@ -269,15 +260,7 @@ def prune(
             find_hardware(hardware),
             QuantizationSettings(later, 1.0),
         )
-        drawn, judged = request.draw(
-            model,
-            data,
-            given.calibration(calibration),
-            task=task,
-            unpack=unpack,
-            seed=seed,
-            spare=given.spare(SET_ASIDE),
-        )
+        drawn, judged = given.draw(request, calibration, unpack, seed)
         driver = Driver(model, drawn, judged, rules, deployment, given.origin)
         parts, with_metric = (
             driver.analysis.check_prunable().program.parts,
@@ -449,17 +432,9 @@ def quantize(
         checked = QuantizationSettings(precisions, compression, overrides=source, **settings)
         if checked.training_epochs:
             data = rereadable(data, checked.training_epochs)
-        task, module = given.task(task_of(model, task)), given.model
-        original = pruned.original if pruned else module
-        drawn, judged = request.draw(
-            original,
-            data,
-            given.calibration(calibration),
-            task=task,
-            unpack=unpack,
-            seed=seed,
-            spare=given.spare(SET_ASIDE),
-        )
+        original = pruned.original if pruned else given.model
+        given = replace(given, model=original, data=data, task=task_of(model, task))
+        drawn, judged = given.draw(request, calibration, unpack, seed)
         if max_energy is not None:
             chip = find_hardware(hardware or (energy.hardware if energy else None))
             original_pj = count_costs(original, drawn.batches, chip).energy_pj

@@ -32,10 +32,12 @@ class Layout:
     inputs and the target, or None for one that all samples share.
 
     A batch that states its number of `samples` stays whole, since its rows refer to each other.
+    One that `is_packed` was joined from the user's samples, so no shape or count goes by it.
     """
 
     axes: tuple[int | None, ...] = ()
     samples: int | None = None
+    is_packed: bool = field(default=False, compare=False)
 
     @property
     def is_whole(self) -> bool:

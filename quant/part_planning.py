@@ -23,7 +23,8 @@ from quant.network.module import QuantizedNetwork
 from quant.network.parts import Alone, put_parts
 from quant.network.placement import Kept
 from quant.network.quantizer import Quantizer, UnknownArgument
-from quant.planning import BitPlanner, BitReport
+from quant.planning import BitPlanner
+from quant.report import BitReport
 from quant.rounding.training import Training
 
 # A part may see many rows for each sample, as a detector's regions.

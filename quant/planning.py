@@ -1,16 +1,13 @@
 """Fold, calibrate, measure, allocate, reconstruct and train."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from energy.counts import FLOAT_BITS, Counts, count_operations, metering_batch
 from energy.macs import with_loads
-from energy.products import set_bits
 from graphs.ir.memory import micro_batches
 from graphs.ir.padding import with_padding
 from graphs.ir.program import Part, Program
@@ -22,7 +19,7 @@ from mlbase.devices import seeded
 from mlbase.errors import InputError
 from mlbase.modules import clone, count_parameters, working_copy
 from mlbase.tasks.finding import find_task
-from mlbase.tasks.kinds.language import NextToken, SequenceToSequence
+from mlbase.tasks.kinds.language import SequenceToSequence
 from mlbase.tasks.task import Task
 from pruning.core.calibration import Calibration
 from pruning.core.evaluator import Evaluator
@@ -36,60 +33,21 @@ from quant.network.layers import Layer, find_layers
 from quant.network.module import QuantizedNetwork
 from quant.network.placement import Kept, keeping
 from quant.network.quantizer import QBits, Quantizer
+from quant.report import BitReport, LayerBits, mean_set_bits
 from quant.rounding.balancing import balanced
 from quant.rounding.harm import Exemption, describe_kept, find_harm, kept_by
-from quant.rounding.reconstruction import at_nearest_codes, is_fine, reconstruct
+from quant.rounding.reconstruction import is_fine, reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
+from quant.rounding.sequences import checked_codes, decoder_in_blocks
 from quant.rounding.skip_list import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
 
 _DEFAULT_GRIDS = Grids()
 # Ranges and weights of 8 bits need few samples, and their harm shows on fewer still. A small
-# network takes as many as these MACs allow, since some harm shows only on rare ones.
-_ENOUGH_SAMPLES, _FEWEST_JUDGED, _MACS_PER_PASS = 128, 64, 10**10
-_JUDGED_TOKENS, _DECODER_BLOCK = 1024, 32
-
-
-@dataclass(frozen=True)
-class LayerBits:
-    """`set_bits` is the mean per weight, and None for float weights."""
-
-    layer: str
-    elements: int
-    bits: QBits
-    set_bits: float | None
-
-
-@dataclass(frozen=True)
-class BitReport:
-    """What each layer got. `achieved` is a fraction of the fp32 network's `unit`.
-
-    `history` has the meters of each epoch of training. `kept` names the layers that 8 bits
-    would harm, and says what each keeps.
-    """
-
-    unit: str
-    achieved: float
-    layers: tuple[LayerBits, ...]
-    history: Sequence[Mapping[str, float]] = ()
-    kept: Mapping[str, str] = field(default_factory=dict)
-
-    @property
-    def note(self) -> str:
-        """A sentence on the layers that kept more than 8 bits, if any did."""
-        listed = "; ".join(f"{layer} ({what})" for layer, what in self.kept.items())
-        return listed and f"Kept more than 8 bits, which would harm them: {listed}."
-
-    @property
-    def bits(self) -> dict[str, int]:
-        return {layer.layer: layer.bits.weights or FLOAT_BITS for layer in self.layers}
-
-    @property
-    def set_bits(self) -> float | None:
-        """The mean over all integer weights."""
-        counted = [(x.elements, x.set_bits) for x in self.layers if x.set_bits is not None]
-        total = sum(elements for elements, _ in counted)
-        return sum(elements * mean for elements, mean in counted) / total if total else None
+# network takes as many as these MACs allow, since some harm shows only on rare ones. A large one
+# gets many rows from each, and takes fewer.
+_ENOUGH_SAMPLES, _MACS_PER_PASS = 128, 10**10
+_FEWEST_SAMPLES, _MOST_MACS, _JUDGED_ANSWERS = 32, 5 * 10**11, 1024
 
 
 class BitPlanner:
@@ -148,9 +106,9 @@ class BitPlanner:
             raise InputError(
                 f"{type(model).__name__} has no convolution, matrix or embedding to quantize."
             )
-        self.layers = spared(self.layers, self.program, self.sample)
+        self.layers = spared(self.layers, self.program, self.sample, self._needed // 2)
         if isinstance(self.task, SequenceToSequence) and not grids.are_static:
-            self.layers = _decoder_in_blocks(self.layers, self.program, self.task)
+            self.layers = decoder_in_blocks(self.layers, self.program, self.task)
         warn_of_float_weights(self.layers, self.program)
         if not reconstruction:
             self.layers = _only_rounded(self.layers)
@@ -231,22 +189,25 @@ class BitPlanner:
             self._latest = None if training else (policy, network, report)
         return network, report
 
+    def _samples_within(self, macs: int) -> int:
+        return macs // max(1, sum(x.macs for x in self.layers))
+
     @property
-    def _affordable(self) -> int:
-        return _MACS_PER_PASS // max(1, sum(x.macs for x in self.layers))
+    def _needed(self) -> int:
+        return min(_ENOUGH_SAMPLES, max(_FEWEST_SAMPLES, self._samples_within(_MOST_MACS)))
 
     @property
     def _enough(self) -> Sequence[Batch]:
         """Batches from all over the sample. Each expert sees only a part, so those take it all."""
-        count = max(_ENOUGH_SAMPLES, self._affordable)
+        count = max(self._needed, self._samples_within(_MACS_PER_PASS))
         stride = 1 if self.program.routed else sum(map(len, self.sample)) // count
-        return self.sample[:: max(1, stride)]
+        places = enumerate(self.sample)
+        return [x for place, x in places if not place % max(1, stride) or x.layout.is_packed]
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        # Each token that is predicted is an answer of its own.
-        tokens = self.task.ids(self.sample[0]).shape[1] if isinstance(self.task, NextToken) else 1
-        count = max(min(_FEWEST_JUDGED, max(2, _JUDGED_TOKENS // tokens)), self._affordable)
+        answering = max(2, _JUDGED_ANSWERS // self.task.answers_per_sample(self.sample[0]))
+        count = max(min(self._needed // 2, answering), self._samples_within(_MACS_PER_PASS))
         return Evaluator(Calibration(self.program, self.sample, self.task, self.seed).last(count))
 
     def _calibration(self, sample: Sequence[Batch]) -> Calibration:
@@ -292,10 +253,11 @@ class BitPlanner:
         plan, staged = self.scheme.staged(bits, kept)
         # Only integer products saturate. Another runtime may make those of a symmetric file.
         layers = [
-            x if bits[x.name].activations or plan.symmetric else _with(x, full_range=True)
+            x if bits[x.name].activations or plan.symmetric else x.switched(full_range=True)
             for x in layers
         ]
-        staged = self._with_codes(staged, layers, plan.weight_bits, sample)
+        fit = checked_codes if isinstance(self.task, SequenceToSequence) else reconstruct
+        staged = fit(self._calibration(sample), staged, layers, plan.weight_bits)
         history: Sequence[Mapping[str, float]] = ()
         if training and plan.weight_bits:
             staged, history = train_quantized(
@@ -305,22 +267,6 @@ class BitPlanner:
         tensors = {name: t for name, t in tensors.items() if name not in plan.weight_bits}
         params = count_parameters(self.model)
         return QuantizedNetwork(self.program, plan, tensors, params), history
-
-    def _with_codes(
-        self,
-        staged: Program,
-        layers: Sequence[Layer],
-        bits: Mapping[str, int],
-        sample: Sequence[Batch],
-    ) -> Program:
-        """A source may be mostly silence or blank paper. Its rows then tell a regression far less
-        than their number says, so its codes have to beat the nearest ones on other samples."""
-        held = len(sample) // 4 if isinstance(self.task, SequenceToSequence) else 0
-        fitted = reconstruct(self._calibration(sample[: len(sample) - held]), staged, layers, bits)
-        if not held:
-            return fitted
-        distance = Evaluator(self._calibration(sample[-held:])).distance
-        return min(fitted, at_nearest_codes(staged, layers, bits), key=distance)
 
     def _count(self, network: QuantizedNetwork) -> Counts:
         return count_operations(network.program, metering_batch(self.sample), network.widths)
@@ -371,16 +317,11 @@ class BitPlanner:
         layers = []
         for layer in self.layers:
             codes = tensors.get(f"{layer.weight}:codes")
-            ones = None if codes is None else _mean_set_bits(codes)
+            ones = None if codes is None else mean_set_bits(codes)
             layers.append(LayerBits(layer.name, layer.elements, bits[layer.name], ones))
         unit = "weight bits" if self.objective.budget == "weights" else "bit operations"
         achieved = self._weighed(self.kept).compression(policy)
         return BitReport(unit, achieved, tuple(layers), kept=describe_kept(self.scheme, self.kept))
-
-
-def _mean_set_bits(codes: Tensor) -> float:
-    counts = codes.cpu().flatten().short().abs().bincount()
-    return float(counts @ set_bits(torch.arange(len(counts)))) / codes.numel()
 
 
 def _has_narrow_inputs(quantizer: Quantizer) -> bool:
@@ -390,25 +331,5 @@ def _has_narrow_inputs(quantizer: Quantizer) -> bool:
     )
 
 
-def _decoder_in_blocks(
-    layers: Sequence[Layer], program: Program, task: SequenceToSequence
-) -> list[Layer]:
-    """One wrong token changes all that follow. For the single token that a decoder reads at a time,
-    the kernel for blocks is as fast as the plain one, and takes all 8 bits without saturating."""
-    example = program.signature.example
-    places = zip(program.inputs, example.inputs, strict=True)
-    stream = program.following(name for name, x in places if x is task.ids(example))
-    return [
-        replace(_with(x, full_range=True), needs_blocks=True, block=min(x.block, _DECODER_BLOCK))
-        if x.block and x.calls and all(op.name in stream for op in x.calls)
-        else x
-        for x in layers
-    ]
-
-
 def _only_rounded(layers: Sequence[Layer]) -> list[Layer]:
-    return [_with(layer, reconstruct=False) for layer in layers]
-
-
-def _with(layer: Layer, **switches: Any) -> Layer:
-    return replace(layer, quantizer=replace(layer.quantizer, **switches))
+    return [layer.switched(reconstruct=False) for layer in layers]

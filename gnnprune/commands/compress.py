@@ -5,31 +5,28 @@ The search works in a run's folder beside that one, which goes once the search h
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from energy.hardware_files import find_hardware
 from gnnprune.commands.terminal import say
 from gnnprune.deploy.card import loading_lines
+from gnnprune.deploy.files import check_outputs
 from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.pipeline.driver import Driver
-from gnnprune.pipeline.prune_stage import CutRules, Deployment
+from gnnprune.pipeline.prune_stage import CutRules
 from gnnprune.pipeline.search.candidates import CandidateMaker
 from gnnprune.pipeline.search.outcome import chosen_result
 from gnnprune.pipeline.search.searching import Searcher
+from gnnprune.pipeline.search.terms import search_terms
 from gnnprune.reports.search import Search
 from gnnprune.runs.folders import Run, canonical, find_earlier, hold_run, new_folder, remove_run
 from gnnprune.settings.compression import CompressSettings
-from gnnprune.settings.quantization import QuantizationSettings
 from gnnprune.zoo.catalog import network_named
-from graphs.runtime.latency import LatencyTable
-from graphs.runtime.timing import Bench
 from graphs.runtime.writing.conversion import places_of
 from mlbase.errors import InputError
 from mlbase.io.ownership import FOLDER_LISTING, check_replaceable
 from mlbase.io.unstamped import RUN_FILE
-from pruning.methods.channels.protection import Protection
 
 _UNFINISHED = ".unfinished"
 
@@ -47,8 +44,7 @@ def run(given: Mapping[str, Any], out: str | None, resume: bool) -> None:
     inputs = open_inputs(settings).check_trained().to_choose_on(settings.validation)
     driver = _driver(inputs, settings)
     outputs = [int(x) if x.isdecimal() else x for x in settings.outputs] or None
-    if outputs and driver.generating:
-        raise InputError("A model that generates needs all its outputs, so it takes no --outputs.")
+    check_outputs(inputs.origin.companions, outputs)
     if outputs:
         places_of(outputs, driver.original, driver.signature.example)
     if not out:
@@ -95,16 +91,15 @@ def _earlier(given: Mapping[str, Any], out: str | None, resume: bool) -> Run | N
 
 def _driver(inputs: NetworkAndData, settings: CompressSettings) -> Driver:
     assert inputs.validation
-    # Now, since the search would only note a mistake in it, and go on without cuts.
-    Protection.of(inputs.model, settings.keep, None)
-    file = settings.latency_table
-    table = LatencyTable.read(file, settings.latency_batch) if file else None
-    rules = CutRules(keep=settings.keep).using(settings.methods, "drop", table)
-    deployment = Deployment(
-        Bench(batch=table.batch if table else settings.latency_batch),
-        table,
-        find_hardware(settings.hardware),
-        QuantizationSettings((8,), symmetric=settings.symmetric),
+    rules, deployment = search_terms(
+        inputs.model,
+        CutRules(keep=settings.keep),
+        settings.methods,
+        time_limit=settings.time_limit,
+        latency_batch=settings.latency_batch,
+        latency_table=settings.latency_table,
+        hardware=settings.hardware,
+        symmetric=settings.symmetric,
     )
-    rules, sample = replace(rules, seconds=settings.time_limit), inputs.calibration()
+    sample = inputs.calibration()
     return Driver(inputs.model, sample, inputs.validation, rules, deployment, inputs.origin)

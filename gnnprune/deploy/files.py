@@ -25,10 +25,16 @@ _AXES = {
 }
 
 
+def check_outputs(companions: Companions | None, outputs: object) -> None:
+    if outputs is not None and companions and companions.generating:
+        raise InputError("A model that generates needs all its outputs, so none can be chosen.")
+
+
 def write_model(
     scratch: Path, model: nn.Module, signature: Signature, companions: Companions, asked: Interface
 ) -> None:
     """The checked files, and the `companions` beside them."""
+    check_outputs(companions, asked.outputs)
     example, generating = signature.example, companions.generating
     first = [companions.first_input, MASK][: len(example.args)] if companions.first_input else []
     names = [*first, *input_names(example)[len(first) :]]
@@ -43,10 +49,6 @@ def write_model(
         warnings.warn(message, stacklevel=3)
     companions.write(scratch)
     if generating:
-        if asked.outputs is not None:
-            raise InputError(
-                "A model that generates needs all its outputs, so it takes no outputs=."
-            )
         GeneratingRuntime.write(model, signature, generating, scratch / ONNX_FOLDER, asked.metadata)
         if is_decoder:
             layers = GeneratingRuntime.layers_in(scratch / ONNX_FOLDER)

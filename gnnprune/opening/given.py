@@ -14,7 +14,8 @@ from torch import nn
 from gnnprune.data.text.in_memory import as_texts, tables_of
 from gnnprune.data.text.opening import open_texts
 from gnnprune.opening.inputs import with_images
-from gnnprune.pipeline.sample import calibration_size, enough
+from gnnprune.pipeline.quality import SET_ASIDE, QualityRequest
+from gnnprune.pipeline.sample import Sample, calibration_size, enough
 from gnnprune.results.networks import Pruned, Result, float_module
 from gnnprune.results.saved import Origin
 from gnnprune.settings.common import Common, hub_id
@@ -28,31 +29,45 @@ from gnnprune.zoo.catalog import (
 from gnnprune.zoo.companions import TOKENIZER, Companions
 from gnnprune.zoo.hub import HubModel
 from gnnprune.zoo.text_models import text_use
+from mlbase.batches import Unpack
 from mlbase.errors import InputError
 from mlbase.modules import working_copy
+from mlbase.quality.meter import Validation
 from mlbase.tasks.kinds.embedding import Embedding
 from mlbase.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class Given:
-    """The module and its batches. `shown_task` is what the model alone shows of a task for text."""
+    """The module and its batches, and the caller's `task`."""
 
     model: nn.Module
     data: Iterable[Any]
     validation: Iterable[Any] | None
     origin: Origin
-    shown_task: Task | None = None
+    task: str | Task | None
+    text_task: Task | None = None
+    """What the model alone shows of a task for text."""
 
-    def spare(self, most: int) -> int:
-        return enough(most, self.shown_task, self.data)
-
-    def calibration(self, asked: int) -> int:
-        return calibration_size(asked, self.shown_task, self.data)
-
-    def task(self, stated: str | Task | None) -> str | Task | None:
-        """A sentence encoder's pooling may be known only from the files that it came with."""
-        return stated or (self.shown_task if isinstance(self.shown_task, Embedding) else None)
+    def draw(
+        self,
+        request: QualityRequest,
+        calibration: int,
+        unpack: Unpack | None,
+        seed: int,
+        spare: int = SET_ASIDE,
+    ) -> tuple[Sample, Validation]:
+        # A sentence encoder's pooling may be known only from the files that it came with.
+        task = self.task or (self.text_task if isinstance(self.text_task, Embedding) else None)
+        return request.draw(
+            self.model,
+            self.data,
+            calibration_size(calibration, self.text_task, self.data),
+            task=task,
+            unpack=unpack,
+            seed=seed,
+            spare=enough(spare, self.text_task, self.data),
+        )
 
 
 def open_given(
@@ -74,7 +89,7 @@ def open_given(
     (data, is_raw), (validation, is_raw_too) = looked_at(data), looked_at(validation)
     model, origin, architecture = _opened(source, tokenizer, reads_raw=is_raw or is_raw_too)
     if not (is_raw or is_raw_too):
-        return Given(model, data, validation, origin)
+        return Given(model, data, validation, origin, task)
     settings = Common(type(model).__name__, task=task if isinstance(task, str) else None)
     companions = (origin.companions or Companions()).fetched()
     # What is tried on the model must not change it.
@@ -90,7 +105,8 @@ def open_given(
             return found.train.joined(found.test), known
 
         data, origin = images(data) if is_raw else (data, origin)
-        return Given(model, data, images(validation)[0] if is_raw_too else validation, origin)
+        validation = images(validation)[0] if is_raw_too else validation
+        return Given(model, data, validation, origin, task)
     # A call leaves its settings in a tokenizer.
     tokenizer = companions.tokenizer() if tokenizer is None else copy.deepcopy(tokenizer)
     use = text_use(str(settings.net), trial, tokenizer, companions, settings)
@@ -101,7 +117,7 @@ def open_given(
 
     data = splits(data, "data").train.for_training() if is_raw else data
     validation = splits(validation, "validation").test if is_raw_too else validation
-    return Given(model, data, validation, replace(origin, companions=companions), use.task)
+    return Given(model, data, validation, replace(origin, companions=companions), task, use.task)
 
 
 def _opened(

@@ -8,9 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from gnnprune.deploy.card import CARD_FILE, model_card
-from gnnprune.deploy.figures import describe_size, describe_time, describe_timer
-from gnnprune.deploy.files import ONNX_FOLDER, write_model
+from gnnprune.deploy.folder import write_folder
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.stock import check_hides_nothing, save_pretrained
 from gnnprune.reports.page import REPORT_FILE, describe_result
@@ -28,7 +26,6 @@ from gnnprune.results.saved import (
 from gnnprune.zoo.companions import Companions
 from graphs.ir.program import Part
 from graphs.ir.signature import Signature
-from graphs.ir.tracing.agreement import lifelike
 from graphs.runtime.onnx_files import Runtime
 from graphs.runtime.writing.interface import Interface
 from mlbase.devices import plain_torch
@@ -36,7 +33,7 @@ from mlbase.errors import InputError
 from mlbase.io import stamps
 from mlbase.io.files import read_json, reading
 from mlbase.io.ownership import check_writable
-from mlbase.io.writing import staged, whole_folder, write_text
+from mlbase.io.writing import staged, write_text
 from mlbase.modules import count_parameters
 from mlbase.quality.comparison import Comparison
 from mlbase.quality.meter import Validation
@@ -48,7 +45,7 @@ from pruning.search.cutting import PruningReport
 from quant.bits.energy_limit import EnergyLimit
 from quant.bits.sensitivity import Sensitivities
 from quant.network.parts import quantized_parts
-from quant.planning import BitReport
+from quant.report import BitReport
 
 RESULT_FILES = (WEIGHTS_FILE, RECIPE_FILE, ONNX_FILE, f"{ONNX_FILE}.data")
 """What a folder may hold once a result is saved and exported there."""
@@ -93,15 +90,17 @@ class Result:
         not at all. `outputs` and `metadata` are as in `export_onnx`."""
         interface, companions = self._interface(outputs, metadata), self.companions
         companions = companions if tokenizer is None else companions.with_tokenizer(tokenizer)
-        with whole_folder(Path(folder)) as scratch:
-            write_model(
-                scratch, self.model, self.signature, companions := companions.fetched(), interface
-            )
-            files, quality = scratch / ONNX_FOLDER, str(self.quality or "")
-            figures = [quality, describe_size(files), self._speed(files), describe_timer()]
-            card = model_card(companions, Path(folder).resolve().name, figures)
-            (scratch / CARD_FILE).write_text(card, encoding="utf-8")
-            self.write_report(scratch / REPORT_FILE)
+        search = self._search
+        write_folder(
+            Path(folder),
+            self.model,
+            self.signature,
+            companions,
+            interface,
+            figures=f"{self.quality or ''}\n{search.summary if search else ''}".strip(),
+            is_timed=bool(search and search.minimize == "latency"),
+            add_report=lambda scratch: self.write_report(scratch / REPORT_FILE),
+        )
 
     def export_onnx(
         self,
@@ -132,14 +131,15 @@ class Result:
     def _interface(self, outputs: Any, metadata: Mapping[str, Any] | None) -> Interface:
         if not isinstance(metadata, Mapping | None):
             raise InputError(f"metadata= is a dict, not a {type(metadata).__name__}.")
-        known = self.origin.to_json()
+        known = replace(self.origin, companions=None).to_json()
         own = {key: json.dumps(known[key]) for key in ("classes", "preprocessing") if known[key]}
         given = {str(key): str(value) for key, value in (metadata or {}).items()}
         return Interface(own | given, [outputs] if isinstance(outputs, str | int) else outputs)
 
-    def _speed(self, files: Path) -> str:
-        example = lifelike(self.model, self.signature.example)
-        return describe_time(files, example, self.companions.generating)
+    @property
+    def _search(self) -> Search | None:
+        """The one that chose it in this process."""
+        return None
 
     def write_report(self, path: str | Path) -> None:
         """Write one HTML page, with no script and nothing to fetch."""
@@ -330,9 +330,9 @@ class Compressed(Result):
     def _describe(self) -> str:
         return self.search.summary
 
-    def _speed(self, files: Path) -> str:
-        is_timed = self.search.minimize == "latency"
-        return self.search.summary + ("" if is_timed else f"\n{super()._speed(files)}")
+    @property
+    def _search(self) -> Search:
+        return self.search
 
     def _html(self, *, whole_page: bool) -> str:
         return describe_result(
@@ -374,7 +374,7 @@ def open_result(folder: str | Path, model: nn.Module | None = None) -> Opened:
     with reading(path):
         signature, origin = Signature.from_json(recipe["inputs"]), Origin.from_json(recipe)
         quality = Comparison.from_json(recipe["quality"]) if recipe.get("quality") else None
-    rewritten = {"format", "inputs", "quality", *origin.to_json()}
+    rewritten = {"format", "inputs", "quality", *Origin().to_json()}
     details = {key: recipe[key] for key in recipe if key not in rewritten}
     return Opened(network, signature, origin, details, quality=quality)
 

@@ -98,6 +98,9 @@ class Task(ABC):
         """Measures by name, of what `generate` gave for some batches against the original's."""
         return {}
 
+    def answers_per_sample(self, batch: Batch) -> int:
+        return 1
+
     def groups(self, batch: Batch) -> list[Hashable] | None:
         """A key for each sample, if those that share one can only be measured together."""
         return None

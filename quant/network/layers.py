@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
@@ -45,6 +46,10 @@ class Layer:
 
     def block_at(self, bits: int | None) -> int | None:
         return self.block if bits and (bits <= NIBBLE_BITS or self.needs_blocks) else None
+
+    def switched(self, **switches: Any) -> "Layer":
+        """With these fields of its quantizer."""
+        return replace(self, quantizer=replace(self.quantizer, **switches))
 
     def in_float(self, keys: Collection[str]) -> "Layer":
         """With those tensors in float, by their `BIT_KEYS`, but for any that an override fixes."""

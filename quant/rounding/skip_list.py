@@ -16,7 +16,6 @@ from mlbase.data.sampling import both_ends
 from quant.network.layers import Layer
 from quant.network.quantizer import BIT_KEYS
 
-_SAMPLES = 64
 # A choice that more layers feed is made on a residual stream, and has no router of its own.
 _MOST_ROUTERS = 2
 # In float, these shares still leave room for the default compression, and for a gain in speed.
@@ -24,10 +23,13 @@ _SPARED_MACS, _SPARED_WEIGHTS = 0.25, 0.04
 _NOTABLE_SHARE = 0.1
 
 
-def spared(layers: Sequence[Layer], program: Program, sample: Sequence[Batch]) -> list[Layer]:
+def spared(
+    layers: Sequence[Layer], program: Program, sample: Sequence[Batch], count: int
+) -> list[Layer]:
     """A router stays in float: a small error there sends a row to another expert. An input that
-    holds NaN, which the network masks later, has no grid. The user's overrides come first."""
-    routers, undefined = _routers(layers, program), _reading_nan(program, sample)
+    holds NaN, which the network masks later, has no grid: so many samples at each end are searched
+    for one. The user's overrides come first."""
+    routers, undefined = _routers(layers, program), _reading_nan(program, sample, count)
 
     def in_float(layer: Layer) -> Layer:
         calls = {op.name for op in layer.calls}
@@ -79,14 +81,14 @@ def _is_float(name: str, program: Program) -> bool:
 
 
 @torch.no_grad()
-def _reading_nan(program: Program, sample: Sequence[Batch]) -> set[str]:
+def _reading_nan(program: Program, sample: Sequence[Batch], count: int) -> set[str]:
     found = set()
 
     def note(op: Op, args: tuple[Any, ...], _: Any) -> None:
         if weight_layout(op, program) and not args[0].sum().isfinite():
             found.add(op.name)
 
-    for batch in {id(x): x for part in both_ends(sample, _SAMPLES) for x in part}.values():
+    for batch in {id(x): x for part in both_ends(sample, count) for x in part}.values():
         run(program, batch, quickly, note)
     return found
 

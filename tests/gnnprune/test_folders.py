@@ -208,7 +208,7 @@ def test_a_folder_is_replaced_whole_and_only_if_it_is_ours(monkeypatch):
     small.export("small")
     before = files_in("small")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("gnnprune.results.networks.model_card", lambda *_: 1 / 0)
+        patch.setattr("gnnprune.deploy.folder.model_card", lambda *_: 1 / 0)
         small.export("small", metadata={"new": 1})
     assert files_in("small") == before
     small.export("small", metadata={"new": 1})

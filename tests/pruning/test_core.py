@@ -66,7 +66,6 @@ def transformer():
 def test_the_passes_over_the_data_stay_few(make, most, passes, monkeypatch):
     """To prune, for each further budget, and for 8 bits. The caps shrink with the sample."""
     monkeypatch.setattr("quant.planning._ENOUGH_SAMPLES", 32)
-    monkeypatch.setattr("quant.planning._FEWEST_JUDGED", 8)
     monkeypatch.setattr("quant.planning._MACS_PER_PASS", 0)
     model, data = make()
     options = {"validation": data[:1]}

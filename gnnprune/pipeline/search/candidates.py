@@ -76,10 +76,11 @@ class CandidateMaker:
         *,
         resumes: bool = False,
     ) -> "CandidateMaker":
-        place, original = driver.deployment, file_of(folder, 0)
+        place, original, captured = driver.deployment, file_of(folder, 0), None
         # Another machine's table has the times of whole sequences.
         if generating := None if place.table else driver.generating:
-            check_generates(Stepwise.of(driver.original, driver.signature, generating))
+            check_generates(stepwise := Stepwise.of(driver.original, driver.signature, generating))
+            captured = stepwise.whole
         judge = FileJudge(
             driver.meter(),
             PER_TOKEN if generating and minimize == "latency" else AIMS[minimize],
@@ -89,6 +90,7 @@ class CandidateMaker:
             original,
             table.whole_ms / table.batch if (table := place.table) else None,
             generating,
+            captured,
         )
         if table:
             # Now, since the search would only note a misfit, and go on without cuts.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from energy.hardware import HardwareModel
 from gnnprune.pipeline.measure_stage import typical_signature
@@ -29,7 +30,8 @@ class FileJudge:
     """Times are taken at `latency_batch`, on a typical sample, in turns with the `rival`: the best
     file so far, and its time. So a change in load, which slows unlike kernels unequally, does not
     reorder them. A model that is `generating` is judged as its files with a cache, which lie
-    beside the `file` that names them, and is timed for one token."""
+    beside the `file` that names them, and is timed for one token. The original may have been
+    `captured` already, which spares its export that."""
 
     meter: QualityMeter
     aim: Criterion
@@ -39,6 +41,7 @@ class FileJudge:
     original: Path
     original_ms: float | None = None
     generating: Generating | None = None
+    captured: nn.Module | None = None
     rival: tuple[Path, float] | None = None
     export_seconds: float = field(default=0.0, init=False)
 
@@ -47,7 +50,9 @@ class FileJudge:
         start = time.monotonic()
         release_memory(result.model)
         if self.generating:
-            GeneratingRuntime.write(result.model, result.signature, self.generating, file.parent)
+            captured, self.captured = self.captured if file == self.original else None, None
+            model = captured or result.model
+            GeneratingRuntime.write(model, result.signature, self.generating, file.parent)
         else:
             result.export_onnx(file)
         release_memory(result.model)

@@ -38,16 +38,16 @@ def with_outcome(
     name, file = folder_name(budget), file_of(searcher.maker.folder, search.chosen)
     own, other = ("quantized", "pruned") if best.bits < FLOAT else ("pruned", "quantized")
     copy_files(file.parent, target := folder / name / own, RESULT_FILES)
+    result = chosen_result(searcher, search)
     if judge.generating:
         # A run's file reads whole sequences.
-        chosen_result(searcher, search).export_onnx(target / ONNX_FILE)
+        result.export_onnx(target / ONNX_FILE)
         record = replace(record, timing=f"{record.timing}; on the CPU, for one token with a cache")
     # An interrupted run has left its best so far.
     remove_files(folder / name / other, RESULT_FILES)
-    model = chosen_result(searcher, search).model
     cut = read_json(target / RECIPE_FILE).get("pruning", {})
     channels = cut.get("channels", [record.original.channels])[-1]
-    stage = stage_of(judge.quality(file, test), measuring.costs(model), channels)
+    stage = stage_of(judge.quality(file, test), measuring.costs(result.model), channels)
     original, chosen = (
         replace(own, cpu_ms=timing.median, cpu_ms_spread=timing.spread)
         for own, timing in zip((record.original, stage), judge.timings(file), strict=True)

@@ -33,6 +33,9 @@ class NextToken(ClassScores):
         assert self.tokens
         return self.tokens.place.of(batch)
 
+    def answers_per_sample(self, batch: Batch) -> int:
+        return self.ids(batch).shape[1]
+
     def label_loss(self, output: Any, batch: Batch) -> Tensor | None:
         return None if batch.target is None else super().label_loss(output, batch)
 
