@@ -90,6 +90,10 @@ class RowBatches(ABC):
         """As `sample`, to measure on: samples that are measured together stay together."""
         return self.sample(size, seed)
 
+    def set_aside(self, size: int, seed: int) -> Self:
+        """As `apart`, where the other samples will be fitted."""
+        return self.apart(size, seed)
+
 
 def shuffled(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))

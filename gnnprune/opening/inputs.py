@@ -39,6 +39,8 @@ from mlbase.quality.meter import Validation
 from mlbase.tasks.evidence import run_or_explain
 from mlbase.tasks.finding import find_task
 from mlbase.tasks.kinds.classification import Classification
+from mlbase.tasks.kinds.language import LanguageModel
+from mlbase.tasks.packing import with_packed_texts
 from mlbase.tasks.task import Task
 from pruning.methods.channels.analysis import Analysis
 
@@ -46,7 +48,7 @@ Samples = TypeVar("Samples", bound=RowBatches)
 Weights = tuple[Checkpoint | None, str]
 """The user's or bundled weights, or None for published ones, and where they came from."""
 
-_CHECKED_SAMPLES = 128
+_GLANCED_SAMPLES, _CHECKED_SAMPLES = 16, 128
 _VALIDATION_SHARE, _MOST_VALIDATION_SAMPLES = 5, 5000
 # How far from chance to perfect a working classifier is sure to be.
 _CLEARLY_ABOVE_CHANCE = 0.15
@@ -93,12 +95,17 @@ class NetworkAndData(Generic[Samples]):
         most = self.settings.test_samples or enough(SET_ASIDE_TO_CHOOSE, self.task, chosen)
         chosen = chosen.apart(most, self.settings.split_seed or 0)
         place = f"{len(train.rows):,} {self.unit} to fit on, and {len(chosen.rows):,} to choose on"
-        return replace(self, train=train, validation=Validation(chosen, source), place=place)
+        return replace(self, train=train, validation=self._judged(chosen, source), place=place)
 
     def with_validation(self) -> "NetworkAndData":
         train, chosen, source = self._validation_split()
         place = ", ".join(filter(None, [self.place, f"and {len(chosen.rows):,} to choose on"]))
-        return replace(self, train=train, validation=Validation(chosen, source), place=place)
+        return replace(self, train=train, validation=self._judged(chosen, source), place=place)
+
+    def _judged(self, chosen: Samples, source: Source) -> Validation:
+        if not isinstance(self.task, LanguageModel):
+            return Validation(chosen, source)
+        return Validation(with_packed_texts(self.model, list(chosen), self.task), source)
 
     def _validation_split(self) -> tuple[Samples, Samples, Source]:
         """The training split, and the data's own validation split or else a part taken from it."""
@@ -110,7 +117,7 @@ class NetworkAndData(Generic[Samples]):
                 f"The {len(self.train.rows)} training {self.unit} are too few to set some aside "
                 "and choose on. Add a split called validation."
             )
-        chosen = self.train.apart(count, self.settings.split_seed or 0)
+        chosen = self.train.set_aside(count, self.settings.split_seed or 0)
         return self.train.without(chosen), chosen, "set-aside"
 
     def calibration(self, size: int | None = None) -> Sample:
@@ -169,9 +176,14 @@ class NetworkAndData(Generic[Samples]):
     def warn_if_near_chance(self) -> None:
         if self.weights is None or self.train.labels is None or not self.origin.classes:
             return
-        few = self.train.sample(_CHECKED_SAMPLES, self.settings.seed)
-        accuracy, chance = self.task.measure(self.model, few).value, 100 / len(self.origin.classes)
-        if accuracy < chance + _CLEARLY_ABOVE_CHANCE * (100 - chance):
+        chance, seed = 100 / len(self.origin.classes), self.settings.seed
+        least = chance + _CLEARLY_ABOVE_CHANCE * (100 - chance)
+        # A large network takes a minute for them all, and a good one shows itself on a few.
+        glance = self.task.measure(self.model, self.train.sample(_GLANCED_SAMPLES, seed))
+        if glance.value > (least + 100) / 2:
+            return
+        few = self.train.sample(_CHECKED_SAMPLES, seed)
+        if (accuracy := self.task.measure(self.model, few).value) < least:
             if not self.settings.task:
                 # With real labels, this stops at an encoder that only looked like a classifier.
                 find_task(self.model, list(few))

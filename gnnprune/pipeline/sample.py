@@ -18,10 +18,11 @@ from mlbase.devices import seeded
 from mlbase.errors import InputError
 from mlbase.tasks.finding import check_task, find_task
 from mlbase.tasks.kinds.language import NextToken
+from mlbase.tasks.packing import with_packed_texts
 from mlbase.tasks.task import AmbiguousTask, Task
 from mlbase.tasks.trimming import trim_padding
 from pruning.core.held_out import among
-from pruning.core.set_aside import marked, set_aside, set_items_aside
+from pruning.core.set_aside import marked, set_aside, set_items_aside, spared
 
 # Enough to see which axes vary between batches.
 INSPECTED_SAMPLES = 128
@@ -59,6 +60,9 @@ class Sample:
         check_task(task)
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
         rest, aside, items = set_items_aside(data, size, spare, seed, unpack)
+        if isinstance(rest, TextBatches) and rest.is_plain:
+            runs = rest.set_aside(spared(len(rest.rows), size, spare), seed)
+            rest, aside = rest.without(runs), list(runs.as_stored())
         more = (0 if aside else spare) + len(reserved) if size > 0 else 0
         sample = draw_sample(rest, size + more, seed=seed, unpack=unpack)
         shown = first_batches(validation, unpack, _SHOWN_SAMPLES) if validation is not None else []
@@ -72,6 +76,7 @@ class Sample:
         sample, aside = set_aside(sample, aside, data, found, size, spare, seed)
         sample = trim_padding(model, first_samples(sample, size), found)
         aside = trim_padding(model, aside, found) if aside else aside
+        sample, aside = (with_packed_texts(model, x, found) for x in (sample, aside))
         return cls(sample, found, seed, aside, items if aside else None)
 
     def warn_if_few(self) -> None:

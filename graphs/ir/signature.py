@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial, reduce
 from typing import Any
@@ -174,7 +174,7 @@ class Signature:
             "kwargs": describe_value(self.example.kwargs),
             "free_axes": self.free_axes,
             "seen_axes": self.seen_axes,
-            "layout": asdict(self.example.layout),
+            "layout": {"axes": self.example.layout.axes, "samples": self.example.layout.samples},
             "conditions": [condition.term for condition in self.conditions],
         }
 

@@ -109,7 +109,7 @@ def both_ends(
 
 
 def with_largest_samples(batches: Iterable[Batch]) -> Batch:
-    return max(batches, key=_sample_size)
+    return max(batches, key=lambda batch: (not batch.layout.is_packed, _sample_size(batch)))
 
 
 def with_typical_samples(batches: Sequence[Batch]) -> Batch:

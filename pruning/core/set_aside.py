@@ -27,8 +27,8 @@ def set_items_aside(
         return data, [], None
     with seeded(seed):
         groups, chosen = shuffled_groups(data) or [], list[list[int]]()
-    missing = count = _spared(len({int(x) for group in groups for x in group}), size, spare)
-    if count < _FEWEST_SET_ASIDE:
+    missing = count = spared(len({int(x) for group in groups for x in group}), size, spare)
+    if not count:
         return data, [], None
     while missing > 1 and len(chosen) < len(groups):
         chosen.append(list(groups[len(chosen)])[:missing])
@@ -50,7 +50,7 @@ def set_aside(
     """The rest of the `sample`, and at most `spare` others, unless some are `aside` already.
     Copies of them go too. From too few samples, none are set aside."""
     samples = sum(map(len, sample))
-    if (count := sum(map(len, aside)) or _spared(samples, size, spare)) < _FEWEST_SET_ASIDE:
+    if (count := sum(map(len, aside)) or spared(samples, size, spare)) < _FEWEST_SET_ASIDE:
         return sample, []
     if task.groups(sample[0]) is not None:
         is_all = not aside and samples < size + spare
@@ -73,11 +73,13 @@ def marked(sample: Sequence[Batch], masks: Iterable[Tensor], seed: int) -> list[
     return draw_sample(taken, sum(map(len, taken)), seed=seed) if taken else []
 
 
-def _spared(samples: int, size: int, spare: int) -> int:
-    """From data that has little more than the calibration's `size`, an eighth to a quarter."""
+def spared(samples: int, size: int, spare: int) -> int:
+    """From data that has little more than the calibration's `size`, an eighth to a quarter. From
+    too little, none."""
     # Retraining wants the rest of the data, which is unknown if the draw did not reach its end.
     surplus = samples - size if samples >= size + spare else min(samples - size, samples // 4)
-    return min(spare, max(surplus, samples // _SPARED_SHARE))
+    count = min(spare, max(surplus, samples // _SPARED_SHARE))
+    return count if count >= _FEWEST_SET_ASIDE else 0
 
 
 def _whole_groups(

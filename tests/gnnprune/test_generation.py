@@ -12,6 +12,7 @@ import transformers
 
 import gnnprune
 from gnnprune.cli import main
+from gnnprune.pipeline.sample import Sample
 from gnnprune.pipeline.search.steps import Stop
 from gnnprune.zoo.companions import generating_of
 from graphs.ir.generation import operators
@@ -248,3 +249,58 @@ def test_the_command_takes_pairs_and_times_by_the_token(tmp_path, monkeypatch, c
         "'sequence-to-sequence'" in printed and "ms a token" in printed and "first token" in printed
     )
     assert Path("small/onnx/decoder_model_merged.onnx").exists()
+
+
+def with_late_units():
+    """Half of its units are silent at the first 16 positions, and matter most after them."""
+    model = tiny("gpt2", 1, n_positions=64)
+    table, layer = model.transformer.wpe.weight, model.transformer.h[0].mlp
+    with torch.no_grad():
+        table[:16, 0], table[16:, 0] = -2, 2
+        layer.c_fc.weight[0, :32] = 2
+        layer.c_proj.weight[32:] /= 20
+    return model
+
+
+def test_a_cut_on_short_texts_holds_at_the_end_of_the_table_of_positions(monkeypatch):
+    model, ids = with_late_units(), torch.randint(2, VOCABULARY, (8, 64))
+    options = {"max_macs": 0.9, "keep": ["transformer.wpe", ".*attn"], "validation": batches(model)}
+
+    def late_error(small):
+        with torch.no_grad():
+            return relative_error(small.model(ids).logits[:, 32:], model(ids).logits[:, 32:])
+
+    small = gnnprune.prune(model, batches(model), **options)
+    monkeypatch.setattr("mlbase.tasks.packing._LONGEST", 0)
+    unpacked = gnnprune.prune(model, batches(model), **options)
+    assert late_error(small) < late_error(unpacked) / 3
+    assert small.cut.macs[0] == unpacked.cut.macs[0]
+
+
+@pytest.mark.parametrize(
+    ("build", "longest"),
+    [
+        (lambda: tiny("gpt2", 1, n_positions=40), 40),
+        (lambda: tiny("gpt2", 1, n_positions=13), 12),
+        (lambda: tiny("llama", 1), 12),
+        (
+            lambda: stock(
+                "OPTForCausalLM",
+                **IDS,
+                **SIZES,
+                ffn_dim=32,
+                word_embed_proj_dim=16,
+                max_position_embeddings=40,
+            ),
+            40,
+        ),
+    ],
+    ids=["table", "filled", "rotary", "offset"],
+)
+def test_fitted_and_set_aside_samples_reach_the_last_position(build, longest):
+    model = build()
+    data = [x | {"labels": x["input_ids"]} for x in batches(model, size=64)]
+    drawn = Sample.draw(model, data, 128, spare=32)
+    for part in (drawn.batches, drawn.spare):
+        assert max(x.inputs[0].shape[1] for x in part) == longest
+        assert all(torch.equal(x.target, x.kwargs["input_ids"]) for x in part)

@@ -11,9 +11,11 @@ import torch
 from gnnprune.data.labels import ModelClasses
 from gnnprune.data.text import opening
 from gnnprune.opening.inputs import open_inputs
+from gnnprune.pipeline.sample import Sample
 from gnnprune.settings.common import Common
 from mlbase.devices import seeded
 from mlbase.errors import InputError
+from pruning.core.held_out import all_fingerprints
 from tests import hub_folders
 from tests.helpers import same_weights
 from tests.hub_folders import WORDS, reviews, sentences
@@ -330,3 +332,16 @@ def test_a_model_whose_files_do_not_fit_is_refused(tmp_path):
     own = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
     assert "run no code from a model's files" in refusal("f", config=own)
     assert "transformers does not ship" in refusal("g", config={"architectures": ["pipeline"]})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_plain_texts_are_set_aside_in_runs_since_neighbours_are_alike(seed, opened, tmp_path):
+    texts = [" ".join(WORDS[-1 - int(digit)] for digit in f"{n:03}") for n in range(201)]
+    files, path = {"all.txt": "\n".join(texts)}, str(tmp_path / "all.txt")
+    inputs = opened(files, "encoder", path, split_seed=seed)
+    assert len(inputs.test.rows) == 40 and (inputs.test.rows.diff() > 1).sum() <= 2
+    whole = inputs.train.joined(inputs.test)
+    aside = Sample.draw(inputs.model, whole, 64, spare=40, seed=seed).spare
+    assert set(all_fingerprints(aside, inputs.task)) == set(
+        all_fingerprints(inputs.test, inputs.task)
+    )

@@ -17,6 +17,7 @@ from mlbase.data.decoder_inputs import DecoderInputs
 NO_TAG = -100
 # Training sorts only this many batches' worth at a time, so that each epoch mixes them anew.
 _SORTED_BATCHES = 32
+_RUNS = 2
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,24 @@ class TextBatches(RowBatches):
         chosen = order[sizes[order].cumsum(0) - sizes[order] < size]
         return replace(self, rows=self.rows[torch.isin(queries, chosen)])
 
+    @property
+    def is_plain(self) -> bool:
+        return self.labels is None and self.queries is None
+
+    def set_aside(self, size: int, seed: int) -> Self:
+        """Plain texts go in runs. Neighbours often come from one document, and a network that was
+        fitted on some of them loses less on the others than on a new one."""
+        if not self.is_plain:
+            return self.apart(size, seed)
+        count = len(self.rows)
+        places = (torch.arange(count) - shuffled(count, seed)[0]) * _RUNS % count
+        return replace(self, rows=self.rows[places.argsort(stable=True)[:size].sort().values])
+
     def hold_out(self, seed: int, where: str, unit: str = "") -> tuple[Self, Self]:
-        if self.queries is None or not self.queries.any():
+        size = int(HELD_OUT * len(self.rows))
+        if not (size and (self.is_plain if self.queries is None else self.queries.any())):
             return super().hold_out(seed, where, unit)
-        return self.without(test := self.apart(round(HELD_OUT * len(self.rows)), seed)), test
+        return self.without(test := self.set_aside(size, seed)), test
 
     def batch(self, rows: Tensor) -> Batch:
         texts, labels = self.samples, self.labels
