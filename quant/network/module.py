@@ -14,7 +14,7 @@ from quant.network.grids import ACTIVATION_BITS
 from quant.network.lowering import lower
 from quant.network.meters import codes_of
 from quant.network.packing import pack, unpack
-from quant.network.placement import Plan, place_quantizers, with_smoothing
+from quant.network.placement import Plan, place_quantizers, with_centring, with_smoothing
 
 
 class QuantizedNetwork(ProgramModule):
@@ -28,7 +28,8 @@ class QuantizedNetwork(ProgramModule):
         self, folded: Program, plan: Plan, tensors: Mapping[str, Tensor], float_params: int
     ) -> None:
         """`tensors` add to the float program's, or replace them, as `place_quantizers` says."""
-        placed = place_quantizers(with_smoothing(folded, plan.smoothed), plan).with_tensors(tensors)
+        tamed = with_centring(with_smoothing(folded, plan.smoothed), plan.centred)
+        placed = place_quantizers(tamed, plan).with_tensors(tensors)
         super().__init__(placed.with_tensors({n: t.clone() for n, t in placed.tensors.items()}))
         self.folded = replace(folded, tensors={})
         self.plan = plan

@@ -35,8 +35,8 @@ class Plan:
     An operator in `input_bits` rounds its input again to fewer bits, or reads it in float if None.
     One in `own_inputs` rounds its input for itself, while other readers get the float: with a
     `STATIC` scale, one `PER_ROW`, or in blocks of that size. The `smoothed` values are scaled
-    per channel before any matrix reads them. The names are those of a capture with `rewrites`,
-    after `fold_affine` if `affine`.
+    per channel before any matrix reads them, and the `centred` operators read their input less its
+    mean. The names are those of a capture with `rewrites`, after `fold_affine` if `affine`.
 
     A `fused` file takes ONNX Runtime's own operators even for static scales. A `symmetric` one
     has the form that TensorRT reads.
@@ -51,6 +51,7 @@ class Plan:
     affine: bool = True
     fused: bool = False
     symmetric: bool = False
+    centred: tuple[str, ...] = ()
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Plan":
@@ -131,6 +132,23 @@ def with_smoothing(program: Program, names: Collection[str]) -> Program:
             op = op.with_argument(0, Ref(name))
         ops[op.name] = op
     return replace(program, ops=tuple(ops.values()), examples=examples)
+
+
+def with_centring(program: Program, names: Collection[str]) -> Program:
+    """Each matrix `o` of these, which has no bias, reads `o:centred`: its input less `o:mean`. It
+    then adds `o:bias`."""
+    ops, examples = [], dict(program.examples)
+    for op in program.ops:
+        if op.name in names:
+            name, mean, bias = (f"{op.name}:{x}" for x in ("centred", "mean", "bias"))
+            examples[name] = source = examples[op.args[0].name]
+            examples[mean] = source.new_empty(source.shape[-1])
+            examples[bias] = source.new_empty(examples[op.name].shape[-1])
+            args = (op.args[0], Ref(mean))
+            ops.append(Op(name, "sub", torch.ops.aten.sub.Tensor, args, layer=op.layer))
+            op = op.with_argument(0, Ref(name)).with_argument(2, Ref(bias))
+        ops.append(op)
+    return replace(program, ops=tuple(ops), examples=examples)
 
 
 def place_quantizers(program: Program, plan: Plan) -> Program:

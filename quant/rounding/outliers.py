@@ -3,6 +3,9 @@
 They move into the weights: x W^T = (x / s) (s W)^T, with s = max|x|^a / max|W|^(1 - a) for each
 channel (Xiao et al., SmoothQuant, 2023). The strength a is chosen for each value, by the rounding
 noise that it leaves in the products. What is still too noisy then is rounded in blocks.
+
+A table that is tied to the output layer cannot take outliers in. Its input is centred instead,
+x W^T = (x - m) W^T + m W^T for the mean m, which removes most of them, and is rounded in blocks.
 """
 
 from collections import defaultdict
@@ -17,7 +20,7 @@ from graphs.ir.program import Program
 from mlbase.batches import Batch
 from quant.network.grids import ACTIVATION_BITS
 from quant.network.layers import Layer
-from quant.network.placement import with_smoothing
+from quant.network.placement import with_centring, with_smoothing
 from quant.rounding.ranges import counted_values
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
@@ -27,6 +30,8 @@ _WORTHWHILE = 0.3
 _NEGLIGIBLE_NOISE, _TOO_NOISY = 2e-4, 0.01
 # Reconstruction cancels about this much of the weights' own noise.
 _WEIGHT_NOISE_LEFT = 0.3
+# With a channel so many times larger than the median, that one would keep 3 of the 8 bits.
+_OUTLIER = 32
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,30 @@ def tame_outliers(
         if least > _TOO_NOISY:
             noisy.update(layer.name for layer in layers)
     return with_smoothing(program, smoothed).with_tensors(tensors), tuple(smoothed), noisy
+
+
+@torch.no_grad()
+def centre_tied(
+    program: Program, matrices: Sequence[Layer], sample: Sequence[Batch]
+) -> tuple[Program, tuple[str, ...]]:
+    """An equal program, and the operators whose input it centres."""
+    tied = {
+        op.args[0].name: (op, layer)
+        for layer in matrices
+        if layer.block and len(layer.calls) == 1 and not program.only_user(layer.weight)
+        if not (op := program.op(layer.calls[0].name)).args[2]
+        if op.args[0].name in program.activations
+    }
+    seen, tensors, centred = defaultdict(list), dict[str, Tensor](), []
+    for name, value in counted_values(program, tied, sample):
+        seen[name].append(value.flatten(0, -2))
+    for name, parts in seen.items():
+        (op, layer), sizes = tied[name], (rows := torch.cat(parts)).abs().amax(0)
+        if sizes.max() > _OUTLIER * sizes.median():
+            weight = program.tensors[layer.weight].movedim(layer.layout.filter_axis, 0)
+            tensors |= {f"{op.name}:mean": (mean := rows.mean(0)), f"{op.name}:bias": weight @ mean}
+            centred.append(op.name)
+    return with_centring(program, centred).with_tensors(tensors), tuple(centred)
 
 
 def _mean(batches: Sequence[_Channels]) -> _Channels:

@@ -17,7 +17,7 @@ from quant.network.grids import ACTIVATION_BITS
 from quant.network.layers import Layer
 from quant.network.placement import PER_ROW, STATIC, Kept, Plan, make_plan, place_quantizers
 from quant.network.quantizer import QBits
-from quant.rounding.outliers import tame_outliers
+from quant.rounding.outliers import centre_tied, tame_outliers
 from quant.rounding.ranges import ActivationRange, calibrate
 
 _SAMPLES, _MOST_BATCHES = 96, 8
@@ -56,6 +56,7 @@ class Scheme:
     matrix_inputs: str | None = None
     smoothed: tuple[str, ...] = ()
     fused: bool = False
+    centred: tuple[str, ...] = ()
 
     @cached_property
     def ranges(self) -> dict[str, ActivationRange]:
@@ -71,7 +72,7 @@ class Scheme:
         plan, ranges = self._plan(bits, self.additions, kept), self.ranges
         sources = {name: name for name in plan.activations if name in ranges}
         plan = replace(plan, activations=tuple(sources), smoothed=self.smoothed)
-        plan = replace(plan, fused=self.fused, symmetric=self.symmetric)
+        plan = replace(plan, fused=self.fused, symmetric=self.symmetric, centred=self.centred)
         own_inputs, input_bits = dict(plan.own_inputs), dict(plan.input_bits)
         for name, source in self._static_inputs(plan).items():
             if source in ranges:
@@ -97,11 +98,11 @@ class Scheme:
         """Matrices round only their own inputs."""
         scales = PER_ROW if grids.activations == "run-time" else STATIC
         scheme = replace(self, matrix_inputs=scales, fused=not grids.are_static)
-        if not smooth:
-            return scheme
         rounded = [x for x in self.layers if x.is_matrix and x.quantizer.bits.activations]
-        rounded = [x for x in rounded if not x.needs_blocks]
-        program, smoothed, noisy = tame_outliers(self.program, rounded, sample)
+        plain = [x for x in rounded if smooth and not x.needs_blocks]
+        program, smoothed, noisy = tame_outliers(self.program, plain, sample)
+        program, centred = centre_tied(program, rounded if scheme.fused else (), sample)
+        noisy |= {x.name for x in rounded if any(op.name in centred for op in x.calls)}
         layers = [
             replace(
                 layer,
@@ -110,7 +111,7 @@ class Scheme:
             )
             for layer in self.layers
         ]
-        return replace(scheme, program=program, layers=layers, smoothed=smoothed)
+        return replace(scheme, program=program, layers=layers, smoothed=smoothed, centred=centred)
 
     def _plan(self, bits: Mapping[str, QBits], additions: bool, kept: Kept) -> Plan:
         return make_plan(

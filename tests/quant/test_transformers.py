@@ -159,3 +159,20 @@ def test_a_symmetric_file_gathers_from_dequantized_tables(tmp_path):
     assert stored_bytes(path).keys() == {"int8"}
     batch = batches(model)[0]
     assert relative_error(run_onnx(path, **batch), result.model(**batch).logits) < 0.05
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_tied_output_layer_with_outliers_in_its_input_runs_in_integers(bits, tmp_path):
+    model, path = tiny("gpt2", layers=1), tmp_path / "model.onnx"
+    with torch.no_grad():
+        model.transformer.ln_f.bias[3] = 300
+        model.transformer.wte.weight[:, 3] = 0.2 + torch.randn(VOCABULARY) / 1000
+    result = gnnprune.quantize(model, batches(model), precisions=(bits,))
+    result.export_onnx(path)
+    assert len(result.model.plan.centred) == 1 and "lm_head" not in result.quantization.kept
+    assert kernels(path)["MatMulNBits"] and not kernels(path)["MatMul"]
+    inputs = batches(model)[0]
+    found, wanted = (x.log_softmax(2) for x in (run_onnx(path, **inputs), model(**inputs).logits))
+    assert relative_error(found, wanted) < (0.02 if bits == 8 else 0.1)
+    result.save(tmp_path)
+    assert torch.equal(gnnprune.load(tmp_path)(**inputs).logits, result.model(**inputs).logits)
