@@ -103,6 +103,11 @@ class CutRules:
                 f"The method '{name}' cannot apply to {type(model).__name__}: {reason}."
             )
         removes = CHANNELS in self.methods and bool(found.coupling.count or not methods)
+        quick = {name: x for name, x in methods.items() if not x.needs_statistics}
+        if is_search and found.is_rushed and quick:
+            slow = [CHANNELS, *(name for name in methods if name not in quick)]
+            reasons |= dict.fromkeys(slow, "its statistics would take too much of the time limit")
+            methods, removes = quick, False
         return replace(
             found,
             refits=self.refits,

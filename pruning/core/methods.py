@@ -43,6 +43,8 @@ class Method(ABC):
     """What one method can do to one network."""
 
     name: ClassVar[str]
+    needs_statistics: ClassVar[bool] = False
+    """Whether it takes many passes over the sample before its first plan."""
 
     @classmethod
     @abstractmethod

@@ -129,3 +129,19 @@ def test_retraining_leaves_time_to_round_to_fewer_bits():
     )
     step = next_step(Search(1, "size", tried), (4,), can_cut=True, left=600, longest=math.inf)
     assert step.bits == 4 and 0 < step.seconds <= 600 - (70 - 30) - 90
+
+
+@pytest.mark.parametrize(("cost", "bits"), [(1, 5.5), (2.1, 8)])
+def test_a_wider_mixture_is_tried_only_if_fewer_bits_gained(cost, bits):
+    tried = (
+        replace(ORIGINAL, cost=8),
+        Candidate(bits=8, quality=quality(0.1, 0.01, 0.1), bound=0.12, cost=2, exported=True),
+        Candidate(bits=4, quality=quality(2, 0.01, 2), bound=2.02, cost=cost, exported=True),
+    )
+    options = {"can_cut": True, "left": 600, "longest": 0, "bits_first": True}
+    assert next_step(Search(1, "latency", tried), (4, 5.5), **options).bits == bits
+
+
+def test_the_rest_of_the_time_goes_to_a_cut_that_no_short_round_could_reach():
+    search, _, left = searched(share=0.5, gain=0.2)
+    assert left < 100 and search.best.kept < 0.58

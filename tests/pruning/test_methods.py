@@ -14,6 +14,8 @@ from torchvision.models import VisionTransformer
 
 import gnnprune
 from energy.real_macs import real_macs
+from gnnprune.pipeline.prune_stage import CutRules
+from gnnprune.pipeline.sample import Sample
 from graphs.runtime.timing import Bench
 from mlbase.batches import Batch, float_outputs
 from pruning.methods.factors.modules import factors_in
@@ -353,3 +355,20 @@ def test_a_mixture_that_measures_worse_gives_way_to_the_best_single_method():
         return reached, distance * len(depths) ** 2
 
     assert Sharing({name: Curve(10.0) for name in "ab"}).divide(0.8, trial) == {"a": 0.8}
+
+
+def test_a_mixture_that_is_barely_better_gives_way_too():
+    curves = {name: Curve(10.0) for name in "ab"}
+    assert Sharing(curves).divide(0.8, trials_of(a=1, b=4.6)) == {"a": 0.8}
+
+
+@pytest.mark.parametrize(("passes", "is_rushed"), [(7000, True), (9000, False)])
+def test_a_search_with_little_time_takes_the_methods_that_need_no_statistics(
+    passes, is_rushed, monkeypatch
+):
+    monkeypatch.setattr("pruning.methods.channels.analysis._affordable_passes", lambda *_: passes)
+    model, rules = residual_convnet(), CutRules(seconds=60).using("all", "drop")
+    found = rules.analyse(model, Sample.draw(model, smooth_images(), 64))
+    assert set(found.methods) == ({"resolution"} if is_rushed else {"resolution", "factors"})
+    assert found.removes_channels != is_rushed
+    assert ("time limit" in found.passed_over.get("channels", "")) == is_rushed

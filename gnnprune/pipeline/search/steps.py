@@ -5,6 +5,7 @@ gives an answer that needs no retraining. A short round shows what retraining me
 time goes to the one cut that this allows.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -63,7 +64,10 @@ def next_step(
     for bits in narrower:
         if bits not in uncut:
             return SearchStep(1.0, bits)
-        if distance_of(uncut[bits]) <= (_FOR_BITS if can_cut else _AIM) * allowed_distance(search):
+        # More bits cost more, so none are tried after fewer gained nothing.
+        costs = uncut[bits].cost or 0, uncut[PLAIN_BITS].cost or math.inf
+        room = (_FOR_BITS if can_cut else _AIM) * allowed_distance(search)
+        if distance_of(uncut[bits]) <= room or costs[0] > _WORTHWHILE * costs[1]:
             break
     return trial or _Cuts(search).next(left, longest) if can_cut else Stop.NO_GAIN
 
@@ -115,12 +119,14 @@ class _Cuts:
             return Stop.NO_GAIN
         is_last = spare < 5 * self._overhead or len(rounds) >= len(_EARLY_ROUNDS)
         share = 1.0 if is_last else _EARLY_ROUNDS[len(rounds)]
-        seconds = round(min(longest, share * spare), 3)
+        seconds, most = (round(min(longest, x * spare), 3) for x in (share, 1))
         if step := self._further(seconds) or self._fresh(seconds):
             return step
         if not rounds:
             # What retraining mends is only a guess until it is tried.
             return SearchStep(round(_WORTHWHILE * self.mildest, 3), self.base.bits, seconds)
+        if step := self._further(most) or self._fresh(most):
+            return step
         return Stop.OUT_OF_TIME if self._fresh(longest) else Stop.NO_GAIN
 
     @property

@@ -49,6 +49,8 @@ _MOST_JUDGED = 192
 # Of an allowance of passes, and the least that is of any use. Scoring takes a dozen passes over
 # each of its samples, and a refit four.
 _SCORED_SHARE, _WALKED_SHARE, _LEAST_SCORED, _LEAST_WALKED = 1 / 80, 1 / 25, 48, 128
+# Scores and the trials that follow take about a fifth of so many passes, even on the least samples.
+_AMPLE_PASSES = 8000
 _SCORING_MACS, _COUNTING_MACS = 5 * 10**11, 10**11
 
 
@@ -61,8 +63,8 @@ class Analysis:
     `refits`, nothing of a removed channel is restored, and the statistics say so. The user has
     limited what the `protected` layers may lose. `given` is the sample as the model takes it.
     A cut may use the other `methods`, and channels if it `removes_channels`. The rest of those that
-    were asked for are `passed_over`, each for its reason. Scores come from at most
-    `most_scored` samples.
+    were asked for are `passed_over`, each for its reason. The job may take so many `passes` of one
+    sample.
     """
 
     model: nn.Module
@@ -77,7 +79,7 @@ class Analysis:
     given: Sequence[Batch] = ()
     methods: Mapping[str, Method] = field(default_factory=dict)
     removes_channels: bool = True
-    most_scored: float = math.inf
+    passes: float = math.inf
     passed_over: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -95,6 +97,14 @@ class Analysis:
     @property
     def seed(self) -> int:
         return self.calibration.seed
+
+    @property
+    def most_scored(self) -> float:
+        return max(_LEAST_SCORED, _SCORED_SHARE * self.passes)
+
+    @property
+    def is_rushed(self) -> bool:
+        return self.passes < _AMPLE_PASSES
 
     @property
     def layers(self) -> list[Op]:
@@ -274,7 +284,7 @@ def analyse(
         loss,
         protected=protection.layers,
         given=sample,
-        most_scored=max(_LEAST_SCORED, _SCORED_SHARE * passes),
+        passes=passes,
     )
 
 

@@ -33,7 +33,7 @@ _FEWEST_SAMPLES, _MEASURING_MACS = 48, 15 * 10**10
 class Factoring(Method):
     """A plan gives the rank of each layer that it factors, by the operator's name."""
 
-    name = Factor.method
+    name, needs_statistics = Factor.method, True
 
     def __init__(self, subject: Subject, layers: Sequence[Factorable]) -> None:
         self._subject, self._layers = subject, {x.op.name: x for x in layers}

@@ -146,11 +146,13 @@ def seconds_per_epoch(original: nn.Module, batches: EpochBatches, task: Task) ->
         student = fastest_copy(original, batch).requires_grad_()
         distillation = Distillation(_AsAtInference(student).train().network, student, task)
         # A first step is slow, unless it is long enough to hide its set-up.
-        while len(seconds) < 3 and sum(seconds) < 1:
+        for part in (batch.resized(min(2, len(batch))), batch, batch):
             start = time.perf_counter()
-            (loss := distillation.terms(batch)["loss"]).backward()
+            (loss := distillation.terms(part)["loss"]).backward()
             loss.item()  # Waits for a GPU.
-            seconds.append(time.perf_counter() - start)
+            seconds.append((taken := time.perf_counter() - start) * len(batch) / len(part))
+            if taken > 1:
+                break
         return min(seconds) * length_or_infinity(batches, _COUNTING_SECONDS)
 
 
