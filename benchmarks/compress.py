@@ -27,6 +27,7 @@ from graphs.runtime.running import run_session
 from graphs.runtime.writing.conversion import input_names
 from mlbase.batches import Batch
 from mlbase.data.sampling import first_samples, split
+from mlbase.modules import count_parameters
 from mlbase.quality.comparison import Comparison
 from mlbase.quality.meter import QualityMeter, Validation
 
@@ -79,7 +80,9 @@ def with_nncf(original: Path, inputs: NetworkAndData, dev: list[Batch], drop: fl
 
 def peers(inputs: NetworkAndData, folder: Path) -> dict[str, Path]:
     files, sample = {"Original": folder / "original.onnx"}, inputs.sample()
-    if not isinstance(inputs.test, ImageBatches):
+    matrices = (x.weight for x in inputs.model.modules() if isinstance(x, torch.nn.Linear))
+    is_transformer = 2 * sum(x.numel() for x in matrices) > count_parameters(inputs.model)
+    if is_transformer or not isinstance(inputs.test, ImageBatches):
         export_original(inputs.model, named(Signature.of(sample).example), files["Original"])
         return files | dynamic_peers(files["Original"])
     Runtime.write(inputs.model, Signature.of(sample), files["Original"])
