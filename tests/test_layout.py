@@ -49,7 +49,7 @@ LAYOUT = {
     "graphs.ir.tracing": ["free_axes parts", "capture", "flat", "limits", "*"],
     "graphs.channels": ["following", "rules", "*"],
     "mlbase": ["quality", "tasks loop", "checkpoints data optimizing", "io", "*"],
-    "mlbase.tasks": ["finding user_loss", "kinds", "*"],
+    "mlbase.tasks": ["finding packing user_loss", "kinds", "*"],
 }
 PACKAGES = " ".join(LAYOUT[""]).split()
 SOURCES = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
