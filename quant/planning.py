@@ -56,7 +56,7 @@ class BitPlanner:
     Layers whose weight bits no override fixes choose among `precisions`, the base one first. With
     no precisions, every layer takes the quantizer's bits. With `energy`, that is the budget's unit.
     Layers that 8 bits harm keep more, as far as that budget or the `compression` leaves room.
-    A cut may have `lost` some distance already.
+    A cut may have `lost` some distance already, and a search may have `room` for some more.
     """
 
     sensitivity_samples = 256
@@ -77,6 +77,7 @@ class BitPlanner:
         grids: Grids = _DEFAULT_GRIDS,
         compression: float | None = None,
         lost: float = 0.0,
+        room: float = 0.0,
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
         self.task = find_task(model, sample, task)
@@ -112,7 +113,8 @@ class BitPlanner:
         warn_of_float_weights(self.layers, self.program)
         if not reconstruction:
             self.layers = _only_rounded(self.layers)
-        self._precisions, self.energy, self._lost = tuple(precisions), energy, lost
+        self._precisions, self.energy = tuple(precisions), energy
+        self._lost, self._room = lost, room
         self._budget = energy.fraction if energy else compression
         self._latest: tuple[Mapping[str, int], nn.Module, BitReport] | None = None
 
@@ -138,6 +140,7 @@ class BitPlanner:
                 self.quantizer.stated,
                 per_row=per_row,
                 lost=self._lost,
+                room=self._room,
             )
         if not steps or self._has_room_for(kept_by(steps)):
             return kept_by(steps)

@@ -67,9 +67,10 @@ class QuantizeStage(Generic[Planner]):
         origin: Origin | None = None,
         energy: EnergyLimit | None = None,
         or_parts: bool = False,
+        room: float = 0.0,
     ) -> "QuantizeStage[Any]":
         """With `or_parts`, a network that cannot be captured whole is quantized in
-        parts. Energy and training need the whole."""
+        parts. Energy and training need the whole. `room` is the distance that 8 bits may add."""
         model, quantizer = float_module(source), quantizer or quantizer_of(settings)
         if isinstance(source, Pruned) and stubs_in(model):
             # A pattern may be for a layer that the cut removed, but not for one that never was.
@@ -90,6 +91,7 @@ class QuantizeStage(Generic[Planner]):
                 "energy": energy,
                 "task": sample.task,
                 "lost": _distance_of(source),
+                "room": room,
             }
             planner = plan(model, sample.batches, quantizer, **options)
         except NotCapturable as why:

@@ -98,6 +98,10 @@ class Task(ABC):
         """Measures by name, of what `generate` gave for some batches against the original's."""
         return {}
 
+    def distance_at(self, drop: float) -> float:
+        """About the `distance` at which the measure drops by so much, or 0 if only trials tell."""
+        return 0.0
+
     def answers_per_sample(self, batch: Batch) -> int:
         return 1
 

@@ -63,7 +63,8 @@ def lower(program: Program, plan: Plan) -> Program:
         source, bias = program.op(op.args[0].name).args[0] if scales else op.args[0], op.args[2]
         if weight.args[2] != int(op.kind == "linear_t"):  # As above, for a weight used both ways.
             return op
-        if width:
+        # For 8-bit blocks and a float input, that kernel would dequantize them at every call.
+        if width and (scales or width == NIBBLE_BITS):
             args = (source, codes, scale, bias, width, _INTEGER_ACCURACY if scales else 0)
             return replace(op, target=_block_product, args=args)
         if not (scales and needs_the_runtime):

@@ -57,13 +57,14 @@ def find_harm(
     *,
     per_row: bool,
     lost: float = 0.0,
+    room: float = 0.0,
 ) -> list[Exemption]:
     """What must keep more than `bits`, the worst first. With `per_row`, a matrix's input may get a
     scale for each row before it gets floats.
 
     Widths that the user set, by an override or among the `stated` keys, stay. So do those under 8.
     Their share of the distance is left out. Harm that is small beside the distance that a cut has
-    `lost` already is not worth the time of floats.
+    `lost` already is not worth the time of floats, and nor is any that a search has `room` for.
     """
 
     def is_open(layer: Layer, key: str, width: int | None) -> bool:
@@ -90,7 +91,8 @@ def find_harm(
     growing = growing_values(program, {name: scheme.ranges[name] for name in static}, judged[0])
     first = [(name, PER_ROW if name in by_row else FLOAT) for name in growing]
     gains = roundings.gains(first)
-    if _is_harmless(gains):
+    allowed = room / roundings.unit if roundings.unit > 0 else 0
+    if _is_harmless(gains, allowed):
         return first
     # Reconstruction may mend a weight, which costs the file nothing.
     blamed = [x for x in layers if gains.get((x.weight, FLOAT), 0) > _NEGLIGIBLE]
@@ -99,25 +101,30 @@ def find_harm(
         for layer, regression in regressions_alone(fitted.first(sum(map(len, judged))), blamed):
             tensors = fitted_tensors(layer, program, regression, 8, thorough=False)
             weights[layer.weight] = {n: x for n, x in tensors.items() if n in program.tensors}
-        if _is_harmless(gains := roundings.gains(first)):
+        if _is_harmless(gains := roundings.gains(first), allowed):
             return first
-    # Every step costs about as much time, and float weights also make the file larger.
-    total = sum(layer.elements for layer in scheme.layers)
-    growth = {layer.weight: 3 * layer.elements / total for layer in layers}
-    worth = {step: x / (1 / len(gains) + growth.get(step[0], 0)) for step, x in gains.items()}
+    # Every step costs some time. Floats also slow their products, and make the file larger.
+    total, macs = (sum(getattr(x, size) for x in scheme.layers) for size in ("elements", "macs"))
+    price = {
+        (name, FLOAT): sum(x.macs for x in own) / max(1, macs) for name, own in readers.items()
+    }
+    price |= {(layer.weight, FLOAT): 3 * layer.elements / total for layer in layers}
+    worth = {step: x / (1 / len(gains) + price.get(step, 0)) for step, x in gains.items()}
     steps = sorted(gains, key=lambda x: (gains[x] > _MOST_FOR_ONE, worth[x]), reverse=True)
     count = sum(gain > _MOST_FOR_ONE for gain in gains.values())
 
     def harm_after(count: int) -> float:
         return roundings.harm(first + steps[:count])
 
-    if not count or harm_after(count) > _MOST_FOR_ALL:
-        count = bisect_left(range(len(steps)), True, count, key=lambda n: harm_after(n) <= _GOAL)
+    if not count or harm_after(count) > max(_MOST_FOR_ALL, allowed):
+        goal = max(_GOAL, allowed)
+        count = bisect_left(range(len(steps)), True, count, key=lambda n: harm_after(n) <= goal)
     return first + steps[:count]
 
 
-def _is_harmless(gains: Mapping[Exemption, float]) -> bool:
-    return sum(gains.values()) <= _MOST_FOR_ALL and max(gains.values(), default=0) <= _MOST_FOR_ONE
+def _is_harmless(gains: Mapping[Exemption, float], allowed: float) -> bool:
+    harm, worst = sum(gains.values()), max(gains.values(), default=0)
+    return harm <= allowed or (harm <= _MOST_FOR_ALL and worst <= _MOST_FOR_ONE)
 
 
 def kept_by(steps: Sequence[Exemption]) -> dict[str, str]:

@@ -8,6 +8,9 @@ from torch import nn
 
 import gnnprune
 from gnnprune import Quantizer
+from gnnprune.pipeline.quantize_stage import QuantizeStage
+from gnnprune.pipeline.sample import Sample
+from gnnprune.settings.quantization import QuantizationSettings
 from pruning.core.evaluator import Evaluator
 from tests.helpers import Then, convnet, images, relative_error, run_onnx, trained
 
@@ -155,3 +158,10 @@ def test_an_odd_row_leaves_the_others_alone(tmp_path):
     for answer in (tiny.model, lambda x: run_onnx(path, input=x)):
         assert relative_error(answer(x)[1:], answer(x[1:])) < 1e-3
         assert relative_error(answer(x)[1:], model(x[1:])) < 0.05
+
+
+def test_harm_that_a_search_has_room_for_is_left():
+    model, settings = point_net(), QuantizationSettings((8,))
+    sample = Sample.draw(model, points(), 96)
+    kept = [QuantizeStage.start(model, sample, settings, room=x).planner.kept for x in (1e-6, 1e3)]
+    assert kept[0] and not kept[1]

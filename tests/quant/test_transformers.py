@@ -176,3 +176,16 @@ def test_a_tied_output_layer_with_outliers_in_its_input_runs_in_integers(bits, t
     assert relative_error(found, wanted) < (0.02 if bits == 8 else 0.1)
     result.save(tmp_path)
     assert torch.equal(gnnprune.load(tmp_path)(**inputs).logits, result.model(**inputs).logits)
+
+
+def test_blocks_of_eight_bits_beside_a_float_input_are_widened_once(monkeypatch, tmp_path):
+    noisy = lambda program, *_: (program, (), {"2"})  # noqa: E731
+    monkeypatch.setattr("quant.rounding.schemes.tame_outliers", noisy)
+    monkeypatch.setattr("quant.planning.find_harm", lambda *_, **__: [("1:gelu:0", "float")])
+    model, x, path = with_outliers(), torch.randn(64, 16), tmp_path / "model.onnx"
+    options = {"activation_scales": "run-time", "block_size": 16}
+    result = gnnprune.quantize(model, [x], precisions=(8,), **options)
+    result.export_onnx(path)
+    assert result.model.program.tensors["2.weight:scale"].ndim == 2
+    assert not kernels(path)["MatMulNBits"] and kernels(path)["MatMulIntegerToFloat"] == 2
+    assert relative_error(run_onnx(path, input=x), result.model(x)) < 0.02

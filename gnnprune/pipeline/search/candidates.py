@@ -15,7 +15,7 @@ from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.search.aims import AIMS, PER_TOKEN
 from gnnprune.pipeline.search.bounds import bound_of
 from gnnprune.pipeline.search.files import FileJudge
-from gnnprune.pipeline.search.steps import PLAIN_BITS, SearchStep
+from gnnprune.pipeline.search.steps import FOR_BITS, PLAIN_BITS, SearchStep
 from gnnprune.reports.search import FLOAT, Candidate
 from gnnprune.results.networks import Pruned, Result
 from gnnprune.results.saved import ONNX_FILE
@@ -167,7 +167,7 @@ class CandidateMaker:
             )
             if step.trial or bound is None or bound > max_drop:
                 return candidate, None
-        result = self._rounded(source, step.bits) if step.bits < FLOAT else source
+        result = self._rounded(source, step.bits, max_drop) if step.bits < FLOAT else source
         self.judge.export(result, file)
         quality, is_predicted = (
             self.judge.quality(file),
@@ -180,7 +180,7 @@ class CandidateMaker:
         candidate = replace(candidate, first_token_ms=self.judge.first_token_ms(file))
         return candidate, Made(replace(result, quality=quality), source)
 
-    def _rounded(self, source: Result, bits: float) -> Result:
+    def _rounded(self, source: Result, bits: float, max_drop: float) -> Result:
         is_mixed = bits != int(bits)
         settings = replace(
             self.driver.deployment.quantization,
@@ -189,9 +189,12 @@ class CandidateMaker:
         )
         if self.hurried and bits == PLAIN_BITS:
             settings = replace(settings, no_reconstruction=True)
-        stage = self.driver.rounding(
-            source if isinstance(source, Pruned) else None, settings=settings
-        )
+        has_own_metric = self.judge.meter.validation.metric is not None
+        allowed = 0 if has_own_metric else self.driver.sample.task.distance_at(max_drop)
+        pruned = source if isinstance(source, Pruned) else None
+        lost = source.quality.distance if pruned and source.quality else 0
+        room = min(FOR_BITS * allowed, allowed - lost) if bits == PLAIN_BITS else 0
+        stage = self.driver.rounding(pruned, settings=settings, room=max(0, room))
         return stage.build(stage.best_policy())
 
     def _checkpoint(self, name: str) -> Path | None:

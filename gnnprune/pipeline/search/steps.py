@@ -19,7 +19,7 @@ _MOST_TRIALS, _MOST_CUTS = 4, 10
 # Two costs differ if one is below this share of the other.
 _WORTHWHILE = 0.95
 # Of the allowed distance: a step's aim, and the most that bits may take.
-_AIM, _FOR_BITS = 0.88, 0.6
+_AIM, FOR_BITS = 0.88, 0.6
 # Of the time to spare, for each round of retraining before the last. Two show what time gains.
 _EARLY_ROUNDS = (0.06, 0.22)
 _USELESS_SHARE, _SLOWER = 0.9, 1.15
@@ -66,7 +66,7 @@ def next_step(
             return SearchStep(1.0, bits)
         # More bits cost more, so none are tried after fewer gained nothing.
         costs = uncut[bits].cost or 0, uncut[PLAIN_BITS].cost or math.inf
-        room = (_FOR_BITS if can_cut else _AIM) * allowed_distance(search)
+        room = (FOR_BITS if can_cut else _AIM) * allowed_distance(search)
         if distance_of(uncut[bits]) <= room or costs[0] > _WORTHWHILE * costs[1]:
             break
     return trial or _Cuts(search).next(left, longest) if can_cut else Stop.NO_GAIN
@@ -83,7 +83,7 @@ class _Cuts:
     def __init__(self, search: Search) -> None:
         self.search, self.cuts = search, [x for x in search.tried if x.kept < 1]
         self.full = [x for x in self.cuts if not x.trial]
-        most, files = _FOR_BITS * allowed_distance(search), [x for x in search.tried if x.exported]
+        most, files = FOR_BITS * allowed_distance(search), [x for x in search.tried if x.exported]
         roomy = (x for x in files if x.kept == 1 and (x.bits == FLOAT or distance_of(x) <= most))
         self.base = min(roomy, key=lambda x: x.cost or 0)
         # The mildest cut that would beat the best so far, going by the file that is most like it.

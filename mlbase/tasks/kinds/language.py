@@ -1,5 +1,6 @@
 """Models that predict the next token: of a text, or of the target for a source."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -32,6 +33,9 @@ class NextToken(ClassScores):
     def ids(self, batch: Batch) -> Tensor:
         assert self.tokens
         return self.tokens.place.of(batch)
+
+    def distance_at(self, drop: float) -> float:
+        return math.log1p(drop / 100)
 
     def answers_per_sample(self, batch: Batch) -> int:
         return self.ids(batch).shape[1]
