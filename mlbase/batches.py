@@ -33,11 +33,13 @@ class Layout:
 
     A batch that states its number of `samples` stays whole, since its rows refer to each other.
     One that `is_packed` was joined from the user's samples, so no shape or count goes by it.
+    Batches of one `run` were neighbours in the data, and may be more alike than others.
     """
 
     axes: tuple[int | None, ...] = ()
     samples: int | None = None
     is_packed: bool = field(default=False, compare=False)
+    run: int | None = field(default=None, compare=False)
 
     @property
     def is_whole(self) -> bool:

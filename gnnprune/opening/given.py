@@ -116,7 +116,7 @@ def open_given(
         return open_texts(replace(settings, data=where), use, tables, whole=True)
 
     data = splits(data, "data").train.for_training() if is_raw else data
-    validation = splits(validation, "validation").test if is_raw_too else validation
+    validation = splits(validation, "validation").test.in_runs() if is_raw_too else validation
     return Given(model, data, validation, replace(origin, companions=companions), task, use.task)
 
 

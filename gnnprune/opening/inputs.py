@@ -39,7 +39,6 @@ from mlbase.quality.meter import Validation
 from mlbase.tasks.evidence import run_or_explain
 from mlbase.tasks.finding import find_task
 from mlbase.tasks.kinds.classification import Classification
-from mlbase.tasks.kinds.language import LanguageModel
 from mlbase.tasks.packing import with_packed_texts
 from mlbase.tasks.task import Task
 from pruning.methods.channels.analysis import Analysis
@@ -103,9 +102,9 @@ class NetworkAndData(Generic[Samples]):
         return replace(self, train=train, validation=self._judged(chosen, source), place=place)
 
     def _judged(self, chosen: Samples, source: Source) -> Validation:
-        if not isinstance(self.task, LanguageModel):
+        if not isinstance(chosen, TextBatches):
             return Validation(chosen, source)
-        return Validation(with_packed_texts(self.model, list(chosen), self.task), source)
+        return Validation(with_packed_texts(self.model, chosen.in_runs(), self.task), source)
 
     def _validation_split(self) -> tuple[Samples, Samples, Source]:
         """The training split, and the data's own validation split or else a part taken from it."""

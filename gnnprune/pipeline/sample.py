@@ -62,7 +62,7 @@ class Sample:
         rest, aside, items = set_items_aside(data, size, spare, seed, unpack)
         if isinstance(rest, TextBatches) and rest.is_plain:
             runs = rest.set_aside(spared(len(rest.rows), size, spare), seed)
-            rest, aside = rest.without(runs), list(runs.as_stored())
+            rest, aside = rest.without(runs), runs.in_runs()
         more = (0 if aside else spare) + len(reserved) if size > 0 else 0
         sample = draw_sample(rest, size + more, seed=seed, unpack=unpack)
         shown = first_batches(validation, unpack, _SHOWN_SAMPLES) if validation is not None else []
@@ -75,7 +75,8 @@ class Sample:
                 raise InputError("Every sample of the data is one that measures the quality.")
         sample, aside = set_aside(sample, aside, data, found, size, spare, seed)
         sample = trim_padding(model, first_samples(sample, size), found)
-        aside = trim_padding(model, aside, found) if aside else aside
+        if aside and aside[0].layout.run is None:
+            aside = trim_padding(model, aside, found)
         sample, aside = (with_packed_texts(model, x, found) for x in (sample, aside))
         return cls(sample, found, seed, aside, items if aside else None)
 

@@ -1,8 +1,8 @@
 """A network's quality beside its original's, on the same samples."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -83,6 +83,15 @@ class Comparison:
             distance if math.isnan(after.loss) else after.loss,
             dict(after.others),
         )
+
+    def widened(self, changes: Sequence[float]) -> "Comparison":
+        """Where samples come in runs that are alike, a run is one draw. `changes` are after -
+        before with each run left out, and the wider of the two intervals stands."""
+        freedom = len(changes) - 1
+        error = math.sqrt(freedom) * float(torch.tensor(changes).double().std(correction=0))
+        margin, change = error * float(stdtrit(freedom, 0.975)), self.after - self.before
+        low, high = min(self.interval[0], change - margin), max(self.interval[1], change + margin)
+        return replace(self, interval=(low, high), error=max(self.error, error))
 
     @property
     def measurement(self) -> Measurement:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import chain, islice
@@ -90,11 +90,12 @@ class QualityMeter:
             for place, batch in enumerate(chain.from_iterable(map(pieces, self._batches(label)))):
                 reference = self._once(place, batch, original)
                 batch = batch if self._reads_labels else task.unlabelled(batch)
-                seen.append(self._see(runner(batch, reference), reference, batch, scorings))
+                own = self._see(runner(batch, reference), reference, batch, scorings)
+                seen.append((batch.layout.run, *own))
                 first += first_samples([batch], _MOST_GENERATING - sum(map(len, first)))
         if not (seen := gathered(seen)):
             raise InputError("The validation data gave no batches to measure quality on.")
-        sizes, distances, observations, rows = zip(*seen, strict=True)
+        runs, sizes, distances, observations, rows = zip(*seen, strict=True)
         samples, distance = sum(sizes), mean_over_samples(zip(sizes, distances, strict=True))
         if scorings:
             before, after = self._of_metric(samples, *(x.jackknife() for x in scorings))
@@ -114,9 +115,18 @@ class QualityMeter:
             found = list(map(generate, few, wanted))
         after = replace(after, others={**after.others, **task.error_rates(found, wanted)})
         compared = Comparison.of(before, after, samples, distance, self.validation.source)
+        if runner is not _unchanged and len(numbers := set(runs) - {None}) > 1:
+            compared = compared.widened(
+                [self._change_without(x, runs, observations) for x in numbers]
+            )
         if runner is _unchanged or any(x is None for x in rows):
             return compared
         return replace(compared, modelled=modelled_drop(torch.cat(rows)))
+
+    def _change_without(self, run: int, runs: Sequence[int], observations: Sequence[Any]) -> float:
+        rest = (x for own, x in zip(runs, observations, strict=True) if own != run)
+        before, after = map(self.task.summarise, zip(*rest, strict=True))
+        return after.value - before.value
 
     def _of_metric(self, samples: int, old: Jackknife, new: Jackknife) -> list[Measurement]:
         # Batches that happen to agree do not show that no sample would differ.

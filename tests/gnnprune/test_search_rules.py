@@ -7,6 +7,7 @@ import pytest
 
 from gnnprune.pipeline.search.aims import AIMS
 from gnnprune.pipeline.search.bounds import bound_of, held_back, too_few_samples
+from gnnprune.pipeline.search.curves import kept_at
 from gnnprune.pipeline.search.steps import SearchStep, Stop, next_step
 from gnnprune.reports.search import Candidate, Search
 from gnnprune.settings.evaluation import AIM_NAMES
@@ -145,3 +146,11 @@ def test_a_wider_mixture_is_tried_only_if_fewer_bits_gained(cost, bits):
 def test_the_rest_of_the_time_goes_to_a_cut_that_no_short_round_could_reach():
     search, _, left = searched(share=0.5, gain=0.2)
     assert left < 100 and search.best.kept < 0.58
+
+
+def test_an_aim_between_a_lone_trial_and_a_mild_cut_stays_between_them():
+    cuts = [
+        Candidate(0.5, distances=(1.0, 1.0), trial=True),
+        Candidate(0.66, distances=(0.08, 0.08)),
+    ]
+    assert 0.53 < kept_at(cuts, 0.25) < 0.62

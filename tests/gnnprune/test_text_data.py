@@ -1,5 +1,6 @@
 """Text as users store it gives the right tokens and labels, or a message that names the cause."""
 
+import copy
 import json
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ from gnnprune.pipeline.sample import Sample
 from gnnprune.settings.common import Common
 from mlbase.devices import seeded
 from mlbase.errors import InputError
+from mlbase.quality.meter import QualityMeter, Validation
 from pruning.core.held_out import all_fingerprints
 from tests import hub_folders
 from tests.helpers import same_weights
@@ -339,9 +341,29 @@ def test_plain_texts_are_set_aside_in_runs_since_neighbours_are_alike(seed, open
     texts = [" ".join(WORDS[-1 - int(digit)] for digit in f"{n:03}") for n in range(201)]
     files, path = {"all.txt": "\n".join(texts)}, str(tmp_path / "all.txt")
     inputs = opened(files, "encoder", path, split_seed=seed)
-    assert len(inputs.test.rows) == 40 and (inputs.test.rows.diff() > 1).sum() <= 2
+    assert len(inputs.test.rows) == 40 and (inputs.test.rows.diff() > 1).sum() <= 8
     whole = inputs.train.joined(inputs.test)
     aside = Sample.draw(inputs.model, whole, 64, spare=40, seed=seed).spare
     assert set(all_fingerprints(aside, inputs.task)) == set(
         all_fingerprints(inputs.test, inputs.task)
     )
+
+
+def test_the_interval_allows_for_documents_that_lose_unlike_amounts(opened, tmp_path):
+    documents = [text for text in dict.fromkeys(sentences(40)) if " " in text][:8]
+    lines = "\n".join(text for text in documents for _ in range(30))
+    inputs = opened({"train.txt": lines, "test.txt": lines}, "encoder")
+    changed = copy.deepcopy(inputs.model)
+    with torch.no_grad():
+        for weight in changed.parameters():
+            weight += 0.02 * torch.randn_like(weight)
+
+    def quality(batches):
+        meter = QualityMeter(inputs.model, inputs.task, Validation(batches))
+        return meter.of_module(changed)
+
+    alone, in_runs = quality(list(inputs.test)), quality(inputs.test.in_runs())
+    assert in_runs.after == pytest.approx(alone.after)
+    # There are 8 draws and not 240, so the error is about 30 ** 0.5 times as large.
+    assert 4 < in_runs.error / alone.error < 12
+    assert in_runs.bound > alone.bound

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gnnprune.data.rows import HELD_OUT, RowBatches, shuffled
-from mlbase.batches import Batch
+from mlbase.batches import Batch, Layout
 from mlbase.data.decoder_inputs import DecoderInputs
 
 NO_TAG = -100
 # Training sorts only this many batches' worth at a time, so that each epoch mixes them anew.
 _SORTED_BATCHES = 32
-_RUNS = 2
+_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,16 @@ class TextBatches(RowBatches):
         count = len(self.rows)
         places = (torch.arange(count) - shuffled(count, seed)[0]) * _RUNS % count
         return replace(self, rows=self.rows[places.argsort(stable=True)[:size].sort().values])
+
+    def in_runs(self) -> list[Batch]:
+        """To measure on. The batches of plain texts say which run they are from."""
+        if not self.is_plain or len(self.rows) < 2 * _RUNS:
+            return list(self.as_stored())
+        return [
+            replace(batch, layout=Layout(run=run))
+            for run, rows in enumerate(self.rows.sort().values.tensor_split(_RUNS))
+            for batch in replace(self.as_stored(), rows=rows)
+        ]
 
     def hold_out(self, seed: int, where: str, unit: str = "") -> tuple[Self, Self]:
         size = int(HELD_OUT * len(self.rows))

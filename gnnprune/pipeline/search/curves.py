@@ -18,7 +18,7 @@ from gnnprune.reports.search import Candidate, Search
 _POWER = 1.5
 # Before any round, retraining is taken to keep this share. It falls as this power of the time.
 _USUAL_SHARE, _LEAST_SHARE, _GAIN_FROM_TIME = 0.55, 0.01, 0.2
-_LONGEST_STRIDE = 1.2
+_LONGEST_STRIDE, _MILDER = 1.2, 1.1
 
 
 def distance_of(candidate: Candidate) -> float:
@@ -58,6 +58,9 @@ def kept_at(cuts: Sequence[Candidate], distance: float) -> float:
         return math.log(max(cut.distances[0], 1e-12))
 
     trials = [x for x in measured if x.trial] or measured[:1]
+    if len(trials) == 1:
+        # A lone trial shows no shape, but with the milder cuts it does.
+        trials += [x for x in measured if x.kept > _MILDER * trials[0].kept]
     logs, depths = sorted(map(log_distance, trials)), sorted(-logit(x.kept) for x in trials)
 
     def depth_at(log: float) -> float:
