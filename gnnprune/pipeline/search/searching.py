@@ -26,6 +26,8 @@ _STATE_FILE = "search.json"
 _MOST_EPOCHS = 30
 # If judging the original takes this share of the time, fitting 8-bit codes would cost a cut.
 _HURRY = 0.03
+# The caller also loads its choice, and writes a folder around the file.
+_LAST_EXPORTS = 1.5
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class Searcher:
 
     @property
     def _left(self) -> float:
-        return self.time_limit - self._spent - self.exports * self.maker.judge.export_seconds
+        reserved = self.exports * _LAST_EXPORTS * self.maker.judge.export_seconds
+        return self.time_limit - self._spent - reserved
 
     def _begin(self) -> SearchStep | None:
         """Measure the original, or take up the search and the step that were left."""
