@@ -16,8 +16,8 @@ _DECODER_BLOCK = 32
 def decoder_in_blocks(
     layers: Sequence[Layer], program: Program, task: SequenceToSequence
 ) -> list[Layer]:
-    """For the single token that a decoder reads at a time, the kernel for blocks is as fast as the
-    plain one, and takes all 8 bits without saturating."""
+    """The kernel for blocks takes all 8 bits without saturating. It is slower than the plain one,
+    but least so for the single token that a decoder reads at a time."""
     example = program.signature.example
     places = zip(program.inputs, example.inputs, strict=True)
     stream = program.following(name for name, x in places if x is task.ids(example))
