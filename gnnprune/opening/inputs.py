@@ -102,7 +102,7 @@ class NetworkAndData(Generic[Samples]):
         return replace(self, train=train, validation=self._judged(chosen, source), place=place)
 
     def _judged(self, chosen: Samples, source: Source) -> Validation:
-        if not isinstance(chosen, TextBatches):
+        if not (isinstance(chosen, TextBatches) and chosen.is_plain):
             return Validation(chosen, source)
         return Validation(with_packed_texts(self.model, chosen.in_runs(), self.task), source)
 

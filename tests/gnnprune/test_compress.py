@@ -76,10 +76,10 @@ def test_the_smallest_file_within_the_budget_is_chosen(tmp_path):
 def test_a_failure_is_listed_and_the_search_goes_on(monkeypatch):
     rounded = candidates.CandidateMaker._rounded
 
-    def fails_at_eight(self, source, bits):
+    def fails_at_eight(self, source, bits, max_drop):
         if bits == 8:
             raise RuntimeError("no <such> kernel")
-        return rounded(self, source, bits)
+        return rounded(self, source, bits, max_drop)
 
     monkeypatch.setattr(candidates.CandidateMaker, "_rounded", fails_at_eight)
     monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 1)
