@@ -42,7 +42,7 @@ def quantizer_of(settings: QuantizationSettings) -> Quantizer:
     return Quantizer(overrides=read_overrides(settings.overrides) if settings.overrides else None)
 
 
-def _distance_of(source: Pruned | nn.Module) -> float:
+def distance_lost(source: Pruned | nn.Module) -> float:
     distance = source.quality.distance if isinstance(source, Pruned) and source.quality else 0
     return distance if math.isfinite(distance) else 0
 
@@ -90,7 +90,7 @@ class QuantizeStage(Generic[Planner]):
             options: dict[str, Any] = {
                 "energy": energy,
                 "task": sample.task,
-                "lost": _distance_of(source),
+                "lost": distance_lost(source),
                 "room": room,
             }
             planner = plan(model, sample.batches, quantizer, **options)

@@ -22,7 +22,7 @@ from mlbase.tasks.packing import with_packed_texts
 from mlbase.tasks.task import AmbiguousTask, Task
 from mlbase.tasks.trimming import trim_padding
 from pruning.core.held_out import among
-from pruning.core.set_aside import marked, set_aside, set_items_aside, spared
+from pruning.core.set_aside import marked, set_aside, set_items_aside, spare_count
 
 # Enough to see which axes vary between batches.
 INSPECTED_SAMPLES = 128
@@ -61,7 +61,7 @@ class Sample:
         unpack = unpack_for(model, unpack or (task.unpack if isinstance(task, Task) else None))
         rest, aside, items = set_items_aside(data, size, spare, seed, unpack)
         if isinstance(rest, TextBatches) and rest.is_plain:
-            runs = rest.set_aside(spared(len(rest.rows), size, spare), seed)
+            runs = rest.set_aside(spare_count(len(rest.rows), size, spare), seed)
             rest, aside = rest.without(runs), runs.in_runs()
         more = (0 if aside else spare) + len(reserved) if size > 0 else 0
         sample = draw_sample(rest, size + more, seed=seed, unpack=unpack)

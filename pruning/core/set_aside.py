@@ -27,7 +27,7 @@ def set_items_aside(
         return data, [], None
     with seeded(seed):
         groups, chosen = shuffled_groups(data) or [], list[list[int]]()
-    missing = count = spared(len({int(x) for group in groups for x in group}), size, spare)
+    missing = count = spare_count(len({int(x) for group in groups for x in group}), size, spare)
     if not count:
         return data, [], None
     while missing > 1 and len(chosen) < len(groups):
@@ -50,7 +50,7 @@ def set_aside(
     """The rest of the `sample`, and at most `spare` others, unless some are `aside` already.
     Copies of them go too. From too few samples, none are set aside."""
     samples = sum(map(len, sample))
-    if (count := sum(map(len, aside)) or spared(samples, size, spare)) < _FEWEST_SET_ASIDE:
+    if (count := sum(map(len, aside)) or spare_count(samples, size, spare)) < _FEWEST_SET_ASIDE:
         return sample, []
     if task.groups(sample[0]) is not None:
         is_all = not aside and samples < size + spare
@@ -73,7 +73,7 @@ def marked(sample: Sequence[Batch], masks: Iterable[Tensor], seed: int) -> list[
     return draw_sample(taken, sum(map(len, taken)), seed=seed) if taken else []
 
 
-def spared(samples: int, size: int, spare: int) -> int:
+def spare_count(samples: int, size: int, spare: int) -> int:
     """From data that has little more than the calibration's `size`, an eighth to a quarter. From
     too little, none."""
     # Retraining wants the rest of the data, which is unknown if the draw did not reach its end.

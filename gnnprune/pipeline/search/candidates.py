@@ -11,6 +11,7 @@ import torch
 
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import PruneStage
+from gnnprune.pipeline.quantize_stage import distance_lost
 from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.search.aims import AIMS, PER_TOKEN
 from gnnprune.pipeline.search.bounds import bound_of
@@ -192,7 +193,7 @@ class CandidateMaker:
         has_own_metric = self.judge.meter.validation.metric is not None
         allowed = 0 if has_own_metric else self.driver.sample.task.distance_at(max_drop)
         pruned = source if isinstance(source, Pruned) else None
-        lost = source.quality.distance if pruned and source.quality else 0
+        lost = distance_lost(pruned) if pruned else 0
         room = min(FOR_BITS * allowed, allowed - lost) if bits == PLAIN_BITS else 0
         stage = self.driver.rounding(pruned, settings=settings, room=max(0, room))
         return stage.build(stage.best_policy())
