@@ -113,6 +113,12 @@ def test_with_no_time_for_a_full_refit_a_trial_gets_the_file():
     assert search.chosen == 3
 
 
+def test_with_no_time_for_a_full_refit_a_trial_that_misses_gives_way_to_a_milder_one():
+    search = searched(limit=105)[0]
+    assert [x.trial for x in search.tried[2:]] == [True, True, False]
+    assert 0.67 < search.best.kept < 0.8
+
+
 def test_cuts_stay_in_float_if_8_bits_lose_too_much():
     best = searched(bits=3)[0].best
     assert best.bits == 32 and best.kept < 0.7

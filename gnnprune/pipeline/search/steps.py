@@ -92,14 +92,17 @@ class _Cuts:
         self.mildest = _WORTHWHILE * min(1, near.kept * best / (near.cost or 1))
 
     def trial(self, left: float) -> SearchStep | None:
-        """Until one lies near the budget."""
+        """Until one lies near the budget. None takes the time of a full cut that still fits. If
+        none does, a trial is the only way to a cut, and is worth the risk of running out."""
         if not self.cuts:
             return SearchStep(_FIRST_CUT, cut_bits(self.search), trial=True)
         if self.full or len(self.cuts) >= _MOST_TRIALS:
             return None
         kept = min(self._aim(0, trial=True), _WORTHWHILE**2)
         is_known = any(_WORTHWHILE < x.kept / kept < 1 / _WORTHWHILE for x in self.cuts)
-        if is_known or left < self.cuts[-1].seconds + self._overhead:
+        is_last_chance = left < self._overhead and not self._rounded_trial()
+        after = self._rounding / 2 if is_last_chance else self._overhead
+        if is_known or left < self.cuts[-1].seconds + after:
             return None
         return SearchStep(round(kept, 3), cut_bits(self.search), trial=True)
 
@@ -134,8 +137,12 @@ class _Cuts:
         """The seconds that a cut and its file take, besides retraining."""
         if files := [x for x in self.full if x.exported and x.bits == self.base.bits]:
             return _SLOWER * max(x.seconds for x in files[-2:])
-        rounding = max(self.search.tried[1].seconds, self.base.seconds)
-        return _SLOWER * (rounding + max(x.seconds * (1 + x.trial) for x in self.cuts[-2:]))
+        return _SLOWER * (self._rounding + max(x.seconds * (1 + x.trial) for x in self.cuts[-2:]))
+
+    @property
+    def _rounding(self) -> float:
+        """The seconds that the uncut network's file took."""
+        return max(self.search.tried[1].seconds, self.base.seconds)
 
     def _room(self, seconds: float) -> float:
         allowed = allowed_distance(self.search, retrained=bool(seconds))
