@@ -50,7 +50,8 @@ def summary(found: dict[str, Tensor], size: int, max_drop: float, splits: int) -
         bounds = (bound_of(compared(old[seen], found[x][seen], labels[seen])) for x in cuts)
         within = (x for x, y in zip(cuts, bounds, strict=True) if y is not None and y <= max_drop)
         kept = next(within, "1")
-        rows.append((float(kept), compared(old[rest], found[kept][rest], labels[rest]).drop))
+        before, after = (int((found[x].argmax(1) == labels)[rest].sum()) for x in ("1", kept))
+        rows.append((float(kept), 100 * (before - after) / len(rest)))
     return {
         "Validation samples": size,
         "max_drop": max_drop,

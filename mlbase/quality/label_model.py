@@ -2,7 +2,9 @@
 
 Whether an answer that turned was right is mostly luck. So each label is modelled as drawn from
 p = softmax(a z + b (z' - z)), for the original's logits z and the changed network's z', with a and
-b fitted to all labels. The drop is the mean of p[argmax z] - p[argmax z'].
+b fitted to all labels. The drop is the mean of p[argmax z] - p[argmax z']. A few hundred labels
+say little of b / a, the weight that the changed network deserves beside the original. It lies
+between 0, for pure noise, and a half, for an equal, so it has a prior.
 
 The model may be wrong about the answers that turned. That error is given a variance, which widens
 the estimate's own and draws it towards the count. With many samples, the count is all that is left.
@@ -21,6 +23,8 @@ _LIKELIEST = 10
 _MISFIT = 0.08
 # On a and b, for logits of unit spread. It only keeps them finite where the labels cannot.
 _PRECISION = 0.01
+# The mean and deviation of b / a. Cuts of a ResNet and of DistilBERT show 0.1 to 0.3.
+_WEIGHT, _WEIGHT_DEVIATION = 0.2, 0.15
 
 
 def likeliest_classes(old: Tensor, new: Tensor, labels: Tensor) -> Tensor:
@@ -40,7 +44,7 @@ def modelled_drop(rows: Tensor) -> tuple[float, float] | None:
     if not (len(rows) > 1 and rows.isfinite().all() and old.any()):
         return None
     x, count = np.stack([old, new - old], -1) / old.std(), len(rows)
-    weights, covariance = _fit(x[known := is_label.any(1)], is_label[known])
+    weights, covariance = _with_prior(*_fit(x[known := is_label.any(1)], is_label[known]))
     p, centred = _probabilities(x, weights)
     turned = np.eye(old.shape[1])[old.argmax(1)] - np.eye(old.shape[1])[new.argmax(1)]
     expected, counted = ((turned * y).sum(1) for y in (p, is_label))
@@ -68,6 +72,13 @@ def _fit(x: np.ndarray, is_label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     weights = minimize(loss, np.array([1.0, 0.0]), method="trust-exact", jac=True, hess=hessian).x
     return weights, np.linalg.inv(hessian(weights))
+
+
+def _with_prior(weights: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The Gaussian update for one more observation: b - m a = 0, give or take s a."""
+    row = np.array([-_WEIGHT, 1])
+    gain = covariance @ row / (row @ covariance @ row + (_WEIGHT_DEVIATION * weights[0]) ** 2)
+    return weights - gain * (row @ weights), covariance - np.outer(gain, row @ covariance)
 
 
 def _probabilities(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from mlbase.quality import label_model
 from mlbase.quality.label_model import likeliest_classes, modelled_drop
 from tests.helpers import compared
 
@@ -34,6 +35,15 @@ def test_it_is_steadier_than_a_count_and_its_error_is_honest(classes, noise, sca
     assert true > 0.4 and drops.mean() == pytest.approx(true, abs=0.3)
     assert drops.std() < 0.8 * np.std([counted(*x) for x in draws])
     assert (drops + 1.645 * errors >= true).mean() >= 0.9
+
+
+def test_the_prior_narrows_the_error_and_the_bound_still_holds_for_pure_noise(monkeypatch):
+    whole = population(2, 0.6)
+    rows = likeliest_classes(*whole).split(400)[:40]
+    drops, errors = np.array([modelled_drop(x) for x in rows]).T
+    assert (drops + 1.645 * errors >= counted(*whole)).mean() >= 0.9
+    monkeypatch.setattr(label_model, "_WEIGHT_DEVIATION", 1e6)
+    assert errors.mean() < 0.85 * np.mean([modelled_drop(x)[1] for x in rows])
 
 
 def test_with_many_samples_the_count_corrects_a_wrong_model():
