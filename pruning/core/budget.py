@@ -22,6 +22,7 @@ class UnreachableBudget(InputError):
 @dataclass(frozen=True)
 class BudgetKind:
     """`keyword` is its argument of `gnnprune.prune`, and `own_keywords` have a use only with it.
+    One with no keyword serves only the search.
 
     Scores are per unit of the cost that it is `priced_by`. If it `is_measured`, no count of the
     kept sets shows that it is met.
@@ -41,6 +42,7 @@ KINDS = {
     "params": BudgetKind("max_params", "parameters", priced_by="params"),
     "latency": BudgetKind("max_latency", "time", "macs", True, ("latency_table",)),
     "energy": BudgetKind("max_energy", "energy", "macs", True, ("precisions", "hardware")),
+    "size": BudgetKind("", "file's size", priced_by="params"),
     "drop": BudgetKind("max_drop", "quality"),
 }
 

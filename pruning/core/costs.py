@@ -20,6 +20,10 @@ from graphs.runtime.probes import Probe
 LayerPrices = Callable[[Sequence[Probe]], Sequence[float]]
 """What each of some new layers would cost. Their rows are those of one sample."""
 
+# What a quantized file holds besides weights: a layer's operators, and each of its channels' scale,
+# zero point and bias. In bytes, of which a weight takes a half.
+_LAYER_BYTES, _CHANNEL_BYTES, _WEIGHT_BYTES = 1100, 9, 0.5
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
@@ -86,15 +90,18 @@ class Cost:
         """What a budget of this kind counts. MACs stand in for a cost that has to be measured."""
         if kind == "prune":
             parts = [("", len(sets), [sets]) for sets in coupling.families]
-        elif kind == "params":
+        elif kind in ("params", "size"):
             sizes = ((name, x.numel()) for name, x in model.named_parameters())
             parts = [(name, n, [*coupling.axes.get(name, {}).values()]) for name, n in sizes]
+            parts += _file_overheads(program, coupling) if kind == "size" else []
         else:
             parts = [
                 (op.name, *x) for op in program.ops for x in mac_products(op, program, coupling)
             ]
 
         def of_layers(probes: Sequence[Probe]) -> list[float]:
+            if kind == "size":
+                return [x.weights + sum(_overheads(x.outputs)) for x in probes]
             return [x.weights if kind == "params" else x.macs for x in probes]
 
         return cls.whole([Term.product(*x) for x in parts], coupling, of_layers)
@@ -139,6 +146,21 @@ class Cost:
 
     def _evaluate(self, kept: Tensor) -> Tensor:
         return sum((term.at(*_sizes(term, kept)) for term in self.terms), kept.new_zeros(()))
+
+
+def _overheads(channels: int) -> tuple[int, int]:
+    """Of a layer and of its channels, as so many weights."""
+    return round(_LAYER_BYTES / _WEIGHT_BYTES), round(channels * _CHANNEL_BYTES / _WEIGHT_BYTES)
+
+
+def _file_overheads(program: Program, coupling: Coupling) -> list[tuple[str, int, list[Tensor]]]:
+    parts: list[tuple[str, int, list[Tensor]]] = []
+    for op in program.ops:
+        if layout := weight_layout(op, program):
+            sets = sets_on(op.name, layout.channel_axis, program, coupling)
+            own, of_channels = _overheads(len(sets))
+            parts += [(op.name, own, []), (op.name, of_channels, [sets])]
+    return parts
 
 
 def _sizes(term: Term, kept: Tensor) -> list[Tensor]:

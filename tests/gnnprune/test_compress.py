@@ -37,6 +37,23 @@ def short(monkeypatch):
     monkeypatch.setattr(searching, "_MOST_EPOCHS", 3)
 
 
+def test_the_size_that_cuts_go_by_follows_the_file_where_the_parameters_do_not(tmp_path):
+    def counted(depth, width):
+        layers = (
+            nn.Sequential(nn.Conv2d(width if place else 3, width, 3, padding=1), nn.ReLU())
+            for place in range(depth)
+        )
+        model, data = nn.Sequential(*layers).eval(), [torch.randn(16, 3, 8, 8)]
+        path = tmp_path / f"{depth}.onnx"
+        gnnprune.quantize(model, data, precisions=(4,)).export_onnx(path)
+        analysis = analysed(model, data)
+        return path.stat().st_size, *(analysis.cost(x).total for x in ("size", "params"))
+
+    files, sizes, parameters = np.divide(counted(8, 16), counted(2, 42))
+    assert parameters < 1 < 1.25 < files
+    assert sizes == pytest.approx(files, rel=0.15)
+
+
 def test_the_smallest_file_within_the_budget_is_chosen(tmp_path):
     model, data = trained_convnet()
     before, scored = clone(model), []

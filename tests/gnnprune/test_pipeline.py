@@ -97,7 +97,9 @@ def test_bars_show_where_someone_watches_unless_told(stream, progress, shown, mo
 
 
 def test_the_flags_name_every_kind_of_budget_and_task():
-    assert [name.removeprefix("max_") for name in BUDGETS] == list(KINDS)
+    assert [name.removeprefix("max_") for name in BUDGETS] == [
+        name for name, kind in KINDS.items() if kind.keyword
+    ]
     assert sorted(TASK_NAMES) == sorted(TASKS)
 
 

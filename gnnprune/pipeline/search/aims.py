@@ -35,7 +35,7 @@ def _file_bytes(_: Meters, __: nn.Module, file: Path) -> float:
 AIMS = {
     "latency": Criterion(lambda meters, _, file: meters.milliseconds(file), "latency"),
     # A file holds no weight in fewer than 4 bits.
-    "size": Criterion(_file_bytes, "params", (4, 4.5, 5.5), (8, 4)),
+    "size": Criterion(_file_bytes, "size", (4, 4.5, 5.5), (8, 4)),
     "energy": Criterion(
         lambda meters, model, _: meters.picojoules(model), "macs", (3.5, 4, 5.5), (8, 4, 3, 2)
     ),

@@ -31,6 +31,7 @@ from mlbase.modules import clone, named_tensors
 LARGEST_INLINE_BYTES = 2_000_000_000
 HANDED_BACK = "inputs_handed_back"
 _FEWEST_PACKED = 512
+_PLAINLY_SHAPED = ("Conv", "QuantizeLinear", "DequantizeLinear", "Cast", "Relu")
 
 
 def convert(
@@ -81,6 +82,7 @@ def convert(
     _separate_zero_points(exported.model.graph)
     _pack_narrow_weights(exported.model.graph)
     _widen_on_loading(exported.model.graph)
+    _clear_plain_shapes(exported.model.graph)
     return exported.model, flat.guards()
 
 
@@ -168,6 +170,14 @@ def _clear_exporters_notes(model: ir.Model) -> None:
             outputs = (value for node in graph for value in node.outputs)
             for item in (graph, *graph, *graph.inputs, *graph.initializers.values(), *outputs):
                 item.metadata_props.clear()
+
+
+def _clear_plain_shapes(graph: ir.Graph) -> None:
+    """Any runtime infers these, and they are a sixth of a small quantized file."""
+    computed = (x for node in graph if node.op_type in _PLAINLY_SHAPED for x in node.outputs)
+    for value in (*computed, *graph.initializers.values()):
+        if not (value.is_graph_output() or value.is_graph_input()):
+            value.shape = value.type = None
 
 
 def _separate_zero_points(graph: ir.Graph) -> None:
