@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ class GeneratingRuntime:
         step, *encoders = (kit.open_session(folder / x, threads, exact=exact) for x in names)
         pasts = tuple(x.name for x in step.get_inputs() if x.name.startswith(PAST))
         self._generating, run = generating, _calling(step)
+        self._clock = partial(kit.stopwatch_of, now=kit.clock_of(step))
 
         def advance(given: Named) -> Named:
             return run({**given, LATER_STEP: torch.tensor([given[pasts[0]].shape[2] > 0])})
@@ -61,16 +63,15 @@ class GeneratingRuntime:
         return [self.decoder.at_once(self._generating.keywords(batch.to(torch.device("cpu"))))]
 
     def stopwatch(self, batch: Batch) -> kit.Stopwatch:
-        return token_stopwatch(
-            self.decoder, self._generating.keywords(batch.to(torch.device("cpu")))
-        )
+        inputs = self._generating.keywords(batch.to(torch.device("cpu")))
+        return token_stopwatch(self.decoder, inputs, self._clock)
 
     def first_stopwatch(self, batch: Batch) -> kit.Stopwatch:
         """Of reading the prompt or the source, up to the first token."""
         inputs = self._generating.keywords(batch.to(torch.device("cpu")))
         if self.decoder.encoder:
             inputs["decoder_input_ids"] = inputs["decoder_input_ids"][:, :1]
-        return kit.wall_clock(lambda: self.decoder.at_once(inputs), len(batch))
+        return self._clock(lambda: self.decoder.at_once(inputs), len(batch))
 
     @staticmethod
     def layers_in(folder: Path) -> int:
@@ -126,7 +127,7 @@ def check_generates(stepwise: Stepwise) -> None:
 
 
 def token_stopwatch(
-    decoder: Decoder, inputs: Named, clock: Callable[..., kit.Stopwatch] = kit.wall_clock
+    decoder: Decoder, inputs: Named, clock: Callable[..., kit.Stopwatch] = kit.stopwatch_of
 ) -> kit.Stopwatch:
     """Of the last of the decoder's tokens, with the others in the cache."""
     ids = decoder.tokens(inputs)[0]

@@ -66,18 +66,27 @@ def open_session(
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def wall_clock(forward: Callable[[], object], samples: int) -> Stopwatch:
+def stopwatch_of(
+    forward: Callable[[], object], samples: int, now: Callable[[], float] = time.perf_counter
+) -> Stopwatch:
     def measure() -> float:
-        start = time.perf_counter()
+        start = now()
         forward()
-        return 1000 * (time.perf_counter() - start) / samples
+        return 1000 * (now() - start) / samples
 
     return measure
 
 
+def clock_of(session: Any) -> Callable[[], float]:
+    """On one thread, that thread's own time. Other programs interrupt a long call more often than
+    a short one, which would swell a speed-up. Windows counts that time too coarsely."""
+    is_alone = session.get_session_options().intra_op_num_threads == 1
+    return time.thread_time if is_alone and sys.platform != "win32" else time.perf_counter
+
+
 def session_stopwatch(session: Any, inputs: Sequence[np.ndarray], samples: int) -> Stopwatch:
     feed = _feed(session, inputs)
-    return wall_clock(lambda: session.run(None, feed), samples)
+    return stopwatch_of(lambda: session.run(None, feed), samples, clock_of(session))
 
 
 def time_interleaved(stopwatches: Sequence[Stopwatch]) -> list[Timing]:
@@ -111,7 +120,7 @@ def _time_kernel(model: bytes, threads: int) -> float:
         prefix = str(Path(folder) / "profile")
         session = open_session(model, threads, enable_profiling=True, profile_file_prefix=prefix)
         feed = {"x": np.ones(session.get_inputs()[0].shape, np.float32)}
-        stopwatch = wall_clock(lambda: session.run(None, feed), 1)
+        stopwatch = stopwatch_of(lambda: session.run(None, feed), 1)
         runs = 2 + max(2, min(30, round(_PROBE_MS / min(stopwatch(), stopwatch()))))
         for _ in range(runs - 2):
             stopwatch()

@@ -12,7 +12,7 @@ from torch import nn
 from graphs.ir.generation.stepwise import Generating, Stepwise
 from graphs.ir.signature import Signature
 from graphs.runtime.generating import GeneratingRuntime, token_stopwatch
-from graphs.runtime.kit import Stopwatch, wall_clock
+from graphs.runtime.kit import Stopwatch, stopwatch_of
 from graphs.runtime.onnx_files import Runtime
 from mlbase.errors import InputError
 from mlbase.modules import device_of, working_copy
@@ -83,7 +83,7 @@ def device_clock(call: Callable[[], object], device: torch.device, samples: int)
     """On a GPU it waits for earlier work, and reads CUDA events."""
     forward = torch.no_grad()(call)
     if device.type != "cuda":
-        return wall_clock(forward, samples)
+        return stopwatch_of(forward, samples)
 
     def measure() -> float:
         with torch.cuda.device(device):

@@ -5,8 +5,11 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,6 +18,7 @@ from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
 from graphs.runtime import kit
 from graphs.runtime.kit import Timing
+from graphs.runtime.probes import Probe
 from graphs.runtime.timing import Bench
 from quant.planning import BitPlanner
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
@@ -215,3 +219,12 @@ def test_one_lucky_timing_does_not_pass_a_latency_budget(clock_by_size, monkeypa
     monkeypatch.setattr("pruning.search.planning.time_interleaved", lucky_at_first)
     small = gnnprune.prune(convnet(64), images(), max_latency=0.5, runtime="torch")
     assert small.cut.params[1] / small.cut.params[0] <= 0.5
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(1, 1000), (2, 3000)])
+def test_waiting_for_a_core_does_not_count_on_one_thread(monkeypatch, threads, expected):
+    clocks = SimpleNamespace(thread_time=count(0, 2).__next__, perf_counter=count(0, 6).__next__)
+    monkeypatch.setattr(kit, "time", clocks)
+    monkeypatch.setattr(kit, "sys", SimpleNamespace(platform="linux"))
+    session = kit.open_session(Probe(4, 4, 2).to_onnx(), threads)
+    assert kit.session_stopwatch(session, [np.ones((2, 4), np.float32)], 2)() == expected
