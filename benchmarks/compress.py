@@ -5,7 +5,11 @@ other. Every file runs in ONNX Runtime alone, on one thread, one sample at a tim
 """
 
 import argparse
+import json
+import re
+import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +26,7 @@ from gnnprune.data.images import ImageBatches
 from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.settings.common import Common
 from graphs.ir.signature import Signature
+from graphs.runtime.kit import open_session
 from graphs.runtime.onnx_files import Runtime
 from graphs.runtime.running import run_session
 from graphs.runtime.writing.conversion import input_names
@@ -33,6 +38,7 @@ from mlbase.quality.meter import QualityMeter, Validation
 
 _TIMED_SAMPLES = 32
 _NNCF_SAMPLES = 300
+_PRODUCTS, _LISTED_OPERATORS = "matrix products and convolutions", 6
 
 
 def named(batch: Batch) -> dict[str, torch.Tensor]:
@@ -90,6 +96,20 @@ def peers(inputs: NetworkAndData, folder: Path) -> dict[str, Path]:
     return files | {"`quantize_static`": folder / "static.onnx"}
 
 
+def operator_shares(file: Path, samples: Sequence[dict[str, torch.Tensor]]) -> Counter[str]:
+    """Of the kernels' time in the runtime's profile, by operator. Products count as one."""
+    with tempfile.TemporaryDirectory() as folder:
+        session = open_session(file, enable_profiling=True, profile_file_prefix=f"{folder}/run")
+        for sample in samples:
+            session.run(None, {name: x.numpy() for name, x in sample.items()})
+        events = json.loads(Path(session.end_profiling()).read_text())
+    times = Counter[str]()
+    for event in (x for x in events if x["name"].endswith("_kernel_time")):
+        name = event["args"]["op_name"]
+        times[_PRODUCTS if re.search("Conv|MatMul|Gemm", name) else name] += event["dur"]
+    return Counter({name: 100 * own // times.total() for name, own in times.items()})
+
+
 def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
     """A finished search is not run again."""
     train, whole = inputs.train.for_training(given.batch_size), inputs.test
@@ -128,6 +148,8 @@ def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
             f"{file.stat().st_size / 1e6:.3g}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
+    shares = operator_shares(ours, timed).most_common(_LISTED_OPERATORS)
+    print("Our file's time:", ", ".join(f"{name} {share}%" for name, share in shares))
 
 
 if __name__ == "__main__":
