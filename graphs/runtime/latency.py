@@ -35,6 +35,7 @@ KIT_FILES = ("kit.py", kit.PROBES_FILE, kit.ORIGINAL_FILE, kit.SAMPLE_FILE)
 _TORCH_RUNS = 12
 _PROBES_AT_ONCE = 16
 _COMPARED_SAMPLES = 16
+_NOISE = 1.2
 
 WidthCost = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From input and output widths to milliseconds."""
@@ -87,8 +88,10 @@ class LatencyTable:
         """Bilinear between the measured widths, and level below the narrowest."""
         across, down = layer.widths
         times = np.reshape([self.layer_ms[probe.name] for probe in layer.grid()], (len(across), -1))
-        # Noise must not make a narrower layer look slower than a wider one.
-        times = np.minimum.accumulate(np.minimum.accumulate(times[::-1, ::-1], 0), 1)[::-1, ::-1]
+        # Noise must not make a narrower layer look slower than a wider one. Some really are, since
+        # they fall off a fast kernel.
+        level = np.minimum.accumulate(np.minimum.accumulate(times[::-1, ::-1], 0), 1)[::-1, ::-1]
+        times = np.where(times > _NOISE * level, times, level)
 
         def shares(widths: np.ndarray, grid: list[int]) -> np.ndarray:
             return np.stack([np.interp(widths, grid, corner) for corner in np.eye(len(grid))], -1)

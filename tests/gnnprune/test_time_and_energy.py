@@ -18,6 +18,7 @@ from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
 from graphs.runtime import kit
 from graphs.runtime.kit import Timing
+from graphs.runtime.latency import LatencyTable
 from graphs.runtime.probes import Probe
 from graphs.runtime.timing import Bench
 from quant.planning import BitPlanner
@@ -228,3 +229,11 @@ def test_waiting_for_a_core_does_not_count_on_one_thread(monkeypatch, threads, e
     monkeypatch.setattr(kit, "sys", SimpleNamespace(platform="linux"))
     session = kit.open_session(Probe(4, 4, 2).to_onnx(), threads)
     assert kit.session_stopwatch(session, [np.ones((2, 4), np.float32)], 2)() == expected
+
+
+@pytest.mark.parametrize(("measured", "priced"), [(0.7, 0.7), (1.1, 1), (1.3, 1.3)])
+def test_a_narrower_layer_is_slower_only_beyond_the_noise(measured, priced):
+    layer = Probe(16, 16, 1)
+    times = {x.name: measured if x.outputs < 16 else 1 for x in layer.grid()}
+    cost = LatencyTable("", 1, 1, times).cost_of(layer)
+    assert cost(np.array(16), np.array([8, 16])) == pytest.approx([priced, 1])
