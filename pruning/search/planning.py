@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from graphs.channels.coupling import Coupling, survivors
+from graphs.channels.coupling import Coupling
 from graphs.runtime.kit import time_interleaved
 from graphs.runtime.latency import LatencyTable, measure_table
 from graphs.runtime.probes import natural_step
@@ -181,7 +181,7 @@ class Planner:
         if analysis.methods and limit < cost.full:
             if budget.kind not in self._sharings:
                 expect_refit(analysis.calibration, analysis.layers)
-                self._sharings[budget.kind] = Sharing(self._curves(cost))
+                self._sharings[budget.kind] = Sharing(self._curves(budget, cost))
             depths = dict(self._sharings[budget.kind].divide(math.log(cost.full / limit), trial))
         choice, left = self._composed(budget, cost, limit, depths or {CHANNELS: 1}, coupling)
         if left > limit and analysis.methods:
@@ -190,7 +190,7 @@ class Planner:
             return self._composed(budget, cost, limit, deepest, coupling)
         return choice, left
 
-    def _curves(self, cost: Cost) -> dict[str, Curve]:
+    def _curves(self, budget: Budget, cost: Cost) -> dict[str, Curve]:
         """Of the methods that can lower this cost."""
 
         def depth(left: float) -> float:
@@ -201,8 +201,8 @@ class Planner:
             for name, x in self.analysis.methods.items()
         }
         if self.analysis.removes_channels:
-            kept = survivors(self.scores.cpu(), self.analysis.coupling)
-            curves[CHANNELS] = Curve(depth(sum(replace(cost, kept=kept).by_owner.values())))
+            least = self._channels(budget, self.analysis.coupling, cost, 0, ())[1]
+            curves[CHANNELS] = Curve(depth(least))
         return {name: curve for name, curve in curves.items() if curve.deepest > 1e-3}
 
     def _composed(

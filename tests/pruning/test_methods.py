@@ -1,6 +1,7 @@
 """Factors, tokens and resolution, alone and under one budget."""
 
 import copy
+import math
 import pickle
 import re
 
@@ -372,3 +373,12 @@ def test_a_search_with_little_time_takes_the_methods_that_need_no_statistics(
     assert set(found.methods) == ({"resolution"} if is_rushed else {"resolution", "factors"})
     assert found.removes_channels != is_rushed
     assert ("time limit" in found.passed_over.get("channels", "")) == is_rushed
+
+
+def test_what_channels_can_reach_includes_their_branches(monkeypatch):
+    seen = []
+    monkeypatch.setattr("pruning.search.planning.Sharing", lambda x: seen.append(x) or Sharing(x))
+    options = {"max_macs": 0.8, "align": 64, "methods": ["channels", "resolution"]}
+    gnnprune.prune(residual_convnet(), smooth_images(), **options)
+    # No width can move, and the branch has 59% of the MACs.
+    assert math.exp(-seen[0]["channels"].deepest) == pytest.approx(0.41, abs=0.03)
