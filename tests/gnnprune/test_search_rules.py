@@ -8,6 +8,7 @@ import pytest
 from gnnprune.pipeline.search.aims import AIMS
 from gnnprune.pipeline.search.bounds import bound_of, held_back, too_few_samples
 from gnnprune.pipeline.search.curves import kept_at
+from gnnprune.pipeline.search.searching import Searcher
 from gnnprune.pipeline.search.steps import SearchStep, Stop, next_step
 from gnnprune.reports.search import Candidate, Search
 from gnnprune.settings.evaluation import AIM_NAMES
@@ -160,3 +161,11 @@ def test_an_aim_between_a_lone_trial_and_a_mild_cut_stays_between_them():
         Candidate(0.66, distances=(0.08, 0.08)),
     ]
     assert 0.53 < kept_at(cuts, 0.25) < 0.62
+
+
+def test_after_a_slow_cut_retraining_leaves_time_to_judge_it_and_make_its_file(monkeypatch):
+    monkeypatch.setattr(Searcher, "_left", 400)
+    tried = (Candidate(seconds=30), Candidate(bits=8, seconds=35), Candidate(bits=4, seconds=55))
+    searcher = Searcher(Search(1, "size", tried), None, 900, 0)
+    assert searcher._in_time(SearchStep(0.7, 4, 350)).seconds == 400 - 30 - 55
+    assert searcher._in_time(SearchStep(0.7, 4, 100)).seconds == 100

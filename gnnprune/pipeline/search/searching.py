@@ -182,9 +182,10 @@ class Searcher:
             led(lambda: self._record(replace(failed, seconds=seconds), None))
 
     def _in_time(self, step: SearchStep) -> SearchStep:
-        """The cut may have been slower than planned, and a resumed run has scored again."""
+        """The cut may have been slower than planned, and a resumed run has scored again. After
+        retraining it is judged in float, as the original was, and then gets its file."""
         uncut = (x for x in self.search.tried if x.kept == 1 and x.bits in (step.bits, PLAIN_BITS))
-        left = self._left - max(x.seconds for x in uncut)
+        left = self._left - self.search.tried[0].seconds - max(x.seconds for x in uncut)
         return replace(step, seconds=min(step.seconds, max(round(left, 3), 1e-3)))
 
     def _is_ready(self) -> bool:
