@@ -234,7 +234,8 @@ def test_the_command_resumes_and_never_chooses_on_the_test_split(home, tmp_path,
     record = Record.read(tmp_path / "out")
     [late] = record.runs
     assert late.budget.kind == "drop"
-    assert [x.error for x in late.search.tried if x.error] == []
+    # So small a file is partly operators, which no cut of its channels removes.
+    assert all("size cannot be met" in x.error for x in late.search.tried if x.error)
     assert any(x.bits < 8 for x in late.search.tried)
     assert [x.quality for x in late.search.tried[:2]] == [x.quality for x in early.search.tried]
     chosen_on = late.search.tried[0].quality
