@@ -117,7 +117,23 @@ def test_with_no_time_for_a_full_refit_a_trial_gets_the_file():
 def test_with_no_time_for_a_full_refit_a_trial_that_misses_gives_way_to_a_milder_one():
     search = searched(limit=105)[0]
     assert [x.trial for x in search.tried[2:]] == [True, True, False]
-    assert 0.67 < search.best.kept < 0.8
+    assert 0.67 < search.best.kept < 0.85
+
+
+def test_a_full_cut_that_misses_late_gives_way_to_a_milder_trial():
+    def measured(drop, **fields):
+        return Candidate(bits=8, quality=quality(drop, 0.01, drop), bound=drop + 0.02, **fields)
+
+    tried = (
+        ORIGINAL,
+        measured(0.01, cost=0.5, exported=True, seconds=56),
+        measured(2.4, kept=0.5, distances=(2.4, 2.4), seconds=19, trial=True),
+        measured(1.2, kept=0.62, distances=(1.2, 1.2), seconds=31),
+    )
+    search, options = Search(1, "latency", tried), {"can_cut": True, "longest": math.inf}
+    step = next_step(search, (), left=80, **options)
+    assert step.trial and 0.7 < step.kept < 0.8
+    assert next_step(search, (), left=30, **options) is Stop.OUT_OF_TIME
 
 
 def test_cuts_stay_in_float_if_8_bits_lose_too_much():

@@ -20,6 +20,8 @@ _MOST_TRIALS, _MOST_CUTS = 4, 10
 _WORTHWHILE = 0.95
 # Of the allowed distance: a step's aim, and the most that bits may take.
 _AIM, FOR_BITS = 0.88, 0.6
+# Of that aim, where a miss would leave no time for another cut.
+_SAFE = 0.6
 # Of the time to spare, for each round of retraining before the last. Two show what time gains.
 _EARLY_ROUNDS = (0.06, 0.22)
 _USELESS_SHARE, _SLOWER = 0.9, 1.15
@@ -96,13 +98,14 @@ class _Cuts:
         none does, a trial is the only way to a cut, and is worth the risk of running out."""
         if not self.cuts:
             return SearchStep(_FIRST_CUT, cut_bits(self.search), trial=True)
-        if self.full or len(self.cuts) >= _MOST_TRIALS:
-            return None
-        kept = min(self._aim(0, trial=True), _WORTHWHILE**2)
-        is_known = any(_WORTHWHILE < x.kept / kept < 1 / _WORTHWHILE for x in self.cuts)
         is_last_chance = left < self._overhead and not self._rounded_trial()
+        if sum(x.trial for x in self.cuts) >= _MOST_TRIALS or (self.full and not is_last_chance):
+            return None
+        kept = min(self._aim(0, trial=True, share=_SAFE if is_last_chance else 1), _WORTHWHILE**2)
+        is_known = any(_WORTHWHILE < x.kept / kept < 1 / _WORTHWHILE for x in self.cuts)
         after = self._rounding / 2 if is_last_chance else self._overhead
-        if is_known or left < self.cuts[-1].seconds + after:
+        seconds = min(x.seconds for x in self.cuts[-2:])
+        if is_known or left < seconds + after or (is_last_chance and kept > self.mildest):
             return None
         return SearchStep(round(kept, 3), cut_bits(self.search), trial=True)
 
@@ -148,7 +151,7 @@ class _Cuts:
         allowed = allowed_distance(self.search, retrained=bool(seconds))
         return _AIM * allowed - distance_of(self.base)
 
-    def _aim(self, seconds: float, *, trial: bool = False) -> float:
+    def _aim(self, seconds: float, *, trial: bool = False, share: float = 1) -> float:
         """It stays clear of cuts that failed. A failure says nothing of how far it was too deep,
         so only a trial risks the gap to one that worked."""
         failed = max((x.kept for x in self.cuts if x.error), default=0)
@@ -158,7 +161,8 @@ class _Cuts:
             least = (failed + worked) / 2 if trial or worked == 1 else worked
         if not any(x.distances for x in self.cuts):
             return least
-        return max(least, kept_at(self.cuts, self._room(seconds) / share_left(self.cuts, seconds)))
+        distance = share * self._room(seconds) / share_left(self.cuts, seconds)
+        return max(least, kept_at(self.cuts, distance))
 
     def _fresh(self, seconds: float) -> SearchStep | None:
         """A new cut, which is milder than any that missed with about as much retraining."""
