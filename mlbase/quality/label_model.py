@@ -23,8 +23,9 @@ _LIKELIEST = 10
 _MISFIT = 0.08
 # On a and b, for logits of unit spread. It only keeps them finite where the labels cannot.
 _PRECISION = 0.01
-# The mean and deviation of b / a. Cuts of two ResNets and of DistilBERT show about 0.1 to 0.3.
-_WEIGHT, _WEIGHT_DEVIATION = 0.15, 0.15
+# The mean and deviation of b / a. Cuts of two ResNets and of DistilBERT show about 0.1 to 0.3. A
+# higher mean gives a lower bound, so this is the low end.
+_WEIGHT, _WEIGHT_DEVIATION = 0.1, 0.15
 
 
 def likeliest_classes(old: Tensor, new: Tensor, labels: Tensor) -> Tensor:
