@@ -5,7 +5,6 @@ other. Every file runs in ONNX Runtime alone, on one thread, one sample at a tim
 """
 
 import argparse
-import json
 import re
 import tempfile
 import time
@@ -26,7 +25,7 @@ from gnnprune.data.images import ImageBatches
 from gnnprune.opening.inputs import NetworkAndData, open_inputs
 from gnnprune.settings.common import Common
 from graphs.ir.signature import Signature
-from graphs.runtime.kit import open_session
+from graphs.runtime.kit import kernel_events, open_session
 from graphs.runtime.onnx_files import Runtime
 from graphs.runtime.running import run_session
 from graphs.runtime.writing.conversion import input_names
@@ -102,9 +101,9 @@ def operator_shares(file: Path, samples: Sequence[dict[str, torch.Tensor]]) -> C
         session = open_session(file, enable_profiling=True, profile_file_prefix=f"{folder}/run")
         for sample in samples:
             session.run(None, {name: x.numpy() for name, x in sample.items()})
-        events = json.loads(Path(session.end_profiling()).read_text())
+        events = kernel_events(session)
     times = Counter[str]()
-    for event in (x for x in events if x["name"].endswith("_kernel_time")):
+    for event in events:
         name = event["args"]["op_name"]
         times[_PRODUCTS if re.search("Conv|MatMul|Gemm", name) else name] += event["dur"]
     return Counter({name: 100 * own // times.total() for name, own in times.items()})

@@ -114,6 +114,12 @@ def time_probes(probes: Mapping[str, bytes], threads: int) -> dict[str, float]:
     return {name: min(times[name] for times in passes) for name in probes}
 
 
+def kernel_events(session: Any) -> list[dict[str, Any]]:
+    """Ends the session's profile, and gives an event for each run of each kernel."""
+    events = json.loads(Path(session.end_profiling()).read_text())
+    return [event for event in events if event["name"].endswith("_kernel_time")]
+
+
 def _time_kernel(model: bytes, threads: int) -> float:
     """Without the changes of layout and type around it, which a network pays at its ends."""
     with tempfile.TemporaryDirectory() as folder:
@@ -124,12 +130,10 @@ def _time_kernel(model: bytes, threads: int) -> float:
         runs = 2 + max(2, min(30, round(_PROBE_MS / min(stopwatch(), stopwatch()))))
         for _ in range(runs - 2):
             stopwatch()
-        events = json.loads(Path(session.end_profiling()).read_text())
+        events = kernel_events(session)
     kernels: dict[str, list[int]] = {}
     for event in events:
-        if event["name"].endswith("_kernel_time") and not _AT_THE_ENDS.search(
-            event["args"]["op_name"]
-        ):
+        if not _AT_THE_ENDS.search(event["args"]["op_name"]):
             kernels.setdefault(event["name"], []).append(event["dur"])
     # Durations are whole microseconds, so the mean of the faster half is finer than a median.
     return sum(statistics.fmean(sorted(us)[: runs // 2]) for us in kernels.values()) / 1000

@@ -173,7 +173,7 @@ def _clear_exporters_notes(model: ir.Model) -> None:
 
 
 def _clear_plain_shapes(graph: ir.Graph) -> None:
-    """Any runtime infers these, and they are a sixth of a small quantized file."""
+    """Any runtime infers these, and they can be a sixth of a small quantized file."""
     computed = (x for node in graph if node.op_type in _PLAINLY_SHAPED for x in node.outputs)
     for value in (*computed, *graph.initializers.values()):
         if not (value.is_graph_output() or value.is_graph_input()):
