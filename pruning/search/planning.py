@@ -2,9 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import combinations
+from operator import itemgetter
 
 import torch
 from torch import Tensor, nn
@@ -157,13 +159,17 @@ class Planner:
         return replace(checked[aim], achieved=achieved)
 
     def least(self, budget: Budget) -> float:
-        """About the smallest fraction of a counted cost that all the methods together leave."""
-        cost = whole = self.analysis.cost(budget.kind)
-        for method in self.analysis.methods.values():
-            cost = method.left(cost, method.cheapest(cost))
-        coupling = self.analysis.coupling
-        kept = cut_to_limit(self.scores, coupling, cost, 0)
-        return cost(kept if self.analysis.removes_channels else cost.kept) / whole.total
+        """About the smallest fraction of a counted cost that any mixture of the methods leaves."""
+        analysis, whole = self.analysis, self.analysis.cost(budget.kind)
+
+        def left(names: Collection[str]) -> float:
+            cost = whole
+            for method in (x for name, x in analysis.methods.items() if name in names):
+                cost = method.left(cost, method.cheapest(cost))
+            kept = cut_to_limit(self.scores, analysis.coupling, cost, 0)
+            return cost(kept if analysis.removes_channels else cost.kept) / whole.total
+
+        return min(map(left, _mixtures(analysis.methods)))
 
     def _shared(
         self, budget: Budget, coupling: Coupling, cost: Cost, limit: float
@@ -183,12 +189,15 @@ class Planner:
                 expect_refit(analysis.calibration, analysis.layers)
                 self._sharings[budget.kind] = Sharing(self._curves(budget, cost))
             depths = dict(self._sharings[budget.kind].divide(math.log(cost.full / limit), trial))
-        choice, left = self._composed(budget, cost, limit, depths or {CHANNELS: 1}, coupling)
-        if left > limit and analysis.methods:
-            # A method may have less to give once the others have had their share.
-            deepest = {name: x.deepest for name, x in self._sharings[budget.kind].curves.items()}
-            return self._composed(budget, cost, limit, deepest, coupling)
-        return choice, left
+        best = self._composed(budget, cost, limit, depths or {CHANNELS: 1}, coupling)
+        # A method may have less to give once the others have had their share.
+        for names in _mixtures(analysis.methods):
+            if best[1] > limit and analysis.methods:
+                curves = self._sharings[budget.kind].curves
+                deepest = {x: curves[x].deepest for x in (*names, CHANNELS) if x in curves}
+                other = self._composed(budget, cost, limit, deepest, coupling)
+                best = min(best, other, key=itemgetter(1))
+        return best
 
     def _curves(self, budget: Budget, cost: Cost) -> dict[str, Curve]:
         """Of the methods that can lower this cost."""
@@ -274,3 +283,9 @@ class Planner:
         if budget.kind == "latency" and not rule:
             rule = "at widths that run well"
         return unreachable(self.analysis.coupling, budget, least, rule)
+
+
+def _mixtures(names: Collection[str]) -> Iterator[tuple[str, ...]]:
+    """The largest first. Fewer may go deeper: a layer's factors keep their rank, however few
+    channels it has left."""
+    return (x for count in range(len(names), -1, -1) for x in combinations(names, count))

@@ -382,3 +382,12 @@ def test_what_channels_can_reach_includes_their_branches(monkeypatch):
     gnnprune.prune(residual_convnet(), smooth_images(), **options)
     # No width can move, and the branch has 59% of the MACs.
     assert math.exp(-seen[0]["channels"].deepest) == pytest.approx(0.41, abs=0.03)
+
+
+def test_all_methods_reach_as_deep_as_channels_alone():
+    model = nn.Sequential(
+        nn.Conv2d(3, 64, 4, 4), nn.SiLU(), nn.Conv2d(64, 64, 1), nn.SiLU(), nn.Conv2d(64, 16, 1)
+    )
+    for methods in ("channels", "all"):
+        cut = gnnprune.prune(model, smooth_images(), max_macs=0.02, methods=methods).cut
+        assert cut.macs[1] <= 0.02 * cut.macs[0]
