@@ -42,7 +42,6 @@ from gnnprune.opening.given import Given, open_given
 from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.prune_stage import CutRules, Deployment
 from gnnprune.pipeline.quality import (
-    SET_ASIDE_TO_CHOOSE,
     QualityRequest,
     warn_of_large_loss,
     without_items,
@@ -78,6 +77,7 @@ from mlbase.tasks.task import Task
 from mlbase.tasks.user_loss import Loss
 from pruning.core.budget import KINDS, Budget
 from pruning.core.methods import CHANNELS
+from pruning.core.set_aside import SET_ASIDE_TO_CHOOSE
 from pruning.methods.channels.protection import LayerRatios
 from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.planning import WidthRules

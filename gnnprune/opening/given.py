@@ -14,7 +14,7 @@ from torch import nn
 from gnnprune.data.text.in_memory import as_texts, tables_of
 from gnnprune.data.text.opening import open_texts
 from gnnprune.opening.inputs import with_images
-from gnnprune.pipeline.quality import SET_ASIDE, QualityRequest
+from gnnprune.pipeline.quality import QualityRequest
 from gnnprune.pipeline.sample import Sample, calibration_size, enough
 from gnnprune.results.networks import Pruned, Result, float_module
 from gnnprune.results.saved import Origin
@@ -35,6 +35,7 @@ from mlbase.modules import working_copy
 from mlbase.quality.meter import Validation
 from mlbase.tasks.kinds.embedding import Embedding
 from mlbase.tasks.task import Task
+from pruning.core.set_aside import SET_ASIDE
 
 
 @dataclass(frozen=True)

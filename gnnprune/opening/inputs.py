@@ -20,7 +20,6 @@ from gnnprune.data.text.batches import TextBatches
 from gnnprune.data.text.opening import open_texts
 from gnnprune.data.text.tables import TEXT_SUFFIXES, find_tables
 from gnnprune.pipeline.prune_stage import CutRules
-from gnnprune.pipeline.quality import SET_ASIDE_TO_CHOOSE
 from gnnprune.pipeline.sample import Sample, calibration_size, enough
 from gnnprune.results.saved import Origin
 from gnnprune.settings.common import IMAGE_OPTIONS, TEXT_OPTIONS, Common, hub_id, is_user_code
@@ -41,6 +40,7 @@ from mlbase.tasks.finding import find_task
 from mlbase.tasks.kinds.classification import Classification
 from mlbase.tasks.packing import with_packed_texts
 from mlbase.tasks.task import Task
+from pruning.core.set_aside import SET_ASIDE_TO_CHOOSE
 from pruning.methods.channels.analysis import Analysis
 
 Samples = TypeVar("Samples", bound=RowBatches)
@@ -88,7 +88,8 @@ class NetworkAndData(Generic[Samples]):
         if given and self.other:
             train, chosen = train.joined(chosen), self.other(given)
         elif self.third or self.names_a_test:
-            train, chosen, source = self._validation_split()
+            wanted = enough(SET_ASIDE_TO_CHOOSE, self.task, train)
+            train, chosen, source = self._validation_split(min(wanted, len(train.rows) // 2))
         elif chosen.samples is train.samples:
             source = "set-aside"
         most = self.settings.test_samples or enough(SET_ASIDE_TO_CHOOSE, self.task, chosen)
@@ -106,7 +107,7 @@ class NetworkAndData(Generic[Samples]):
             return Validation(chosen, source)
         return Validation(with_packed_texts(self.model, chosen.in_runs(), self.task), source)
 
-    def _validation_split(self) -> tuple[Samples, Samples, Source]:
+    def _validation_split(self, least: int = 0) -> tuple[Samples, Samples, Source]:
         """The training split, and the data's own validation split or else a part taken from it."""
         if self.third:
             return self.train, self.third(), "validation"
@@ -116,7 +117,7 @@ class NetworkAndData(Generic[Samples]):
                 f"The {len(self.train.rows)} training {self.unit} are too few to set some aside "
                 "and choose on. Add a split called validation."
             )
-        chosen = self.train.set_aside(count, self.settings.split_seed or 0)
+        chosen = self.train.set_aside(max(count, least), self.settings.split_seed or 0)
         return self.train.without(chosen), chosen, "set-aside"
 
     def calibration(self, size: int | None = None) -> Sample:

@@ -22,8 +22,8 @@ from mlbase.quality.user_metrics import Accumulator, Metric, is_higher_better
 from mlbase.tasks.kinds.outputs import Outputs
 from mlbase.tasks.task import Task
 from pruning.core.held_out import all_fingerprints
+from pruning.core.set_aside import SET_ASIDE
 
-SET_ASIDE, SET_ASIDE_TO_CHOOSE = 256, 2048
 _LARGE_DROP, _PROBED = 5.0, 64
 
 

@@ -16,6 +16,7 @@ from mlbase.errors import InputError
 from mlbase.tasks.task import Task
 from pruning.core.held_out import all_fingerprints, among
 
+SET_ASIDE, SET_ASIDE_TO_CHOOSE = 256, 2048
 _FEWEST_SET_ASIDE, _SPARED_SHARE = 16, 8
 
 
@@ -74,11 +75,13 @@ def marked(sample: Sequence[Batch], masks: Iterable[Tensor], seed: int) -> list[
 
 
 def spare_count(samples: int, size: int, spare: int) -> int:
-    """From data that has little more than the calibration's `size`, an eighth to a quarter. From
-    too little, none."""
+    """From data that has little more than the calibration's `size`, an eighth to a quarter, or half
+    to choose on, since their margin limits a search more than its fit does. From too little, none.
+    """
     # Retraining wants the rest of the data, which is unknown if the draw did not reach its end.
     surplus = samples - size if samples >= size + spare else min(samples - size, samples // 4)
-    count = min(spare, max(surplus, samples // _SPARED_SHARE))
+    least = samples // (2 if spare >= SET_ASIDE_TO_CHOOSE else _SPARED_SHARE)
+    count = min(spare, max(surplus, least))
     return count if count >= _FEWEST_SET_ASIDE else 0
 
 
