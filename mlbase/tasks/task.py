@@ -192,7 +192,7 @@ class Task(ABC):
             scores = evidence.output_called("score")
             heads = evidence.final_heads if scores is None else [scores, *evidence.final_heads]
             index = next((x for x in heads if evidence.outputs[x].ndim in ranks), 0)
-        if (output := evidence.outputs[index]).ndim not in ranks:
+        if (output := evidence.outputs[index]).ndim not in ranks or not output.numel():
             raise cls._misfit(form, output)
         return index, output
 

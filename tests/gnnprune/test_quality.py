@@ -21,6 +21,7 @@ from mlbase.quality.meter import QualityMeter, Validation
 from mlbase.tasks.finding import find_task
 from mlbase.tasks.kinds.classification import Classification
 from pruning.core.held_out import all_fingerprints
+from pruning.core.set_aside import SET_ASIDE, SET_ASIDE_TO_CHOOSE, spare_count
 from tests.helpers import convnet, images, same_weights
 from tests.helpers import trained_convnet as train_convnet
 
@@ -53,6 +54,15 @@ def test_the_figures_are_those_of_the_validation_data():
         assert repr(result).startswith(
             f"Accuracy: {old.mean():.2f}% before, {new.mean():.2f}% after"
         )
+
+
+@pytest.mark.parametrize(
+    ("samples", "to_measure", "to_choose"),
+    [(20, 0, 0), (500, 62, 250), (3000, 256, 1500), (9000, 256, 2048)],
+)
+def test_a_search_sets_aside_half_of_a_small_set(samples, to_measure, to_choose):
+    assert spare_count(samples, 1024, SET_ASIDE) == to_measure
+    assert spare_count(samples, 1024, SET_ASIDE_TO_CHOOSE) == to_choose
 
 
 def test_no_stage_fits_the_samples_that_are_set_aside():

@@ -160,3 +160,11 @@ def test_a_detector_that_is_pruned_in_parts_is_judged_by_its_detections():
     wanted = average_precision(small.model(x), confident(model(x)))
     assert small.parts and small.task.name == "detection"
     assert small.quality.after == pytest.approx(wanted, abs=0.2) and wanted < 90
+
+
+def test_a_detector_that_finds_nothing_in_the_sample_is_judged_by_its_outputs():
+    class Blind(Detector):
+        def forward(self, x):
+            return [{key: value[:0] for key, value in x.items()} for x in super().forward(x)]
+
+    assert gnnprune.prune(Blind(), scenes().split(10), max_macs=0.5).task.name == "outputs"
