@@ -104,3 +104,10 @@ class Aim:
         width = program.examples[self.op.name].shape[self.layout.channel_axis]
         device = next(iter(program.tensors.values())).device
         return torch.ones(width, device=device) if scale is None else scale
+
+
+def is_rectified(name: str, program: Program) -> bool:
+    """Whether only a ReLU reads the value, so that one negative number is as good as another."""
+    if not (op := program.only_user(name)):
+        return False
+    return op.kind in ("relu", "relu6") or (op.kind == "hardtanh" and op.args[1] == 0)

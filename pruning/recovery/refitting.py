@@ -13,6 +13,7 @@ from graphs.ir.program import Op, Program
 from mlbase.devices import seeded
 from mlbase.products import masked_columns
 from mlbase.progress import track
+from pruning.core.aims import is_rectified
 from pruning.core.calibration import Activation, Calibration, huge_row_scales, shrunk_to
 from pruning.core.edits import Edit, masks_of, simulated
 from pruning.core.evaluator import first_difference
@@ -95,10 +96,6 @@ def _past_removed_branches(name: str, program: Program) -> str:
     return last
 
 
-def _zeroes_negatives(op: Op) -> bool:
-    return op.kind in ("relu", "relu6") or (op.kind == "hardtanh" and op.args[1] == 0)
-
-
 class _Problem:
     """One layer's regression: its kept inputs against a `share` of the error at its aim."""
 
@@ -108,8 +105,7 @@ class _Problem:
         self.reads, layer = layer.reads, layer.as_in(edited)
         self.calibration, self.layer, self.edited, self.share = calibration, layer, edited, share
         self.wanted = _wanted(layer, edited)
-        follower = calibration.program.only_user(self.wanted.name)
-        self.has_slack = follower is not None and _zeroes_negatives(follower)
+        self.has_slack = is_rectified(self.wanted.name, calibration.program)
         self.kernel = layer.weight.shape(edited)[2:]
         self.scale, variance = layer.aim.scale(edited), torch.ones(())
         if norm := layer.aim.norm:

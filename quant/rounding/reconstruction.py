@@ -14,7 +14,7 @@ from torch import Tensor
 from graphs.ir.program import Program
 from mlbase.least_squares import NormalEquations, damping
 from mlbase.progress import track
-from pruning.core.aims import Aim
+from pruning.core.aims import Aim, is_rectified
 from pruning.core.calibration import Activation, Calibration, Covariance
 from pruning.core.patches import most_rows
 from pruning.core.walk import Walk
@@ -124,11 +124,14 @@ class _Observer:
             torch.ones(size, dtype=torch.bool) for size in (groups * weight.shape[1], len(weight))
         ]
         equations, sums = NormalEquations(centred=layer.bias(program) is not None), []
+        has_slack = is_rectified(aim.name, self.calibration.program)
         runs = self._walk.at(program, program.position[aim.op.name])
         for rows, execution in zip(self.calibration.rows(wanted), runs, strict=True):
             if len(rows.values):
                 x, actual = aim.read(program, execution, rows, *masks)
-                error = (rows.values - actual).unflatten(1, (groups, -1)).transpose(0, 1)
+                # Cancelling errors below zero would silence a sparse layer's few active values.
+                error = rows.values.relu() - actual.relu() if has_slack else rows.values - actual
+                error = error.unflatten(1, (groups, -1)).transpose(0, 1)
                 if not (finite := error.sum((0, 2)).isfinite()).all():
                     x, error = x[:, finite], error[:, finite]
                 if finite.any() and layer.quantizer.reconstructs:

@@ -174,3 +174,16 @@ def test_the_runtime_rounds_nothing_that_was_left_in_float(tmp_path):
 def test_calibration_uses_no_operator_that_mps_lacks(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "take", None)
     assert gnnprune.quantize(convnet(), images(), precisions=(8,)).model.plan.activations
+
+
+@pytest.mark.parametrize("no_reconstruction", [False, True])
+@torch.no_grad()
+def test_errors_that_a_relu_hides_are_not_cancelled(no_reconstruction):
+    model = nn.Sequential(nn.Linear(2, 1), nn.ReLU(), nn.Linear(1, 2))
+    model[0].weight.copy_(torch.tensor([[-1.0, 1.0]]))
+    data = [torch.rand(64, 2) * torch.tensor([0, 100]) for _ in range(16)]
+    # These are clipped, and their unit is far below zero either way.
+    data[3][:32, 0] = 1600
+    options = {"no_reconstruction": no_reconstruction, "activation_scales": "static"}
+    tiny = gnnprune.quantize(model, data, quantizer=gnnprune.Quantizer(8, 8), **options)
+    assert relative_error(tiny.model(data[0]), model(data[0])) < 0.02
