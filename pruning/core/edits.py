@@ -20,12 +20,14 @@ class Edit(ABC):
     """A frozen dataclass, whose `kind` names it in a saved result, and which a `method` offers.
 
     One that leaves fewer pixels or tokens `thins` the network. No position of the result then
-    matches one of the original, so refit goes by the network without it.
+    matches one of the original, so refit goes by the network without it. If it also
+    `changes_gain`, the size of the outputs is restored afterwards.
     """
 
     kind: ClassVar[str]
     method: ClassVar[str]
     thins: ClassVar[bool] = False
+    changes_gain: ClassVar[bool] = False
 
     def simulate(self, program: Program) -> Program:
         """The program that gives the edited network's outputs, unless this edit `thins`. Operators

@@ -391,3 +391,24 @@ def test_all_methods_reach_as_deep_as_channels_alone():
     for methods in ("channels", "all"):
         cut = gnnprune.prune(model, smooth_images(), max_macs=0.02, methods=methods).cut
         assert cut.macs[1] <= 0.02 * cut.macs[0]
+
+
+@pytest.mark.parametrize("methods", ["resolution", ("resolution", "factors")])
+def test_smaller_images_leave_the_outputs_their_size(methods, monkeypatch):
+    class Summed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = nn.Conv2d(3, 64, 4, 4), nn.Linear(64, 1200)
+
+        def forward(self, x):
+            return self.head(self.body(x).relu().sum((2, 3)))
+
+    monkeypatch.setattr("pruning.search.sharing.Sharing.divide", equal_shares)
+    model, x = Summed(), smooth_images(1)[0]
+    options = {"max_macs": 0.5, "methods": methods, "keep": ["body"]}
+    bare, fitted = (
+        gnnprune.prune(model, smooth_images(), **options, refit=refit) for refit in (False, True)
+    )
+    assert relative_error(answer(bare.model, x), answer(model, x)) > 0.3
+    assert relative_error(answer(fitted.model, x), answer(model, x)) < 0.1
+    assert ("head" in factors_in(fitted.model)) == ("factors" in methods)

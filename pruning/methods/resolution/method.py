@@ -63,7 +63,7 @@ class ShrinkImages(Edit):
     stated: Collection[str]
     program: Program
 
-    kind, method, thins = "shrink-images", "resolution", True
+    kind, method, thins, changes_gain = "shrink-images", "resolution", True, True
 
     def apply(self, model: nn.Module) -> None:
         own = named_tensors(model)
