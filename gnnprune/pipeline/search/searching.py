@@ -25,7 +25,7 @@ _STATE_FILE = "search.json"
 # Beyond this, more passes over the same samples gain little.
 _MOST_EPOCHS = 30
 # If judging the original takes this share of the time, fitting 8-bit codes would cost a cut.
-_HURRY = 0.03
+_HURRY = 0.05
 # The caller also loads its choice, and writes a folder around the file.
 _LAST_EXPORTS = 1.5
 
