@@ -92,7 +92,10 @@ class BitPlanner:
             )
         self.signature = self.program.signature
         self.sample = micro_batches(self.program, sample)
-        self.program = balanced(with_loads(self.program, self.sample), self.sample)
+        widths = precisions or [quantizer.default.weights]
+        past_relus = bool(quantizer.default.activations) and is_fine(widths)
+        self.program = with_loads(self.program, self.sample)
+        self.program = balanced(self.program, self.sample, past_relus=past_relus)
         # Run-time scales and blocks are for 8-bit inputs, and the energy models know neither.
         self._may_vary = not (
             energy or objective.layer_activations or _has_narrow_inputs(quantizer)

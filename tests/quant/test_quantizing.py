@@ -13,6 +13,7 @@ from mlbase.data.sampling import draw_sample
 from quant.network.folding import fold
 from quant.network.grids import dequantize, quantize_weight
 from quant.network.packing import pack, unpack
+from quant.rounding.balancing import balanced
 from quant.rounding.gptq import fit_codes
 from tests.helpers import as_if_trained, convnet, images, program_of, relative_error, run_onnx
 from tests.quant.runtime import kernels
@@ -187,3 +188,17 @@ def test_errors_that_a_relu_hides_are_not_cancelled(no_reconstruction):
     options = {"no_reconstruction": no_reconstruction, "activation_scales": "static"}
     tiny = gnnprune.quantize(model, data, quantizer=gnnprune.Quantizer(8, 8), **options)
     assert relative_error(tiny.model(data[0]), model(data[0])) < 0.02
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@torch.no_grad()
+def test_a_huge_channel_behind_a_relu_leaves_the_others_their_steps(groups):
+    first, last = nn.Conv2d(3, 32, 1), nn.Conv2d(32, 8, 1, groups=groups)
+    first.weight[0] *= 100
+    last.weight[0 : 8 // groups, 0] /= 100
+    model, data = nn.Sequential(first, nn.ReLU(), nn.MaxPool2d(2), last), images()
+    x, program = data[0][0], fold(program_of(model, data[0][0]))
+    same = balanced(program, [Batch((x,))], past_relus=True)
+    torch.testing.assert_close(run(same, Batch((x,))), model(x))
+    tiny = gnnprune.quantize(model, data, quantizer=gnnprune.Quantizer(8, 8), task="outputs")
+    assert relative_error(tiny.model(x), model(x)) < 0.03
