@@ -91,6 +91,7 @@ class _Cuts:
         # The mildest cut that would beat the best so far, going by the file that is most like it.
         best, alike = search.best.cost or 0, (x for x in files if x.bits == self.base.bits)
         near = min(alike, key=lambda x: abs((x.cost or 0) - best))
+        self._allowed = allowed_distance(search)
         self.mildest = _WORTHWHILE * min(1, near.kept * best / (near.cost or 1))
 
     def trial(self, left: float) -> SearchStep | None:
@@ -98,7 +99,8 @@ class _Cuts:
         none does, a trial is the only way to a cut, and is worth the risk of running out."""
         if not self.cuts:
             return SearchStep(_FIRST_CUT, cut_bits(self.search), trial=True)
-        is_last_chance = left < self._overhead and not self._rounded_trial()
+        has_room = distance_of(self.cuts[-1]) + distance_of(self.base) <= self._allowed
+        is_last_chance = left < self._overhead and not (self._rounded_trial() and has_room)
         if sum(x.trial for x in self.cuts) >= _MOST_TRIALS or (self.full and not is_last_chance):
             return None
         kept = min(self._aim(0, trial=True, share=_SAFE if is_last_chance else 1), _WORTHWHILE**2)
