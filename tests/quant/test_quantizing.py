@@ -90,7 +90,7 @@ def test_bias_correction_keeps_the_mean_output():
 
 def test_quantized_training_moves_towards_the_float_network():
     model, data = (
-        nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)),
+        nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 4)),
         list(torch.randn(40, 32, 8)),
     )
     options = {"precisions": (3,), "no_reconstruction": True, "layer_activations": True}
