@@ -20,6 +20,10 @@ def quality(drop, error, distance):
     return Comparison("accuracy", 90, 90 - drop, 1000, interval, error, distance, "validation")
 
 
+def measured(drop, bits=8, **fields):
+    return Candidate(bits=bits, quality=quality(drop, 0.01, drop), bound=drop + 0.02, **fields)
+
+
 ORIGINAL = Candidate(quality=quality(0, 0, 0), cost=1, exported=True, bound=0)
 
 
@@ -67,8 +71,8 @@ def searched(
         if step.kept < deepest:
             one = replace(one, error="out of reach")
         else:
-            measured = quality(distance + luck * (step.kept == 1), 0.01, distance)
-            one = replace(one, quality=measured, bound=bound_of(measured), exported=exported)
+            found = quality(distance + luck * (step.kept == 1), 0.01, distance)
+            one = replace(one, quality=found, bound=bound_of(found), exported=exported)
             cost = step.kept * (0.5 if step.bits == 8 else 1)
             one = replace(one, cost=cost, distances=(start, end) * (step.kept < 1))
         search, left = replace(search, tried=(*search.tried, one)), left - seconds - step.seconds
@@ -121,9 +125,6 @@ def test_with_no_time_for_a_full_refit_a_trial_that_misses_gives_way_to_a_milder
 
 
 def test_a_full_cut_that_misses_late_gives_way_to_a_milder_trial():
-    def measured(drop, **fields):
-        return Candidate(bits=8, quality=quality(drop, 0.01, drop), bound=drop + 0.02, **fields)
-
     tried = (
         ORIGINAL,
         measured(0.01, cost=0.5, exported=True, seconds=56),
@@ -142,9 +143,6 @@ def test_cuts_stay_in_float_if_8_bits_lose_too_much():
 
 
 def test_retraining_leaves_time_to_round_to_fewer_bits():
-    def measured(drop, **fields):
-        return Candidate(quality=quality(drop, 0.01, drop), bound=drop + 0.02, **fields)
-
     tried = (
         replace(ORIGINAL, cost=8),
         measured(0.01, bits=8, cost=2, exported=True, seconds=30),
@@ -185,3 +183,15 @@ def test_after_a_slow_cut_retraining_leaves_time_to_judge_it_and_make_its_file(m
     searcher = Searcher(Search(1, "size", tried), None, 900, 0)
     assert searcher._in_time(SearchStep(0.7, 4, 350)).seconds == 400 - 30 - 55
     assert searcher._in_time(SearchStep(0.7, 4, 100)).seconds == 100
+
+
+@pytest.mark.parametrize(("left", "is_trial"), [(550, False), (400, True)])
+def test_a_trial_that_leaves_the_bits_no_room_gets_no_file(left, is_trial):
+    tried = (
+        ORIGINAL,
+        measured(0.25, cost=0.5, exported=True, seconds=265),
+        measured(3.0, kept=0.5, distances=(3.0, 3.0), seconds=316, trial=True),
+        measured(0.9, kept=0.7, distances=(0.9, 0.9), seconds=90, trial=True),
+    )
+    step = next_step(Search(1, "latency", tried), (), can_cut=True, left=left, longest=0)
+    assert step.kept > 0.72 and step.trial == is_trial

@@ -142,7 +142,9 @@ class _Cuts:
         """The seconds that a cut and its file take, besides retraining."""
         if files := [x for x in self.full if x.exported and x.bits == self.base.bits]:
             return _SLOWER * max(x.seconds for x in files[-2:])
-        return _SLOWER * (self._rounding + max(x.seconds * (1 + x.trial) for x in self.cuts[-2:]))
+        # The first cut also pays for dividing the budget between the methods.
+        latest = self.cuts[1:][-2:] or self.cuts
+        return _SLOWER * (self._rounding + max(x.seconds * (1 + x.trial) for x in latest))
 
     @property
     def _rounding(self) -> float:
