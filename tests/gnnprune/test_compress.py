@@ -210,7 +210,7 @@ def test_a_mistake_is_refused_before_the_data_is_read(options, cause):
 
 def test_it_never_chooses_on_samples_that_it_fits():
     with pytest.raises(gnnprune.InputError, match="Give validation="):
-        gnnprune.compress(convnet(), images())
+        gnnprune.compress(convnet(), images(batches=1))
     with pytest.raises(gnnprune.InputError, match=r"Call gnnprune\.compress"):
         gnnprune.prune(nn.Sequential(*convnet()), images(), max_drop=1)
 
