@@ -92,7 +92,7 @@ class BitPlanner:
             )
         self.signature = self.program.signature
         self.sample = micro_batches(self.program, sample)
-        widths = precisions or [quantizer.default.weights]
+        widths: Sequence[int | None] = precisions or (quantizer.default.weights,)
         past_relus = bool(quantizer.default.activations) and is_fine(widths)
         self.program = with_loads(self.program, self.sample)
         self.program = balanced(self.program, self.sample, past_relus=past_relus)
