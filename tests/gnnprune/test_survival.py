@@ -187,7 +187,8 @@ def test_two_ranks_search_as_one_under_torchrun(home, tmp_path):
     assert done.returncode == 0 and "warn" not in done.stderr.lower(), done.stderr
     assert "plain 8 bits: " in done.stdout
     [run] = Record.read(tmp_path).runs
-    assert [x.error for x in run.search.tried if x.error] == []
+    # So wide a budget may aim at a size that no cut reaches.
+    assert [x.error for x in run.search.tried if x.error and "cannot be met" not in x.error] == []
     [file] = tmp_path.glob("drop-10.0/*/model.onnx")
     assert file.stat().st_size == run.search.best.cost < run.search.tried[0].cost
 
