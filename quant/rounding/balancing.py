@@ -46,7 +46,7 @@ def balanced(folded: Program, sample: Sequence[Batch], *, past_relus: bool) -> P
     for end, name in ends.items():
         scale = (ranges[end] / (ranges[end].max() + 1e-30)).clamp_min(_LEAST_RANGE)
         if end != name:
-            scale = (scale / scale.quantile(_USUAL_SHARE)).clamp_min(1).sqrt()
+            scale = (scale / float(scale.cpu().quantile(_USUAL_SHARE))).clamp_min(1).sqrt()
         for own in folded.op(name).args[1:3]:
             tensors[own.name] = (tensors[own.name].movedim(0, -1) / scale).movedim(-1, 0)
         for reader in folded.users[end]:
