@@ -190,13 +190,16 @@ class Planner:
                 self._sharings[budget.kind] = Sharing(self._curves(budget, cost))
             depths = dict(self._sharings[budget.kind].divide(math.log(cost.full / limit), trial))
         best = self._composed(budget, cost, limit, depths or {CHANNELS: 1}, coupling)
+        if not analysis.methods:
+            return best
         # A method may have less to give once the others have had their share.
         for names in _mixtures(analysis.methods):
-            if best[1] > limit and analysis.methods:
-                curves = self._sharings[budget.kind].curves
-                deepest = {x: curves[x].deepest for x in (*names, CHANNELS) if x in curves}
-                other = self._composed(budget, cost, limit, deepest, coupling)
-                best = min(best, other, key=itemgetter(1))
+            if best[1] <= limit:
+                break
+            curves = self._sharings[budget.kind].curves
+            deepest = {x: curves[x].deepest for x in (*names, CHANNELS) if x in curves}
+            other = self._composed(budget, cost, limit, deepest, coupling)
+            best = min(best, other, key=itemgetter(1))
         return best
 
     def _curves(self, budget: Budget, cost: Cost) -> dict[str, Curve]:

@@ -85,13 +85,13 @@ class _Cuts:
     def __init__(self, search: Search) -> None:
         self.search, self.cuts = search, [x for x in search.tried if x.kept < 1]
         self.full = [x for x in self.cuts if not x.trial]
-        most, files = FOR_BITS * allowed_distance(search), [x for x in search.tried if x.exported]
+        self._allowed = allowed_distance(search)
+        most, files = FOR_BITS * self._allowed, [x for x in search.tried if x.exported]
         roomy = (x for x in files if x.kept == 1 and (x.bits == FLOAT or distance_of(x) <= most))
         self.base = min(roomy, key=lambda x: x.cost or 0)
         # The mildest cut that would beat the best so far, going by the file that is most like it.
         best, alike = search.best.cost or 0, (x for x in files if x.bits == self.base.bits)
         near = min(alike, key=lambda x: abs((x.cost or 0) - best))
-        self._allowed = allowed_distance(search)
         self.mildest = _WORTHWHILE * min(1, near.kept * best / (near.cost or 1))
 
     def trial(self, left: float) -> SearchStep | None:
