@@ -79,7 +79,7 @@ def with_nncf(original: Path, inputs: NetworkAndData, dev: list[Batch], drop: fl
         max_drop=drop,
         model_type=None if isinstance(inputs.test, ImageBatches) else nncf.ModelType.TRANSFORMER,
     )
-    onnx.save(quantized, path := original.with_name("nncf.onnx"))
+    onnx.save(quantized, path := original.with_name(f"nncf-{drop:g}.onnx"))
     return path
 
 
@@ -109,33 +109,41 @@ def operator_shares(file: Path, samples: Sequence[dict[str, torch.Tensor]]) -> C
     return Counter({name: 100 * own // times.total() for name, own in times.items()})
 
 
-def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
+def searched(
+    inputs: NetworkAndData, dev: list[Batch], given: argparse.Namespace, drop: float
+) -> Path:
     """A finished search is not run again."""
-    train, whole = inputs.train.for_training(given.batch_size), inputs.test
+    if (file := given.out / f"drop-{drop:g}" / "ours.onnx").exists():
+        return file
+    train = inputs.train
+    train = train.as_stored() if given.set_aside else train.for_training(given.batch_size)
+    start = time.monotonic()
+    best = gnnprune.compress(
+        inputs.model,
+        replace(train, labels=None) if given.no_labels else train,
+        max_drop=drop,
+        validation=None if given.set_aside else dev,
+        minimize=given.minimize,
+        time_limit=given.time_limit,
+        task=inputs.task.name,
+        seed=given.seed,
+    )
+    print(f"{best.search}\ncompress took {time.monotonic() - start:.0f} s.", flush=True)
+    best.export_onnx(file)
+    best.save(file.with_name("result"))
+    best.write_report(file.with_name("report.html"))
+    return file
+
+
+def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
+    whole = inputs.test
     half = whole.sample(len(whole.rows) // 2, given.seed)
-    dev, test, ours = list(half), list(whole.without(half)), given.out / "ours.onnx"
-    if given.set_aside:
-        train, test = inputs.train.as_stored(), list(whole)
-    if not ours.exists():
-        start = time.monotonic()
-        best = gnnprune.compress(
-            inputs.model,
-            replace(train, labels=None) if given.no_labels else train,
-            max_drop=given.max_drop,
-            validation=None if given.set_aside else dev,
-            minimize=given.minimize,
-            time_limit=given.time_limit,
-            task=inputs.task.name,
-            seed=given.seed,
-        )
-        print(f"{best.search}\ncompress took {time.monotonic() - start:.0f} s.", flush=True)
-        best.export_onnx(ours)
-        best.save(given.out / "result")
-        best.write_report(given.out / "report.html")
+    dev, test = list(half), list(whole if given.set_aside else whole.without(half))
+    ours = {f"`compress`, {x:g}": searched(inputs, dev, given, x) for x in given.max_drop}
     files = peers(inputs, given.out)
-    if given.nncf:
-        files["NNCF"] = with_nncf(files["Original"], inputs, dev, given.max_drop)
-    files["`compress`"] = ours
+    for drop in given.max_drop if given.nncf else ():
+        files[f"NNCF, {drop:g}"] = with_nncf(files["Original"], inputs, dev, drop)
+    files |= ours
     singles = split(test, 1)
     timed = [named(batch) for batch in singles[:: len(singles) // _TIMED_SAMPLES]]
     quality, times = judge(inputs, test), milliseconds(list(files.values()), timed)
@@ -147,8 +155,9 @@ def report(inputs: NetworkAndData, given: argparse.Namespace) -> None:
             f"{file.stat().st_size / 1e6:.3g}",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
-    shares = operator_shares(ours, timed).most_common(_LISTED_OPERATORS)
-    print("Our file's time:", ", ".join(f"{name} {share}%" for name, share in shares))
+    for name, file in ours.items():
+        shares = operator_shares(file, timed).most_common(_LISTED_OPERATORS)
+        print(f"The time of {name}:", ", ".join(f"{op} {share}%" for op, share in shares))
 
 
 if __name__ == "__main__":
@@ -156,7 +165,7 @@ if __name__ == "__main__":
     for name in ("--net", "--weights", "--data"):
         parser.add_argument(name)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--max-drop", type=float, default=1)
+    parser.add_argument("--max-drop", type=float, nargs="+", default=[1])
     parser.add_argument("--minimize", default="latency")
     parser.add_argument("--time-limit", type=float, default=1800)
     parser.add_argument("--seed", type=int, default=0, help="of the halving and of the search")
