@@ -90,9 +90,8 @@ def find_harm(
     static = [op.args[0].name for op in roundings.staged({}).ops if op.target is quantize]
     growing = growing_values(program, {name: scheme.ranges[name] for name in static}, judged[0])
     first = [(name, PER_ROW if name in by_row else FLOAT) for name in growing]
-    gains = roundings.gains(first)
     allowed = room / roundings.unit if roundings.unit > 0 else 0
-    if _is_harmless(gains, allowed):
+    if _is_harmless(gains := roundings.gains(first, allowed)):
         return first
     # Reconstruction may mend a weight, which costs the file nothing.
     blamed = [x for x in layers if gains.get((x.weight, FLOAT), 0) > _NEGLIGIBLE]
@@ -101,7 +100,7 @@ def find_harm(
         for layer, regression in regressions_alone(fitted.first(sum(map(len, judged))), blamed):
             tensors = fitted_tensors(layer, program, regression, 8, thorough=False)
             weights[layer.weight] = {n: x for n, x in tensors.items() if n in program.tensors}
-        if _is_harmless(gains := roundings.gains(first), allowed):
+        if _is_harmless(gains := roundings.gains(first, allowed)):
             return first
     # Every step costs some time. Floats also slow their products, and make the file larger.
     total, macs = (sum(getattr(x, size) for x in scheme.layers) for size in ("elements", "macs"))
@@ -122,9 +121,8 @@ def find_harm(
     return first + steps[:count]
 
 
-def _is_harmless(gains: Mapping[Exemption, float], allowed: float) -> bool:
-    harm, worst = sum(gains.values()), max(gains.values(), default=0)
-    return harm <= allowed or (harm <= _MOST_FOR_ALL and worst <= _MOST_FOR_ONE)
+def _is_harmless(gains: Mapping[Exemption, float]) -> bool:
+    return sum(gains.values()) <= _MOST_FOR_ALL and max(gains.values(), default=0) <= _MOST_FOR_ONE
 
 
 def kept_by(steps: Sequence[Exemption]) -> dict[str, str]:
@@ -191,9 +189,10 @@ class _Roundings:
         distance = self.evaluator.distance(program.with_tensors(tensors))
         return distance / self.unit if math.isfinite(distance) else 1
 
-    def gains(self, taken: Sequence[Exemption]) -> dict[Exemption, float]:
-        """Each further step's share of the `harm`. There is none if the whole does not matter."""
-        if (harm := self.harm(taken)) <= _MOST_FOR_ONE:
+    def gains(self, taken: Sequence[Exemption], allowed: float) -> dict[Exemption, float]:
+        """Each further step's share of the `harm`. There is none if the whole is `allowed`, or does
+        not matter."""
+        if (harm := self.harm(taken)) <= max(_MOST_FOR_ONE, allowed):
             return {}
         staged, gains = self.staged(kept_by(taken)), defaultdict[Exemption, float](lambda: _TINY)
         for batch in track(self.evaluator.calibration.sample, "finding what 8 bits harm"):
