@@ -25,26 +25,36 @@ _SAMPLES, _FEWEST_SAMPLES = 32, 8
 _LAYERS = nn.Linear, nn.Conv2d
 
 
-@torch.no_grad()
-def restore_gain(model: nn.Module, original: nn.Module, calibration: Calibration) -> None:
-    """In place, by replacing tensors."""
-    sample = both_ends(calibration.sample, _SAMPLES)[0]
-    heads = list(_heads(original, calibration.program))
-    if not heads or sum(map(len, sample)) < _FEWEST_SAMPLES:
-        return
-    wanted, actual = (_outputs(x, heads, sample) for x in (original, model))
-    for head in (head for head in heads if wanted[head].shape == actual[head].shape):
-        # If the head was factored, its last factor has the bias.
-        parts = model.get_submodule(head).named_modules(prefix=head)
-        name, layer = [(name, x) for name, x in parts if isinstance(x, _LAYERS)][-1]
-        goal, mean = (x[head].mean(0) * (layer.bias is not None) for x in (wanted, actual))
-        y = actual[head] - mean
-        gain = (y * (wanted[head] - goal)).sum() / y.square().sum()
-        if gain > 0 and gain.isfinite():
-            tensors = {f"{name}.weight": gain * layer.weight}
-            if layer.bias is not None:
-                tensors[f"{name}.bias"] = gain * (layer.bias - mean) + goal
-            replace_tensors(model, tensors)
+class Gain:
+    """The original's heads, with their outputs on a few samples. All of its cuts share them."""
+
+    @torch.no_grad()
+    def __init__(self, original: nn.Module, calibration: Calibration) -> None:
+        self._sample = both_ends(calibration.sample, _SAMPLES)[0]
+        has_enough = sum(map(len, self._sample)) >= _FEWEST_SAMPLES
+        self._heads = list(_heads(original, calibration.program)) if has_enough else []
+        self._wanted = _outputs(original, self._heads, self._sample)
+
+    @torch.no_grad()
+    def restore(self, model: nn.Module) -> None:
+        """In place, by replacing tensors."""
+        for head, actual in _outputs(model, self._heads, self._sample).items():
+            if actual.shape == self._wanted[head].shape:
+                _rescale(model, head, actual, self._wanted[head])
+
+
+def _rescale(model: nn.Module, head: str, actual: Tensor, wanted: Tensor) -> None:
+    # If the head was factored, its last factor has the bias.
+    parts = model.get_submodule(head).named_modules(prefix=head)
+    name, layer = [(name, x) for name, x in parts if isinstance(x, _LAYERS)][-1]
+    goal, mean = (x.mean(0) * (layer.bias is not None) for x in (wanted, actual))
+    y = actual - mean
+    gain = (y * (wanted - goal)).sum() / y.square().sum()
+    if gain > 0 and gain.isfinite():
+        tensors = {f"{name}.weight": gain * layer.weight}
+        if layer.bias is not None:
+            tensors[f"{name}.bias"] = gain * (layer.bias - mean) + goal
+        replace_tensors(model, tensors)
 
 
 def _heads(model: nn.Module, program: Program) -> Iterator[str]:
@@ -70,6 +80,6 @@ def _outputs(model: nn.Module, heads: Sequence[str], sample: Sequence[Batch]) ->
                 seen[head].append(output.flatten(1).clone())
 
             hooks.enter_context(model.get_submodule(head).register_forward_hook(note))
-        for batch in sample:
+        for batch in sample if heads else ():
             feed_copy(model, batch)
     return {head: torch.cat(rows) for head, rows in seen.items()}

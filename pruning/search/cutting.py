@@ -14,7 +14,6 @@ from pruning.core.budget import Budget
 from pruning.core.edits import Edit, applied, priced
 from pruning.core.methods import CHANNELS
 from pruning.methods.channels.analysis import Analysis
-from pruning.recovery.gain import restore_gain
 from pruning.recovery.refitting import QUICK_SHARE, refit
 from pruning.recovery.training.taps import Tap, find_taps
 from pruning.recovery.weights import LayerWeight
@@ -84,7 +83,7 @@ def prune_by(
         if (problem := analysis.verifier.mismatch(model, program)) is None:
             model = _thinned(analysis, model, [edit for edit in edits if edit.thins])
             if refits and analysis.refits and any(edit.changes_gain for edit in edits):
-                restore_gain(model, analysis.model, analysis.calibration)
+                analysis.gain.restore(model)
             return clone(model), _describe(analysis, coupling, choice, edits, budget, new, model)
         interiors = (analysis.removals[add].interior for add in choice.branches)
         kept = torch.stack([choice.kept, *interiors]).any(0)

@@ -41,6 +41,7 @@ from pruning.methods.channels.edits import RemoveBranch, RemoveChannels
 from pruning.methods.channels.protection import LayerRatios, Protection
 from pruning.methods.channels.statistics import ChannelStatistics, measure_channels
 from pruning.methods.channels.verification import Verifier
+from pruning.recovery.gain import Gain
 from pruning.recovery.refitting import expect_refit
 from pruning.recovery.trials import Trials
 
@@ -176,6 +177,10 @@ class Analysis:
         with seeded(self.seed):
             found = find_removals(self.verifier, self.coupling, self.protected)
         return {removal.branch.add: removal for removal in found}
+
+    @cached_property
+    def gain(self) -> Gain:
+        return Gain(self.model, self.calibration)
 
     @cached_property
     def branch_losses(self) -> Mapping[str, float]:

@@ -143,10 +143,11 @@ def seconds_per_epoch(original: nn.Module, batches: EpochBatches, task: Task) ->
     """Times training steps of the unpruned network, which bounds those of any cut of it."""
     with seeded(0):
         batch, seconds = next(iter(batches)), list[float]()
-        student = fastest_copy(original, batch).requires_grad_()
+        few = batch.resized(min(2, len(batch)))
+        student = fastest_copy(original, few).requires_grad_()
         distillation = Distillation(_AsAtInference(student).train().network, student, task)
         # A first step is slow, unless it is long enough to hide its set-up.
-        for part in (batch.resized(min(2, len(batch))), batch, batch):
+        for part in (few, batch, batch):
             start = time.perf_counter()
             (loss := distillation.terms(part)["loss"]).backward()
             loss.item()  # Waits for a GPU.
