@@ -195,3 +195,23 @@ def test_a_trial_that_leaves_the_bits_no_room_gets_no_file(left, is_trial):
     )
     step = next_step(Search(1, "latency", tried), (), can_cut=True, left=left, longest=0)
     assert step.kept > 0.72 and step.trial == is_trial
+
+
+def test_with_no_time_to_try_retraining_a_sure_gain_comes_first():
+    tried = (
+        ORIGINAL,
+        measured(0.1, cost=0.5, exported=True, seconds=150),
+        measured(4.0, kept=0.5, distances=(4.0, 4.0), seconds=170, trial=True),
+        measured(0.9, kept=0.78, distances=(0.9, 0.9), seconds=90, trial=True),
+        measured(0.4, kept=0.8, distances=(0.3, 0.3), cost=0.4, exported=True, seconds=240),
+    )
+    search, options = Search(1, "latency", tried), {"can_cut": True, "longest": math.inf}
+    step = next_step(search, (), left=970, **options)
+    assert 0.6 < step.kept < 0.76 and not step.seconds
+    assert next_step(search, (), left=3000, **options).seconds
+
+
+def test_a_first_full_cut_goes_deeper_than_a_trial_of_the_same_distance():
+    cuts = [Candidate(0.7, distances=(1.0, 1.0), trial=True)]
+    assert kept_at(cuts, 1.0, quick=True) == pytest.approx(0.7)
+    assert 0.65 < kept_at(cuts, 1.0) < 0.69

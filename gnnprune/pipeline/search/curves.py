@@ -19,6 +19,8 @@ _POWER = 1.5
 # Before any round, retraining is taken to keep this share. It falls as this power of the time.
 _USUAL_SHARE, _LEAST_SHARE, _GAIN_FROM_TIME = 0.55, 0.01, 0.2
 _LONGEST_STRIDE, _MILDER = 1.2, 1.1
+# A quick refit leaves 1.15 times the distance of a full one in DistilBERT, and 1.5 in ResNet-50.
+_QUICK_OVER_FULL = 1.25
 
 
 def distance_of(candidate: Candidate) -> float:
@@ -47,9 +49,9 @@ def allowed_distance(search: Search, *, retrained: bool = False) -> float:
     return math.exp(np.average(logs, weights=weights)) if logs else math.inf
 
 
-def kept_at(cuts: Sequence[Candidate], distance: float) -> float:
-    """The cut that leaves this distance after refit. The trials give the curve's shape, and it is
-    moved to pass through the nearest cut, which is a fully refitted one if there is any."""
+def kept_at(cuts: Sequence[Candidate], distance: float, *, quick: bool = False) -> float:
+    """The cut that leaves this distance after a full or a `quick` refit. Trials give the curve's
+    shape. It is moved to pass through the nearest cut, a fully refitted one if there is any."""
     measured = [x for x in cuts if x.distances]
     if distance <= 0:
         return 1.0
@@ -66,7 +68,8 @@ def kept_at(cuts: Sequence[Candidate], distance: float) -> float:
     def depth_at(log: float) -> float:
         return np.interp(log, logs, depths) + (log - np.clip(log, logs[0], logs[-1])) / _POWER
 
-    aim, refitted = math.log(distance), [x for x in measured if not x.trial]
+    refitted = [x for x in measured if not x.trial]
+    aim = math.log(distance if quick or refitted else _QUICK_OVER_FULL * distance)
     near = min(refitted or measured, key=lambda x: abs(log_distance(x) - aim))
     depth = depth_at(aim) - depth_at(log_distance(near)) - logit(near.kept)
     return float(expit(-min(depth, _LONGEST_STRIDE - logit(min(x.kept for x in measured)))))

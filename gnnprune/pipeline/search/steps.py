@@ -120,12 +120,13 @@ class _Cuts:
         if spare < 0:
             could_gain = self._fresh(0) or (retrains and self._fresh(longest)) or not rounds
             return self._rounded_trial() or (Stop.OUT_OF_TIME if could_gain else Stop.NO_GAIN)
-        is_short = spare < 2 * self._overhead
+        is_last = spare < 5 * self._overhead or len(rounds) >= len(_EARLY_ROUNDS)
+        # With no time to find out what retraining mends, a sure gain comes first.
+        is_short = spare < 2 * self._overhead or (is_last and not rounds)
         if (is_short or not (retrains and self.full)) and (step := self._fresh(0)):
             return step
         if not retrains:
             return Stop.NO_GAIN
-        is_last = spare < 5 * self._overhead or len(rounds) >= len(_EARLY_ROUNDS)
         share = 1.0 if is_last else _EARLY_ROUNDS[len(rounds)]
         seconds, most = (round(min(longest, x * spare), 3) for x in (share, 1))
         if step := self._further(seconds) or self._fresh(seconds):
@@ -166,7 +167,7 @@ class _Cuts:
         if not any(x.distances for x in self.cuts):
             return least
         distance = share * self._room(seconds) / share_left(self.cuts, seconds)
-        return max(least, kept_at(self.cuts, distance))
+        return max(least, kept_at(self.cuts, distance, quick=trial))
 
     def _fresh(self, seconds: float) -> SearchStep | None:
         """A new cut, which is milder than any that missed with about as much retraining."""
