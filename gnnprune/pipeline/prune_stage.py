@@ -46,6 +46,8 @@ from quant.bits.energy_limit import EnergyLimit
 _SLACK = 1.002
 # Several methods take several trials, which on a large network have to share this much work.
 _SHARED_MACS = 6e13
+# Of a search's time, for those trials. More would take the time of a full cut.
+_DIVIDING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,8 @@ class PruneStage:
             scores = torch.zeros(analysis.coupling.count)
             if analysis.removes_channels:
                 scores = agreed(lambda: self.rules.scorer(analysis, analysis.price(price)))
-            self._planners[price] = Planner(analysis, scores, self.rules.widths)
+            seconds = _DIVIDING_SHARE * self.rules.seconds
+            self._planners[price] = Planner(analysis, scores, self.rules.widths, seconds)
         return self._planners[price]
 
     def is_costly(self, budget: Budget) -> bool:

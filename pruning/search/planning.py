@@ -62,11 +62,13 @@ class WidthRules:
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """One network's scores (S,), which weighed each set against `Analysis.price`."""
+    """One network's scores (S,), which weighed each set against `Analysis.price`. Trials that
+    divide a budget between methods may take about so many `seconds`."""
 
     analysis: Analysis
     scores: Tensor
     shape: WidthRules = WidthRules()
+    seconds: float = math.inf
     _sharings: dict[str, Sharing] = field(default_factory=dict)
 
     def choose(self, budget: Budget, coupling: Coupling) -> Choice:
@@ -187,7 +189,7 @@ class Planner:
         if analysis.methods and limit < cost.full:
             if budget.kind not in self._sharings:
                 expect_refit(analysis.calibration, analysis.layers)
-                self._sharings[budget.kind] = Sharing(self._curves(budget, cost))
+                self._sharings[budget.kind] = Sharing(self._curves(budget, cost), self.seconds)
             depths = dict(self._sharings[budget.kind].divide(math.log(cost.full / limit), trial))
         best = self._composed(budget, cost, limit, depths or {CHANNELS: 1}, coupling)
         if not analysis.methods:

@@ -8,6 +8,7 @@ beat the best single method clearly, in a trial of its own.
 """
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -62,9 +63,11 @@ class Curve:
 
 @dataclass
 class Sharing:
-    """What trials have shown under one kind of budget. Later budgets reuse it."""
+    """What trials have shown under one kind of budget. Later budgets reuse it. Once trials have
+    used up the `seconds`, each method gets only its first, and the curves stand for the rest."""
 
     curves: dict[str, Curve]
+    seconds: float = math.inf
     _divided: list[Depths] = field(default_factory=list)
 
     def divide(self, depth: float, trial: Trial) -> Depths:
@@ -76,10 +79,16 @@ class Sharing:
             if 1 / _SAME < sum(known.values()) / depth < _SAME:
                 return known
 
+        def timed(depths: Depths) -> tuple[float, float]:
+            start, found = time.monotonic(), trial(depths)
+            self.seconds -= time.monotonic() - start
+            return found
+
         def measure(name: str, depth: float, factor: float) -> None:
-            if not curves[name].knows(depth, factor):
-                reached, distance = trial({name: curves[name].reached(depth)})
-                curves[name].points.append((max(reached, 1e-6), np.nan_to_num(distance, nan=1e30)))
+            curve = curves[name]
+            if not curve.points or (self.seconds > 0 and not curve.knows(depth, factor)):
+                reached, distance = timed({name: curve.reached(depth)})
+                curve.points.append((max(reached, 1e-6), np.nan_to_num(distance, nan=1e30)))
 
         for name, curve in curves.items():
             if not curve.points:
@@ -89,7 +98,8 @@ class Sharing:
             for name, own in self._least(depth).items():
                 measure(name, own, _KNOWN)
         if len(depths := self._least(depth)) > 1:
-            mixed = trial(depths)[1] / _CLEARLY_BETTER
+            summed = sum(curves[name].distance(own) for name, own in depths.items())
+            mixed = (timed(depths)[1] if self.seconds > 0 else summed) / _CLEARLY_BETTER
             best = min(curves, key=lambda name: curves[name].distance(depth))
             if curves[best].distance(depth) < _KNOWN * mixed:
                 measure(best, depth, _SAME)

@@ -341,6 +341,14 @@ def test_a_budget_is_divided_at_one_rate_of_damage_and_later_ones_reuse_the_tria
     assert sharing.divide(0.85, trial) == depths and trial.count == made <= 8
 
 
+def test_with_its_time_used_up_a_division_follows_each_methods_first_trial():
+    sharing = Sharing({name: Curve(10.0) for name in "abc"}, seconds=0)
+    trial = trials_of(a=1, b=2, c=100)
+    assert sharing.divide(0.9, trial) == pytest.approx({"a": 0.6, "b": 0.3}, abs=0.03)
+    assert sharing.divide(0.3, trial) == pytest.approx({"a": 0.2, "b": 0.1}, abs=0.01)
+    assert trial.count == 3
+
+
 def test_a_method_with_few_plans_takes_a_whole_step():
     curves = {"sizes": Curve(1.0, [0.3, 1.0]), "channels": Curve(10.0)}
     trial = trials_of(sizes=1, channels=1)
@@ -377,7 +385,9 @@ def test_a_search_with_little_time_takes_the_methods_that_need_no_statistics(
 
 def test_what_channels_can_reach_includes_their_branches(monkeypatch):
     seen = []
-    monkeypatch.setattr("pruning.search.planning.Sharing", lambda x: seen.append(x) or Sharing(x))
+    monkeypatch.setattr(
+        "pruning.search.planning.Sharing", lambda x, _: seen.append(x) or Sharing(x)
+    )
     options = {"max_macs": 0.8, "align": 64, "methods": ["channels", "resolution"]}
     gnnprune.prune(residual_convnet(), smooth_images(), **options)
     # No width can move, and the branch has 59% of the MACs.
