@@ -103,7 +103,7 @@ class _Cuts:
         is_last_chance = left < self._overhead and not (self._rounded_trial() and has_room)
         if sum(x.trial for x in self.cuts) >= _MOST_TRIALS or (self.full and not is_last_chance):
             return None
-        kept = min(self._aim(0, trial=True, share=_SAFE if is_last_chance else 1), _WORTHWHILE**2)
+        kept = min(self._aim(0, trial=True, last=is_last_chance), _WORTHWHILE**2)
         is_known = any(_WORTHWHILE < x.kept / kept < 1 / _WORTHWHILE for x in self.cuts)
         after = self._rounding / 2 if is_last_chance else self._overhead
         seconds = min(x.seconds for x in self.cuts[-2:])
@@ -156,9 +156,10 @@ class _Cuts:
         allowed = allowed_distance(self.search, retrained=bool(seconds))
         return _AIM * allowed - distance_of(self.base)
 
-    def _aim(self, seconds: float, *, trial: bool = False, share: float = 1) -> float:
+    def _aim(self, seconds: float, *, trial: bool = False, last: bool = False) -> float:
         """It stays clear of cuts that failed. A failure says nothing of how far it was too deep,
-        so only a trial risks the gap to one that worked."""
+        so only a trial risks the gap to one that worked. The `last` trial gets the file itself, and
+        any other lies where the full cut will."""
         failed = max((x.kept for x in self.cuts if x.error), default=0)
         worked = min((x.kept for x in self.cuts if x.distances and x.kept > failed), default=1)
         least = _DEEPEST_CUT
@@ -166,8 +167,8 @@ class _Cuts:
             least = (failed + worked) / 2 if trial or worked == 1 else worked
         if not any(x.distances for x in self.cuts):
             return least
-        distance = share * self._room(seconds) / share_left(self.cuts, seconds)
-        return max(least, kept_at(self.cuts, distance, quick=trial))
+        distance = (_SAFE if last else 1) * self._room(seconds) / share_left(self.cuts, seconds)
+        return max(least, kept_at(self.cuts, distance, quick=last))
 
     def _fresh(self, seconds: float) -> SearchStep | None:
         """A new cut, which is milder than any that missed with about as much retraining."""
