@@ -84,25 +84,27 @@ class Sharing:
             self.seconds -= time.monotonic() - start
             return found
 
-        def measure(name: str, depth: float, factor: float) -> None:
-            curve = curves[name]
-            if not curve.points or (self.seconds > 0 and not curve.knows(depth, factor)):
-                reached, distance = timed({name: curve.reached(depth)})
-                curve.points.append((max(reached, 1e-6), np.nan_to_num(distance, nan=1e30)))
+        def measure(name: str, depth: float) -> None:
+            reached, distance = timed({name: curves[name].reached(depth)})
+            curves[name].points.append((max(reached, 1e-6), np.nan_to_num(distance, nan=1e30)))
+
+        def refine(name: str, depth: float, factor: float) -> None:
+            if self.seconds > 0 and not curves[name].knows(depth, factor):
+                measure(name, depth)
 
         for name, curve in curves.items():
             if not curve.points:
                 half = min(depth, curve.deepest) / 2
-                measure(name, min(curve.steps, key=lambda x: abs(x - half), default=half), 1)
+                measure(name, min(curve.steps, key=lambda x: abs(x - half), default=half))
         for _ in range(_ROUNDS):
             for name, own in self._least(depth).items():
-                measure(name, own, _KNOWN)
+                refine(name, own, _KNOWN)
         if len(depths := self._least(depth)) > 1:
             summed = sum(curves[name].distance(own) for name, own in depths.items())
             mixed = (timed(depths)[1] if self.seconds > 0 else summed) / _CLEARLY_BETTER
             best = min(curves, key=lambda name: curves[name].distance(depth))
             if curves[best].distance(depth) < _KNOWN * mixed:
-                measure(best, depth, _SAME)
+                refine(best, depth, _SAME)
             depths = depths if mixed < curves[best].distance(depth) else {best: depth}
         self._divided.append(depths)
         return depths
