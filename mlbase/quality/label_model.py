@@ -6,11 +6,15 @@ b fitted to all labels. The drop is the mean of p[argmax z] - p[argmax z']. A fe
 say little of b / a, the weight that the changed network deserves beside the original. It lies
 between 0, for pure noise, and a half, for an equal, so it has a prior.
 
+Few answers turn, and which do is luck too: those that were nearly tied. So each sample also stands
+for its neighbours, whose logits differ by noise of 1 / a and undergo the same change.
+
 The model may be wrong about the answers that turned. That error is given a variance, which widens
 the estimate's own and draws it towards the count. With many samples, the count is all that is left.
 """
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -18,7 +22,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch import Tensor
 
-_LIKELIEST = 10
+_LIKELIEST, _NEIGHBOURS = 10, 8
 # The model's error, as a share of the answers that turned. `benchmarks/promise.py` checks it.
 _MISFIT = 0.08
 # On a and b, for logits of unit spread. It only keeps them finite where the labels cannot.
@@ -46,17 +50,38 @@ def modelled_drop(rows: Tensor) -> tuple[float, float] | None:
         return None
     x, count = np.stack([old, new - old], -1) / old.std(), len(rows)
     weights, covariance = _with_prior(*_fit(x[known := is_label.any(1)], is_label[known]))
-    p, centred = _probabilities(x, weights)
-    turned = np.eye(old.shape[1])[old.argmax(1)] - np.eye(old.shape[1])[new.argmax(1)]
-    expected, counted = ((turned * y).sum(1) for y in (p, is_label))
-    slope = np.einsum("mk,mki->i", turned * p, centred) / count
-    # One more lost answer is imagined, since a few samples may show none.
-    variance = expected.var() / count + slope @ covariance @ slope + 1 / count**2
+    losses, slopes = zip(*(_loss(y, weights) for y in _neighbours(x, weights[0])), strict=True)
+    expected, slope, turned = np.mean(losses, 0), np.mean(slopes, 0), _turned(x)
+    counted = (turned * is_label).sum(1)
+    variance = expected.var() / count + slope @ covariance @ slope
     luck = max(counted.var() / count - variance, 1 / count**2)
     misfit = (_MISFIT * turned.any(1).mean()) ** 2
     trust = misfit / (misfit + luck)
     drop = expected.mean() + trust * (counted - expected).mean()
     return 100 * float(drop), 100 * math.sqrt(variance + (1 - trust) * misfit)
+
+
+def _neighbours(x: np.ndarray, sharpness: float) -> Iterator[np.ndarray]:
+    """Features like x (M, K, 2). A change that only scales the logits scales their noise too, and
+    so turns no answer."""
+    old, change = np.moveaxis(x - x.mean(1, keepdims=True), -1, 0)
+    direction = np.array([1, np.vdot(old, change) / np.vdot(old, old)]) / max(sharpness, 1)
+    generator = np.random.default_rng(0)
+    for _ in range(_NEIGHBOURS):
+        yield x + generator.standard_normal((*old.shape, 1)) * direction
+
+
+def _turned(x: np.ndarray) -> np.ndarray:
+    """(M, K): 1 at the original's answer and -1 at the changed one, where they differ."""
+    classes = np.eye(x.shape[1])
+    return classes[x[..., 0].argmax(1)] - classes[x.sum(-1).argmax(1)]
+
+
+def _loss(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each sample's expected loss (M,), and the gradient (2,) of their mean in the weights."""
+    p, centred = _probabilities(x, weights)
+    lost = _turned(x) * p
+    return lost.sum(1), np.einsum("mk,mki->i", lost, centred) / len(x)
 
 
 def _fit(x: np.ndarray, is_label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,23 +12,26 @@ _STANDARD_ERRORS = 1.645
 
 
 class Estimate(NamedTuple):
-    """In the units of `max_drop`."""
+    """In the units of `max_drop`. No bound is below the `floor`: a harm as rare as that may show in
+    none of the samples."""
 
     drop: float
     margin: float
+    floor: float = -math.inf
 
 
 def estimate(quality: Comparison) -> Estimate:
     """A classifier's is modelled. Any other reaches to the bad end of its paired interval."""
     if quality.modelled:
-        return Estimate(quality.modelled[0], _STANDARD_ERRORS * quality.modelled[1])
+        drop, error = quality.modelled
+        return Estimate(drop, _STANDARD_ERRORS * error, _STANDARD_ERRORS * 100 / quality.samples)
     return Estimate(quality.drop, quality.bound - quality.drop)
 
 
 def bound_of(quality: Comparison) -> float | None:
     """It is never below the counted drop. None if the samples bound nothing."""
-    bound = sum(estimate(quality))
-    return max(bound, quality.drop) if math.isfinite(bound) else None
+    drop, margin, floor = estimate(quality)
+    return max(drop + margin, floor, quality.drop) if math.isfinite(drop + margin) else None
 
 
 def deciding(search: Search) -> Comparison | None:

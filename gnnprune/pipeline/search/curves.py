@@ -41,7 +41,7 @@ def allowed_distance(search: Search, *, retrained: bool = False) -> float:
     logs, weights = [], []
     for x in known:
         assert x.quality
-        drop, margin = estimate(x.quality)
+        drop, margin, _ = estimate(x.quality)
         if root := margin + math.sqrt(margin**2 + 4 * max(drop, 0) * search.max_drop):
             stretch = 2 * math.log(2 * search.max_drop / root)
             logs.append(math.log(distance_of(x)) + stretch)
