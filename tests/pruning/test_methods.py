@@ -19,6 +19,7 @@ from gnnprune.pipeline.prune_stage import CutRules
 from gnnprune.pipeline.sample import Sample
 from graphs.runtime.timing import Bench
 from mlbase.batches import Batch, float_outputs
+from pruning.methods.factors import decomposition
 from pruning.methods.factors.modules import factors_in
 from pruning.methods.tokens.folding import fold, folds_in, unfold
 from pruning.search.sharing import Curve, Sharing
@@ -180,6 +181,15 @@ def test_a_kernel_of_low_rank_is_found_whatever_its_geometry():
     assert factors_in(small.model) == ["filters", "mixer"]
     x = torch.randn(4, 16, 57)
     assert relative_error(answer(small.model, x), answer(model, x)) < 0.02
+
+
+def test_over_relaxed_sweeps_fit_a_kernel_as_well_as_twice_as_many_plain_ones(monkeypatch):
+    parts = torch.randn(24, 96) * 0.96 ** torch.arange(96), torch.randn(24, 96), torch.randn(9, 96)
+    kernel = torch.einsum("or,ir,kr->oik", *parts)
+    whitened = decomposition.Whitened(kernel, tuple(map(torch.eye, kernel.shape)))
+    error = whitened.fit(48, 20, 0)[1]
+    monkeypatch.setattr(decomposition, "_OVER_RELAXATION", 1)
+    assert error < whitened.fit(48, 40, 0)[1]
 
 
 def test_a_layer_whose_weight_forward_reads_stays_whole():

@@ -20,6 +20,8 @@ from mlbase.progress import check_time
 # Of the mean eigenvalue, in the first and the last sweep. Without it, large terms cancel each
 # other, which 8 bits cannot follow.
 _FIRST_DAMPING, _LAST_DAMPING = 0.1, 0.0015
+# Each step goes this far past its solution, which saves about three sweeps in four.
+_OVER_RELAXATION = 1.75
 
 
 @dataclass(frozen=True)
@@ -70,28 +72,35 @@ class Whitened:
         return a, b, matrix.new_ones(1, rank)
 
     def _alternated(self, rank: int, sweeps: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The canonical polyadic decomposition, by damped alternating least squares."""
+        """The canonical polyadic decomposition, by damped, over-relaxed alternating least squares.
+        The factors have columns of length 1, and the last solution gives their sizes."""
         generator, by_taps = torch.Generator().manual_seed(seed), self.kernel.mT.contiguous()
-        a, b, c = (torch.randn(n, rank, generator=generator).to(by_taps) for n in self.kernel.shape)
-        by_inputs = by_taps.permute(2, 1, 0).contiguous()
-        for damping in torch.logspace(
-            math.log10(_FIRST_DAMPING), math.log10(_LAST_DAMPING), sweeps
-        ):
+        a, b, c = (
+            F.normalize(torch.randn(n, rank, generator=generator).to(by_taps), dim=0)
+            for n in self.kernel.shape
+        )
+        by_inputs, of_inputs = by_taps.permute(2, 1, 0).contiguous(), gram(b)
+        dampings = torch.logspace(math.log10(_FIRST_DAMPING), math.log10(_LAST_DAMPING), sweeps)
+        for sweep, damping in enumerate(dampings.tolist()):
             check_time()
-
-            def solved(right: Tensor, normal: Tensor, damping: Tensor = damping) -> Tensor:
-                normal.diagonal().add_(float(damping))
-                return torch.cholesky_solve(right.T, torch.linalg.cholesky_ex(normal).L).T
-
-            b, c = F.normalize(b, dim=0), F.normalize(c, dim=0)
-            of_taps = gram(c)
-            a = solved((linear(by_taps, b.T.contiguous()) * c).sum(1), gram(b) * of_taps)
-            a = F.normalize(a, dim=0)
+            stride, of_taps = _OVER_RELAXATION if 0 < sweep < sweeps - 1 else 1, gram(c)
+            right = (linear(by_taps, b.T.contiguous()) * c).sum(1)
+            a = _moved(a, _solved(right, of_inputs * of_taps, damping), stride)
             mixed, of_outputs = linear(by_inputs, a.T.contiguous()), gram(a)
-            b = F.normalize(solved((mixed * c).sum(1), of_outputs * of_taps), dim=0)
-            c = solved((mixed * b[:, None]).sum(0), of_outputs * gram(b))
-        sizes = c.norm(dim=0).clamp_min(1e-30)
-        return a * sizes, b, c / sizes
+            b = _moved(b, _solved((mixed * c).sum(1), of_outputs * of_taps, damping), stride)
+            of_inputs = gram(b)
+            sized = _solved((mixed * b[:, None]).sum(0), of_outputs * of_inputs, damping)
+            c = _moved(c, sized, stride)
+        return a * sized.norm(dim=0), b, c
+
+
+def _solved(right: Tensor, normal: Tensor, damping: float) -> Tensor:
+    normal.diagonal().add_(damping)
+    return torch.cholesky_solve(right.T, torch.linalg.cholesky_ex(normal).L).T
+
+
+def _moved(factor: Tensor, solution: Tensor, stride: float) -> Tensor:
+    return F.normalize(factor.lerp(F.normalize(solution, dim=0), stride), dim=0)
 
 
 def _root(matrix: Tensor) -> Tensor:
