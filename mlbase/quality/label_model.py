@@ -22,7 +22,9 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch import Tensor
 
-_LIKELIEST, _NEIGHBOURS = 10, 8
+from mlbase.tasks.kinds.class_scores import contending_classes
+
+_NEIGHBOURS = 8
 # The model's error, as a share of the answers that turned. `benchmarks/promise.py` checks it.
 _MISFIT = 0.08
 # On a and b, for logits of unit spread. It only keeps them finite where the labels cannot.
@@ -37,8 +39,7 @@ def likeliest_classes(old: Tensor, new: Tensor, labels: Tensor) -> Tensor:
     ranks highest: the two logits, and whether it is the label."""
     both = torch.stack([old, new], -1).float()
     both = both - both.amax(1, keepdim=True)
-    # In their own order, so that a tie falls as it does among all classes.
-    classes = both.amax(-1).topk(min(_LIKELIEST, old.shape[1])).indices.sort().values
+    classes = contending_classes(*both.unbind(-1))
     logits = both.take_along_dim(classes[..., None], 1)
     return torch.cat([logits, (classes == labels[:, None])[..., None]], -1).cpu()
 

@@ -64,6 +64,10 @@ class Task(ABC):
     def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         """The batch's mean distance from the original."""
 
+    def answer_distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
+        """The part of the `distance` that bears on the measure. It compares unlike changes."""
+        return self.distance(output, reference, batch)
+
     @abstractmethod
     def projection(self, output: Any, batch: Batch) -> Tensor:
         """The outputs along a random direction whose covariance is the Hessian of `distance`,

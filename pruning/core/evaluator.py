@@ -39,14 +39,13 @@ class Evaluator:
         return zip(outputs, calibration.outputs, calibration.sample, strict=True)
 
     @torch.no_grad()
-    def distance(self, changed: Program | nn.Module) -> float:
+    def distance(self, changed: Program | nn.Module, *, of_answers: bool = False) -> float:
         """The task's, as a mean over the samples."""
         task, sample = self.calibration.task, self.calibration.sample
+        distance = task.answer_distance if of_answers else task.distance
         with seeded(self.calibration.seed):
             outputs = self.outputs(changed) if isinstance(changed, Program) else self._fed(changed)
-            return sum(len(x[2]) * float(task.distance(*x)) for x in outputs) / sum(
-                map(len, sample)
-            )
+            return sum(len(x[2]) * float(distance(*x)) for x in outputs) / sum(map(len, sample))
 
     def _fed(self, model: nn.Module) -> Iterator[tuple[Any, Any, Batch]]:
         self.passes += 1

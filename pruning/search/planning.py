@@ -183,7 +183,8 @@ class Planner:
             aim = cost.full * math.exp(-sum(depths.values()))
             choose = partial(self._composed, budget, cost, aim, depths)
             model = prune_by(analysis, lambda x: choose(x)[0], budget, quick=True)[0]
-            distance = analysis.judge.distance(fastest_copy(model, analysis.signature.example))
+            model = fastest_copy(model, analysis.signature.example)
+            distance = analysis.judge.distance(model, of_answers=True)
             return math.log(cost.full / choose(coupling)[1]), distance
 
         if analysis.methods and limit < cost.full:

@@ -10,6 +10,7 @@ from mlbase.batches import Batch
 from mlbase.data.sampling import draw_sample
 from mlbase.errors import InputError
 from mlbase.tasks.finding import find_task
+from mlbase.tasks.kinds.classification import Classification
 
 VOCABULARY, LENGTH = 11, 6
 GENERATOR = torch.Generator().manual_seed(0)
@@ -209,3 +210,14 @@ def test_scores_that_are_masked_by_minus_infinity_count_for_nothing(name):
     plain = task_for(model.body, batch, name).distance(output[:, :4], reference[:, :4], batch)
     assert distance.item() == pytest.approx(plain.item() * (0.8 if name == "outputs" else 1))
     assert torch.autograd.grad(distance, output)[0].isfinite().all()
+
+
+def test_only_classes_that_could_be_the_answer_count_in_its_distance():
+    task, batch = Classification(), Batch((ROWS,), {}, None)
+    old = torch.randn(32, 100) + 9 * (torch.arange(100) < 10)
+    noise, outsider = torch.randn(32, 100) * (torch.arange(100) >= 10), torch.eye(100)[50]
+    assert task.answer_distance(old + noise / 2, old, batch) == 0
+    assert task.distance(old + noise / 2, old, batch) > 0.02
+    assert task.answer_distance(old + 15 * outsider, old, batch) > 1
+    few = old[:, :10], old[:, 10:20], batch
+    assert task.answer_distance(*few) == pytest.approx(task.distance(*few))

@@ -19,6 +19,7 @@ from mlbase.tasks.task import Task
 DISTILLATION_TEMPERATURE = 4.0
 IGNORED = -100
 _LEAST_PROBABILITY = 1e-7
+_CONTENDERS = 10
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -60,6 +61,13 @@ def summed_kl(logits: Tensor, reference: Tensor) -> Tensor:
     reference masks by minus infinity adds nothing."""
     new, old = logits.log_softmax(-1), reference.log_softmax(-1)
     return (old.exp() * (old - new).masked_fill_(old.isneginf(), 0)).sum()
+
+
+def contending_classes(old: Tensor, new: Tensor) -> Tensor:
+    """(M, K): the classes that either of the logits (M, C) ranks highest. They keep their order, so
+    that a tie falls as it does among all classes."""
+    old, new = (x - x.amax(1, keepdim=True) for x in (old, new))
+    return old.maximum(new).topk(min(_CONTENDERS, old.shape[1])).indices.sort().values
 
 
 def are_distributions(evidence: Evidence, output: int, axis: int = -1) -> bool:
@@ -120,8 +128,11 @@ class ClassScores(Task):
         return logits.flatten(0, -2) if counts is None else logits[counts.to(logits.device)]
 
     def distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
-        new, old = (self.rows(x, batch) / self.temperature for x in (output, reference))
-        return self.temperature**2 * (summed_kl(new, old) / max(1, len(new)))
+        return self._softened_kl(self.rows(output, batch), self.rows(reference, batch))
+
+    def _softened_kl(self, new: Tensor, old: Tensor) -> Tensor:
+        summed = summed_kl(new / self.temperature, old / self.temperature)
+        return self.temperature**2 * (summed / max(1, len(new)))
 
     def projection(self, output: Any, batch: Batch) -> Tensor:
         rows = self.rows(output, batch)

@@ -13,6 +13,7 @@ from mlbase.tasks.kinds.class_scores import (
     ClassScores,
     are_distributions,
     are_zeros_and_ones,
+    contending_classes,
     integer_target,
     recall_of,
     two_classes,
@@ -72,6 +73,12 @@ class Classification(ClassScores):
             is_whole = not target.is_floating_point() or torch.equal(target, target.round())
             return target.flatten().long() if is_whole else None
         return _one_hot_classes(target, -1) if target.shape[1:] == logits.shape[1:] else None
+
+    def answer_distance(self, output: Any, reference: Any, batch: Batch) -> Tensor:
+        """Softened, a thousand classes count almost alike, and few of them could be the answer."""
+        new, old = self.rows(output, batch), self.rows(reference, batch)
+        classes = contending_classes(old, new)
+        return self._softened_kl(new.gather(1, classes), old.gather(1, classes))
 
     def class_answers(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor] | None:
         return self.labelled_rows(output, batch)
