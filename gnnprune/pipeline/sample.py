@@ -33,13 +33,14 @@ _ENOUGH_TOKENS, _FEWEST_TEXTS = 8192, 32
 @dataclass(frozen=True)
 class Sample:
     """Scores, refit and bits all come from these `batches`. The `spare` samples are others, and
-    from a loader they are its `items`."""
+    from a loader they are its `items`. It `is_all` of the data, if that had no more to give."""
 
     batches: list[Batch]
     task: Task
     seed: int = 0
     spare: Sequence[Batch] = ()
     items: Items | None = None
+    is_all: bool = False
 
     @classmethod
     def draw(
@@ -75,10 +76,11 @@ class Sample:
                 raise InputError("Every sample of the data is one that measures the quality.")
         sample, aside = set_aside(sample, aside, data, found, size, spare, seed)
         sample = trim_padding(model, first_samples(sample, size), found)
+        is_all = sum(map(len, sample)) < size
         if aside and aside[0].layout.run is None:
             aside = trim_padding(model, aside, found)
         sample, aside = (with_packed_texts(model, x, found) for x in (sample, aside))
-        return cls(sample, found, seed, aside, items if aside else None)
+        return cls(sample, found, seed, aside, items if aside else None, is_all)
 
     def warn_if_few(self) -> None:
         if (count := sum(map(len, self.batches))) < _FEWEST_SAMPLES:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -41,6 +42,16 @@ def test_the_bound_is_the_bad_end_of_the_interval():
 def test_a_classifiers_bound_is_modelled_and_never_below_its_count():
     assert bound_of(replace(quality(-0.6, 0.5, 0.1), modelled=(0.9, 0.2))) == pytest.approx(1.229)
     assert bound_of(replace(quality(1.1, 0.5, 0.1), modelled=(0.2, 0.2))) == pytest.approx(1.1)
+
+
+def test_a_few_samples_that_agree_claim_no_certainty_and_end_the_search():
+    agreeing = replace(quality(0, 0, 0.01), samples=20, modelled=(0, 0))
+    assert bound_of(agreeing) == pytest.approx(8.225)
+    plain = Candidate(bits=8, quality=agreeing, bound=8.225, cost=0.5, exported=True)
+    search, options = Search(1, "latency", (ORIGINAL, plain)), {"left": 600, "longest": 0}
+    assert next_step(search, (), can_cut=True, **options) is Stop.NO_GAIN
+    assert "About 170 samples would do" in too_few_samples(search)
+    assert next_step(replace(search, max_drop=9), (), can_cut=True, **options).trial
 
 
 def test_a_small_validation_set_is_told_its_size():
@@ -215,3 +226,26 @@ def test_a_first_full_cut_goes_deeper_than_a_trial_of_the_same_distance():
     cuts = [Candidate(0.7, distances=(1.0, 1.0), trial=True)]
     assert kept_at(cuts, 1.0, quick=True) == pytest.approx(0.7)
     assert 0.65 < kept_at(cuts, 1.0) < 0.69
+
+
+def test_samples_that_refit_has_seen_get_a_short_round_or_none():
+    tried = (
+        ORIGINAL,
+        measured(0.1, cost=0.5, exported=True, seconds=150),
+        measured(4.0, kept=0.5, distances=(4.0, 4.0), seconds=170, trial=True),
+        measured(0.85, kept=0.7, distances=(0.75, 0.75), cost=0.35, exported=True, seconds=240),
+    )
+    step = partial(next_step, Search(1, "latency", tried), (), can_cut=True, longest=math.inf)
+    assert step(left=900).seconds > 500
+    assert step(left=900, has_new_data=False) is Stop.NO_GAIN
+    assert 0 < step(left=3000, has_new_data=False).seconds < 300
+
+
+def test_no_trial_is_spent_on_a_cut_that_could_not_beat_plain_8_bits():
+    tried = (
+        ORIGINAL,
+        measured(0.9, cost=0.5, exported=True, seconds=150),
+        measured(30.0, kept=0.5, distances=(30.0, 30.0), seconds=170, trial=True),
+    )
+    step = next_step(Search(1, "latency", tried), (), can_cut=True, left=900, longest=0)
+    assert step is Stop.NO_GAIN

@@ -55,10 +55,20 @@ def test_with_many_samples_the_count_corrects_a_wrong_model():
     assert drop == pytest.approx(counted(old, new, labels), rel=0.1)
 
 
-def test_a_few_samples_that_agree_claim_no_certainty():
-    old, _, labels = population(3, 0, count=20)
-    assert modelled_drop(likeliest_classes(old, old, labels)) == pytest.approx((0, 5))
+def test_a_change_that_turns_no_answer_loses_nothing():
+    old, _, labels = population(3, 0, count=200)
+    for new in (old, old / 2):
+        drop, _ = modelled_drop(likeliest_classes(old, new, labels))
+        assert drop == pytest.approx(0, abs=1e-6)
     assert modelled_drop(likeliest_classes(old, old * torch.nan, labels)) is None
+
+
+def test_a_mild_change_loses_something_even_where_no_sample_turns():
+    whole = population(10, 0.1)
+    rows = likeliest_classes(*whole).split(100)[:100]
+    unturned = [x for x in rows if torch.equal(x[..., 0].argmax(1), x[..., 1].argmax(1))]
+    drops = [modelled_drop(x)[0] for x in unturned]
+    assert len(drops) > 3 and min(drops) > 0
 
 
 def test_only_an_accuracy_on_labels_is_modelled():

@@ -45,9 +45,9 @@ def deciding(search: Search) -> Comparison | None:
 
 
 def too_few_samples(search: Search) -> str:
-    """A note, if the `deciding` margin is wider than the budget."""
+    """A note, if the `deciding` margin or its floor is wider than the budget."""
     near = deciding(search)
-    if not (near and (margin := estimate(near).margin) > search.max_drop):
+    if not (near and (margin := max((found := estimate(near))[1:])) > search.max_drop):
         return ""
     if not search.max_drop:
         return "No number of samples can show that nothing at all is lost. Allow a small drop."
@@ -57,10 +57,11 @@ def too_few_samples(search: Search) -> str:
     )
     if margin == math.inf:
         return f"{start}. Under metric=, each batch counts as one, so give them in more batches."
-    needed = near.samples * (margin / search.max_drop) ** 2
+    factor = max((found.margin / search.max_drop) ** 2, found.floor / search.max_drop)
     return (
         f"{start}: the margin for their luck is {margin:.2g} {near.drop_unit}. About "
-        f"{round(needed + 5, -1):,.0f} samples would do, and more would allow a deeper cut."
+        f"{round(near.samples * factor + 5, -1):,.0f} samples would do, and more would allow a "
+        "deeper cut."
     )
 
 

@@ -146,6 +146,7 @@ class Searcher:
             self.maker.judge.aim.narrower,
             bits_first=self.maker.judge.aim.bits_first,
             can_cut=not self._why_uncut,
+            has_new_data=not self.maker.driver.sample.is_all,
             left=self._left,
             longest=self._longest if is_known else self.time_limit,
         )

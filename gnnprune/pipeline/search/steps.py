@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from gnnprune.pipeline.search.bounds import estimate
 from gnnprune.pipeline.search.curves import allowed_distance, distance_of, kept_at, share_left
 from gnnprune.reports.search import FLOAT, Search
 
@@ -52,12 +53,15 @@ def next_step(
     left: float,
     longest: float,
     bits_first: bool = False,
+    has_new_data: bool = True,
 ) -> SearchStep | Stop:
-    """`left` is the time that the search still has, and `longest` the most for one retraining."""
+    """`left` is the time that the search still has, and `longest` the most for one retraining.
+    That `has_new_data` unless refit has seen all of it."""
     uncut = {x.bits: x for x in search.tried if x.kept == 1}
     if PLAIN_BITS not in uncut:
         return SearchStep(1.0, PLAIN_BITS)
-    if not search.max_drop:
+    plain = uncut[PLAIN_BITS].quality
+    if not search.max_drop or (plain and estimate(plain).floor > search.max_drop):
         return Stop.NO_GAIN
     # Trials come before the narrower bits, since they show the distance that the budget allows.
     trial = _Cuts(search).trial(left) if can_cut else None
@@ -71,7 +75,7 @@ def next_step(
         room = (FOR_BITS if can_cut else _AIM) * allowed_distance(search)
         if distance_of(uncut[bits]) <= room or costs[0] > _WORTHWHILE * costs[1]:
             break
-    return trial or _Cuts(search).next(left, longest) if can_cut else Stop.NO_GAIN
+    return trial or _Cuts(search).next(left, longest, has_new_data) if can_cut else Stop.NO_GAIN
 
 
 def cut_bits(search: Search) -> float:
@@ -107,20 +111,26 @@ class _Cuts:
         is_known = any(_WORTHWHILE < x.kept / kept < 1 / _WORTHWHILE for x in self.cuts)
         after = self._rounding / 2 if is_last_chance else self._overhead
         seconds = min(x.seconds for x in self.cuts[-2:])
-        if is_known or left < seconds + after or (is_last_chance and kept > self.mildest):
+        # A full cut goes a little deeper than its trial, and the last trial gets the file itself.
+        could_win = kept * (1 if is_last_chance else _WORTHWHILE**2) <= self.mildest
+        if is_known or left < seconds + after or not could_win:
             return None
         return SearchStep(round(kept, 3), cut_bits(self.search), trial=True)
 
-    def next(self, left: float, longest: float) -> SearchStep | Stop:
+    def next(self, left: float, longest: float, has_new_data: bool) -> SearchStep | Stop:
         rounds, spare = [x for x in self.full if x.retrained], left - self._overhead
+        is_last = spare < 5 * self._overhead or len(rounds) >= len(_EARLY_ROUNDS)
         shares = (x.distances[1] / (x.distances[0] or 1) for x in rounds if x.distances)
-        retrains = longest > 0 and (not rounds or min(shares, default=1) < _USELESS_SHARE)
+        # On samples that refit has seen, it mends little, so only a short round may try that.
+        is_promising = (
+            min(shares, default=1) < _USELESS_SHARE if rounds else has_new_data or not is_last
+        )
+        retrains = longest > 0 and is_promising
         if len(self.full) >= _MOST_CUTS:
             return Stop.NO_GAIN
         if spare < 0:
-            could_gain = self._fresh(0) or (retrains and self._fresh(longest)) or not rounds
+            could_gain = self._fresh(0) or (retrains and (not rounds or self._fresh(longest)))
             return self._rounded_trial() or (Stop.OUT_OF_TIME if could_gain else Stop.NO_GAIN)
-        is_last = spare < 5 * self._overhead or len(rounds) >= len(_EARLY_ROUNDS)
         # With no time to find out what retraining mends, a sure gain comes first.
         is_short = spare < 2 * self._overhead or (is_last and not rounds)
         if (is_short or not (retrains and self.full)) and (step := self._fresh(0)):
