@@ -36,6 +36,9 @@ _TORCH_RUNS = 12
 _PROBES_AT_ONCE = 16
 _COMPARED_SAMPLES = 16
 _NOISE = 1.2
+# A machine's speed changes with its load. So this layer is timed beside all else, and every time is
+# scaled to the speed that the machine had when the cache was begun.
+_REFERENCE = Probe(64, 64, 1, (28, 28), (3, 3), (1, 1), (1, 1), (1, 1))
 
 WidthCost = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From input and output widths to milliseconds."""
@@ -105,9 +108,9 @@ class LatencyTable:
 def measure_table(
     program: Program, bench: Bench, whole: kit.Stopwatch, integer: bool = False
 ) -> LatencyTable:
-    known = _time_layers(probes_of(program, bench.batch, integer).values(), bench)
-    [timing] = kit.time_interleaved([whole])
-    whole_ms = timing.median * bench.batch
+    known = _time_layers([_REFERENCE, *probes_of(program, bench.batch, integer).values()], bench)
+    timing, reference = kit.time_interleaved([whole, lambda: _time_now([], bench)[_REFERENCE.name]])
+    whole_ms = timing.median * bench.batch * known[_REFERENCE.name] / reference.median
     return LatencyTable(_machine(bench), bench.batch, whole_ms, known, integer, bench)
 
 
@@ -127,15 +130,21 @@ def _time_layers(probes: Iterable[Probe], bench: Bench) -> dict[str, float]:
                 known = {name: float(ms) for name, ms in read_json(path)["layer_ms"].items()}
     missing = [probe for probe in dict.fromkeys(probes) if probe.name not in known]
     for start in track(range(0, len(missing), _PROBES_AT_ONCE), "timing layers"):
-        some = missing[start : start + _PROBES_AT_ONCE]
-        if bench.runtime == "onnxruntime":
-            known |= kit.time_probes({probe.name: probe.to_onnx() for probe in some}, threads=1)
-        else:
-            known |= {probe.name: _time_in_torch(probe, bench.device) for probe in some}
+        times = _time_now(missing[start : start + _PROBES_AT_ONCE], bench)
+        scale = known.get(_REFERENCE.name, times[_REFERENCE.name]) / times[_REFERENCE.name]
+        known |= {name: scale * ms for name, ms in times.items()}
     if missing:
         with _optional_cache():
             write_json(_cache_file(machine), {"machine": machine, "layer_ms": known})
     return known
+
+
+def _time_now(probes: Sequence[Probe], bench: Bench) -> dict[str, float]:
+    """These and the reference."""
+    named = {probe.name: probe for probe in (_REFERENCE, *probes)}
+    if bench.runtime == "onnxruntime":
+        return kit.time_probes({name: x.to_onnx() for name, x in named.items()}, threads=1)
+    return {name: _time_in_torch(x, bench.device) for name, x in named.items()}
 
 
 def _cache_file(machine: str) -> Path:
