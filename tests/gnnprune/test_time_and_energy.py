@@ -18,12 +18,12 @@ from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
 from graphs.runtime import kit
 from graphs.runtime.kit import Timing
-from graphs.runtime.latency import LatencyTable
+from graphs.runtime.latency import LatencyTable, measure_table
 from graphs.runtime.probes import Probe
 from graphs.runtime.timing import Bench
 from quant.planning import BitPlanner
 from tests.gnnprune.commands import EVALUATE, WEIGHTS, command, results_in, same_files
-from tests.helpers import convnet, images
+from tests.helpers import convnet, images, program_of
 
 SUBJECT = f"--net lenet5 --data small.npz --weights {WEIGHTS} --device cpu"
 
@@ -237,3 +237,13 @@ def test_a_narrower_layer_is_slower_only_beyond_the_noise(measured, priced):
     times = {x.name: measured if x.outputs < 16 else 1 for x in layer.grid()}
     cost = LatencyTable("", 1, 1, times).cost_of(layer)
     assert cost(np.array(16), np.array([8, 16])) == pytest.approx([priced, 1])
+
+
+def test_times_from_a_busy_moment_compare_with_cached_ones(monkeypatch):
+    def table(load, batch):
+        monkeypatch.setattr(kit, "time_probes", lambda names, threads: dict.fromkeys(names, load))
+        program = program_of(convnet(), images()[0][0])
+        return measure_table(program, Bench(batch=batch), lambda: 10 * load)
+
+    assert table(1.0, 1).whole_ms == table(3.0, 1).whole_ms == 10
+    assert set(table(3.0, 2).layer_ms.values()) == {1}
