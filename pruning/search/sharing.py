@@ -4,7 +4,7 @@ A method's depth is x = -log(the fraction of the cost that it leaves). Fractions
 add up, and so do small distances. Quick trials give each method's distance D(x) alone. The budget's
 depth is then divided so that the sum of the distances is least, which is where one more unit of
 price would do the same damage in each. Methods may draw on the same slack, so the mixture has to
-beat the best single method clearly, in a trial of its own.
+beat the best single method in a trial of its own.
 """
 
 import math
@@ -26,8 +26,8 @@ _USUAL_POWER, _POWERS = 2.0, (1.0, 4.0)
 _KNOWN, _SAME = 1.5, 1.2
 # A smaller share of the depth is not worth another kind of change to the network.
 _LEAST_SHARE = 0.15
-# Quick trials on few samples are this far from the real cuts.
-_CLEARLY_BETTER = 0.8
+# Mixtures in ResNet-18 and ResNet-50 measure at least this much more than the sum of their parts.
+_OVER_THE_SUM = 1.25
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Sharing:
                 refine(name, own, _KNOWN)
         if len(depths := self._least(depth)) > 1:
             summed = sum(curves[name].distance(own) for name, own in depths.items())
-            mixed = (timed(depths)[1] if self.seconds > 0 else summed) / _CLEARLY_BETTER
+            mixed = timed(depths)[1] if self.seconds > 0 else _OVER_THE_SUM * summed
             best = min(curves, key=lambda name: curves[name].distance(depth))
             if curves[best].distance(depth) < _KNOWN * mixed:
                 refine(best, depth, _SAME)

@@ -376,12 +376,12 @@ def test_a_mixture_that_measures_worse_gives_way_to_the_best_single_method():
     assert Sharing({name: Curve(10.0) for name in "ab"}).divide(0.8, trial) == {"a": 0.8}
 
 
-def test_a_mixture_that_is_barely_better_gives_way_too():
-    curves = {name: Curve(10.0) for name in "ab"}
-    assert Sharing(curves).divide(0.8, trials_of(a=1, b=4.6)) == {"a": 0.8}
+def test_a_mixture_that_is_barely_better_is_taken_only_if_a_trial_shows_it():
+    for seconds, taken in ((math.inf, {"a", "b"}), (0, {"a"})):
+        sharing = Sharing({name: Curve(10.0) for name in "ab"}, seconds)
+        assert sharing.divide(0.8, trials_of(a=1, b=4.5)).keys() == taken
 
 
-@pytest.mark.parametrize(("passes", "is_rushed"), [(7000, True), (9000, False)])
 def test_a_search_with_little_time_takes_the_methods_that_need_no_statistics(
     passes, is_rushed, monkeypatch
 ):
