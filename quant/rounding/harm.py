@@ -116,7 +116,7 @@ def find_harm(
         return roundings.harm(first + steps[:count])
 
     if not count or harm_after(count) > max(_MOST_FOR_ALL, allowed):
-        goal = max(_GOAL, allowed)
+        goal = max(_GOAL, allowed, _SHARE_OF_LOST * lost / roundings.unit)
         count = bisect_left(range(len(steps)), True, count, key=lambda n: harm_after(n) <= goal)
     return first + steps[:count]
 

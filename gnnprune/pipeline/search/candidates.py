@@ -15,9 +15,10 @@ from gnnprune.pipeline.quantize_stage import distance_lost
 from gnnprune.pipeline.retrain_stage import retrain_cut
 from gnnprune.pipeline.search.aims import AIMS, PER_TOKEN
 from gnnprune.pipeline.search.bounds import bound_of
+from gnnprune.pipeline.search.curves import allowed_distance
 from gnnprune.pipeline.search.files import FileJudge
 from gnnprune.pipeline.search.steps import FOR_BITS, PLAIN_BITS, SearchStep
-from gnnprune.reports.search import FLOAT, Candidate
+from gnnprune.reports.search import FLOAT, Candidate, Search
 from gnnprune.results.networks import Pruned, Result
 from gnnprune.results.saved import ONNX_FILE
 from graphs.ir.generation.stepwise import Stepwise
@@ -149,12 +150,12 @@ class CandidateMaker:
         if latest:
             self._latest = _Cut(pruned, latest.refitted, latest.retrained + step.seconds)
 
-    def finish(
-        self, step: SearchStep, file: Path, max_drop: float
-    ) -> tuple[Candidate, Made | None]:
+    def finish(self, step: SearchStep, file: Path, search: Search) -> tuple[Candidate, Made | None]:
         """The candidate, and what was made of it. Rounding mends nothing, so a cut that is beyond
-        `max_drop` in float gets no file. A cost that is not measured here is left out."""
+        the budget in float gets no file. A cost that is not measured here is left out."""
         candidate, source = Candidate(step.kept, step.bits, trial=step.trial), self.original
+        has_own_metric = self.judge.meter.validation.metric is not None
+        allowed = 0 if has_own_metric else self.driver.sample.task.distance_at(search.max_drop)
         if step.kept < 1:
             assert self._latest
             source, refitted, retrained = (x := self._latest).pruned, x.refitted, x.retrained
@@ -166,9 +167,11 @@ class CandidateMaker:
             candidate = replace(
                 candidate, retrained=retrained, distances=distances, quality=quality, bound=bound
             )
-            if step.trial or bound is None or bound > max_drop:
+            if step.trial or bound is None or bound > search.max_drop:
                 return candidate, None
-        result = self._rounded(source, step.bits, max_drop) if step.bits < FLOAT else source
+            search = replace(search, tried=(*search.tried, candidate))
+            allowed = allowed or allowed_distance(search, retrained=bool(retrained))
+        result = self._rounded(source, step.bits, allowed) if step.bits < FLOAT else source
         self.judge.export(result, file)
         quality, is_predicted = (
             self.judge.quality(file),
@@ -181,7 +184,8 @@ class CandidateMaker:
         candidate = replace(candidate, first_token_ms=self.judge.first_token_ms(file))
         return candidate, Made(replace(result, quality=quality), source)
 
-    def _rounded(self, source: Result, bits: float, max_drop: float) -> Result:
+    def _rounded(self, source: Result, bits: float, allowed: float) -> Result:
+        """Floats are slow, so none are kept for harm that the `allowed` distance has room for."""
         is_mixed = bits != int(bits)
         settings = replace(
             self.driver.deployment.quantization,
@@ -190,8 +194,6 @@ class CandidateMaker:
         )
         if self.hurried and bits == PLAIN_BITS:
             settings = replace(settings, no_reconstruction=True)
-        has_own_metric = self.judge.meter.validation.metric is not None
-        allowed = 0 if has_own_metric else self.driver.sample.task.distance_at(max_drop)
         pruned = source if isinstance(source, Pruned) else None
         lost = distance_lost(pruned) if pruned else 0
         room = min(FOR_BITS * allowed, allowed - lost) if bits == PLAIN_BITS else 0

@@ -172,7 +172,7 @@ class Searcher:
             best = file_of(maker.folder, self.search.chosen), self.search.best.cost or 0.0
             # A predicted cost is no time of this machine's.
             maker.judge.rival = None if maker.driver.deployment.table else best
-            candidate, made = maker.finish(step, file_of(maker.folder, place), self.search.max_drop)
+            candidate, made = maker.finish(step, file_of(maker.folder, place), self.search)
             self._record(replace(candidate, seconds=time.monotonic() - start), made)
 
         if failure := choice if isinstance(choice, _Failure) else self._attempt(finish):
