@@ -1,6 +1,7 @@
 """`compress` and `--max-drop`, from end to end."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch
 from torch import nn
 
 import gnnprune
+from gnnprune.pipeline.driver import Driver
 from gnnprune.pipeline.search import candidates, searching
+from gnnprune.pipeline.search.aims import AIMS
 from gnnprune.reports.record import Record
 from graphs.runtime.probes import probes_of
 from mlbase import progress
@@ -176,17 +179,37 @@ def test_a_stop_gives_the_best_so_far(stop):
     assert best.search.chosen == 1
 
 
+def test_a_cuts_bits_may_use_the_room_that_it_leaves(monkeypatch):
+    def rounding(driver, source, **options):
+        rooms.append((bool(source), options["room"] > 0))
+        return real(driver, source, **options)
+
+    (model, data), rooms, real = trained_convnet(), [], Driver.rounding
+    monkeypatch.setattr(Driver, "rounding", rounding)
+    monkeypatch.setattr("gnnprune.pipeline.search.steps._MOST_CUTS", 1)
+    monkeypatch.setitem(AIMS, "size", replace(AIMS["size"], narrower=()))
+    options = {"validation": data[8:], "minimize": "size", "methods": "channels", "scorer": "l2"}
+    gnnprune.compress(model, data[:8], max_drop=10, **options)
+    assert rooms == [(False, False), (True, True)]
+
+
 def test_too_few_samples_give_the_original_and_say_how_many_would_do():
     model, data = trained_convnet()
     dev = [(x[:20], y[:20]) for x, y in data[:1]]
     with pytest.warns(UserWarning) as caught:
-        best = gnnprune.compress(
-            model, data, max_drop=0.01, validation=dev, keep=[".*"], methods="channels"
-        )
+        best = gnnprune.compress(model, data, max_drop=0.01, validation=dev)
     said = " ".join(str(warning.message) for warning in caught)
     assert "so the result is the original" in said and "samples would do" in said
-    assert "No cut was tried: Sequential has no channel" in said
+    assert [x.name for x in best.tried] == ["original", "plain 8 bits"]
     assert same_weights(best.model, model) and best.model is not model
+
+
+def test_a_network_that_cannot_be_cut_still_gets_its_bits():
+    model, data = trained_convnet()
+    options = {"minimize": "energy", "keep": [".*"], "methods": "channels"}
+    with pytest.warns(UserWarning, match="No cut was tried: Sequential has no channel"):
+        best = gnnprune.compress(model, data, max_drop=5, **options)
+    assert best.search.best.bits <= 8
 
 
 @pytest.mark.parametrize(

@@ -240,10 +240,11 @@ def test_a_narrower_layer_is_slower_only_beyond_the_noise(measured, priced):
 
 
 def test_times_from_a_busy_moment_compare_with_cached_ones(monkeypatch):
-    def table(load, batch):
+    def table(load, width):
         monkeypatch.setattr(kit, "time_probes", lambda names, threads: dict.fromkeys(names, load))
-        program = program_of(convnet(), images()[0][0])
-        return measure_table(program, Bench(batch=batch), lambda: 10 * load)
+        program = program_of(torch.nn.Linear(8, width), torch.ones(2, 8))
+        return measure_table(program, Bench(), lambda: 10 * load)
 
-    assert table(1.0, 1).whole_ms == table(3.0, 1).whole_ms == 10
-    assert set(table(3.0, 2).layer_ms.values()) == {1}
+    idle, busy = table(1.0, 4), table(4.0, 64)
+    assert idle.whole_ms == busy.whole_ms == 10
+    assert len(busy.layer_ms) > len(idle.layer_ms) and set(busy.layer_ms.values()) == {1}

@@ -382,6 +382,7 @@ def test_a_mixture_that_is_barely_better_is_taken_only_if_a_trial_shows_it():
         assert sharing.divide(0.8, trials_of(a=1, b=4.5)).keys() == taken
 
 
+@pytest.mark.parametrize(("passes", "is_rushed"), [(7000, True), (9000, False)])
 def test_a_search_with_little_time_takes_the_methods_that_need_no_statistics(
     passes, is_rushed, monkeypatch
 ):

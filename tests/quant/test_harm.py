@@ -8,10 +8,12 @@ from torch import nn
 
 import gnnprune
 from gnnprune import Quantizer
+from gnnprune.pipeline import quantize_stage
 from gnnprune.pipeline.quantize_stage import QuantizeStage
 from gnnprune.pipeline.sample import Sample
 from gnnprune.settings.quantization import QuantizationSettings
 from pruning.core.evaluator import Evaluator
+from quant.rounding import harm
 from tests.helpers import Then, convnet, images, relative_error, run_onnx, trained
 
 UNITS = torch.tensor([300, 100, 2, 1, 0.5, 0.5])[:, None]
@@ -165,3 +167,18 @@ def test_harm_that_a_search_has_room_for_is_left():
     sample = Sample.draw(model, points(), 96)
     kept = [QuantizeStage.start(model, sample, settings, room=x).planner.kept for x in (1e-6, 1e3)]
     assert kept[0] and not kept[1]
+
+
+def test_after_a_cut_only_the_harm_beyond_a_share_of_its_own_is_undone(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(20)))
+    sample = Sample.draw(model, [torch.randn(64, 8)], 64)
+    steps = [(f"value {x}", harm.FLOAT) for x in range(20)]
+    # Twenty small roundings do 0.02 of harm, in a unit of which the cut's share is 0.015.
+    monkeypatch.setattr(harm._Roundings, "gains", lambda *_: dict.fromkeys(steps, 0.00101))
+    monkeypatch.setattr(harm._Roundings, "harm", lambda _, taken: 0.00101 * (20 - len(taken)))
+    counts = []
+    for lost in (0, 1e6):
+        monkeypatch.setattr(quantize_stage, "distance_lost", lambda _, lost=lost: lost)
+        planner = QuantizeStage.start(model, sample, QuantizationSettings((8,))).planner
+        counts.append(len(planner.kept))
+    assert counts == [17, 6]
