@@ -52,7 +52,7 @@ def modelled_drop(rows: Tensor) -> tuple[float, float] | None:
     x, count = np.stack([old, new - old], -1) / old.std(), len(rows)
     weights, covariance = _with_prior(*_fit(x[known := is_label.any(1)], is_label[known]))
     losses, slopes = zip(*(_loss(y, weights) for y in _neighbours(x, weights[0])), strict=True)
-    expected, slope, turned = np.mean(losses, 0), np.mean(slopes, 0), _turned(x)
+    expected, slope, turned = np.mean(losses, 0), np.mean(slopes, 0), _turned(old, new)
     counted = (turned * is_label).sum(1)
     variance = expected.var() / count + slope @ covariance @ slope
     luck = max(counted.var() / count - variance, 1 / count**2)
@@ -72,16 +72,16 @@ def _neighbours(x: np.ndarray, sharpness: float) -> Iterator[np.ndarray]:
         yield x + generator.standard_normal((*old.shape, 1)) * direction
 
 
-def _turned(x: np.ndarray) -> np.ndarray:
+def _turned(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """(M, K): 1 at the original's answer and -1 at the changed one, where they differ."""
-    classes = np.eye(x.shape[1])
-    return classes[x[..., 0].argmax(1)] - classes[x.sum(-1).argmax(1)]
+    classes = np.eye(old.shape[1])
+    return classes[old.argmax(1)] - classes[new.argmax(1)]
 
 
 def _loss(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each sample's expected loss (M,), and the gradient (2,) of their mean in the weights."""
     p, centred = _probabilities(x, weights)
-    lost = _turned(x) * p
+    lost = _turned(x[..., 0], x.sum(-1)) * p
     return lost.sum(1), np.einsum("mk,mki->i", lost, centred) / len(x)
 
 
