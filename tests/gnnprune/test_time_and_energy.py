@@ -18,7 +18,7 @@ from gnnprune.reports.record import Record
 from gnnprune.reports.table import closing_table
 from graphs.runtime import kit
 from graphs.runtime.kit import Timing
-from graphs.runtime.latency import LatencyTable, measure_table
+from graphs.runtime.latency import _REFERENCE, LatencyTable, measure_table
 from graphs.runtime.probes import Probe
 from graphs.runtime.timing import Bench
 from quant.planning import BitPlanner
@@ -32,6 +32,10 @@ def energy_of(model, hardware=None):
     return gnnprune.profile(model, images(), runtime="torch", hardware=hardware).energy_pj
 
 
+def layer_ms(probe, _):
+    return 1e-3 * probe.inputs * probe.outputs
+
+
 @pytest.fixture
 def clock_by_size(monkeypatch):
     """A network takes as long as it has parameters."""
@@ -40,9 +44,7 @@ def clock_by_size(monkeypatch):
         return lambda: 1e-3 * sum(p.numel() for p in model.parameters())
 
     monkeypatch.setattr(Bench, "stopwatch", stopwatch)
-    monkeypatch.setattr(
-        "graphs.runtime.latency._time_in_torch", lambda p, _: 1e-3 * p.inputs * p.outputs
-    )
+    monkeypatch.setattr("graphs.runtime.latency._time_in_torch", layer_ms)
 
 
 def test_a_latency_budget_holds_by_the_clock_and_layers_are_timed_once(clock_by_size, monkeypatch):
@@ -52,8 +54,12 @@ def test_a_latency_budget_holds_by_the_clock_and_layers_are_timed_once(clock_by_
     assert small.model[0].out_channels % 16 == small.model[3].out_channels % 16 == 0
     assert "measured in PyTorch on" in repr(small)
     assert set(gnnprune.quantize(small, images()).quantization.bits.values()) == {8}
-    monkeypatch.setattr("graphs.runtime.latency._time_in_torch", None)
+    timed = set()
+    monkeypatch.setattr(
+        "graphs.runtime.latency._time_in_torch", lambda p, _: timed.add(p) or layer_ms(p, _)
+    )
     gnnprune.prune(model, images(), max_latency=0.6, runtime="torch")
+    assert timed == {_REFERENCE}
 
 
 def test_the_kit_runs_without_torch_and_its_table_sets_the_widths(home, tmp_path, capsys):
