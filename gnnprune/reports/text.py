@@ -1,6 +1,5 @@
 """Plain-text reports."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from tabulate import tabulate
@@ -8,8 +7,6 @@ from tabulate import tabulate
 from graphs.ir.program import Part
 from mlbase.batches import Batch
 from mlbase.tasks.measurement import Measurement
-from pruning.core.methods import CHANNELS
-from pruning.search.cutting import PruningReport
 
 
 def unit_of(measure: str) -> str:
@@ -49,17 +46,3 @@ def describe_parts(parts: Sequence[Part], why: str) -> list[str]:
     """A line on the parts that were captured, if the whole could not be."""
     names = ", ".join(dict.fromkeys(part.module for part in parts))
     return [f"{why}. So these parts are handled on their own: {names}."] if parts else []
-
-
-def describe_savings(cut: PruningReport) -> list[str]:
-    """What each method saved, in all and by layer. Nothing where only channels were tried."""
-    passed_over = (f"Passed over {name}: {why}." for name, why in cut.passed_over.items())
-    paragraphs, totals = ["\n".join(passed_over)], Counter[str]()
-    for saving in cut.savings:
-        totals[saving.method] += saving.macs
-    if totals.keys() - {CHANNELS}:
-        shares = (f"{name} {macs / cut.macs[0]:.1%}" for name, macs in totals.items())
-        rows = [[x.layer or "forward", x.method, f"{x.macs:,}", x.note] for x in cut.savings]
-        table = align([["layer", "method", "MACs saved", ""], *rows])
-        paragraphs += [f"Of the MACs, each method saved: {', '.join(shares)}.", table]
-    return list(filter(None, paragraphs))

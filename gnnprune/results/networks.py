@@ -11,9 +11,9 @@ from torch import nn
 from gnnprune.deploy.folder import write_folder
 from gnnprune.portable.blueprint import Blueprint
 from gnnprune.portable.stock import check_hides_nothing, save_pretrained
+from gnnprune.reports.layers import describe_bits, describe_cut
 from gnnprune.reports.page import REPORT_FILE, describe_result
 from gnnprune.reports.search import Candidate, Search
-from gnnprune.reports.text import align, describe_parts, describe_savings
 from gnnprune.results.saved import (
     ONNX_FILE,
     RECIPE_FILE,
@@ -201,53 +201,14 @@ class Pruned(Result):
 
     def _describe(self) -> str:
         cut = self.cut
-        totals = [
-            [name, f"{before:,}", f"{after:,}", f"{after / max(before, 1):.1%}"]
-            for name, (before, after) in (
-                ("channels", cut.channels),
-                ("MACs", cut.macs),
-                ("parameters", cut.params),
-            )
+        title = [
+            f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}",
+            f"Task: {self.task.name}" if self.task else "",
+            f"Scorer: {cut.scorer}",
+            str(self.retraining or ""),
         ]
-        if self.metric:
-            totals.append(["metric", *(f"{value:.4g}" for value in self.metric), ""])
-        layers = [
-            [
-                layer.layer,
-                str(layer.before),
-                str(len(layer.kept)),
-                "yes" if layer.refitted else "no",
-            ]
-            for layer in cut.layers
-        ]
-        return "\n\n".join(
-            [
-                f"{type(self.model).__name__}, pruned by {cut.budget}{self._outcome()}"
-                + (f"\nTask: {self.task.name}" if self.task else "")
-                + f"\nScorer: {cut.scorer}"
-                + (f"\n{self.retraining}" if self.retraining else ""),
-                align([["", "before", "after", "kept"], *totals]),
-                *describe_savings(cut),
-                align([["layer", "before", "after", "refitted"], *layers]),
-                "\n".join(
-                    [
-                        *describe_parts(self.parts, cut.why_parts),
-                        *self._removed(),
-                        *map(str, cut.pins),
-                    ]
-                ),
-            ]
-        ).strip()
-
-    def _removed(self) -> list[str]:
-        stubs, count = ", ".join(self.cut.stubs), len(self.cut.choice.branches)
-        if self.config_changes is None:
-            return [f"Removed with {count} residual branch(es): {stubs}."] if stubs else []
-        changes = (
-            f"{name} from {old} to {new}" for name, (old, new) in self.config_changes.items()
-        )
-        lines = [f"Portable. The config changes {', '.join(changes) or 'nothing'}."]
-        return lines + [f"Removed, by their names in the original: {stubs}."] * bool(stubs)
+        tables = describe_cut(cut, self.metric, self.parts, self.config_changes)
+        return "\n\n".join(["\n".join(filter(None, title)), tables])
 
     def _outcome(self) -> str:
         if self.energy:
@@ -283,14 +244,7 @@ class Quantized(Result):
         return self.sizes | _provenance(self.cut, self.task)
 
     def _describe(self) -> str:
-        report, found = self.quantization, self.sensitivities
-        trials = {layer.layer: layer.outcomes for layer in found.layers}
-        rows = [["layer", "weights", "weight bits", "input bits", "rise in loss"]]
-        for layer in report.layers:
-            widths = (str(bits or "float") for bits in (layer.bits.weights, layer.bits.activations))
-            trial = trials.get(layer.layer, {}).get(layer.bits.weights or 0)
-            rise = f"{trial.loss - found.baseline.loss:.2g}" if trial else ""
-            rows.append([layer.layer, f"{layer.elements:,}", *widths, rise])
+        report = self.quantization
         asked = "" if self.asked is None else f" (at most {self.asked:g} asked)"
         ones = (
             "" if report.set_bits is None else f", with {report.set_bits:.2f} set bits per weight"
@@ -299,7 +253,7 @@ class Quantized(Result):
         if self.opened_with:
             earlier = f"That is beside the saved network. Beside its original:\n{self.opened_with}"
             title = f"{earlier}\n\n{title}"
-        return f"{title}\n\n{align(rows)}\n\n{report.note}".strip()
+        return f"{title}\n\n{describe_bits(report, self.sensitivities)}"
 
 
 @dataclass(frozen=True, repr=False)
