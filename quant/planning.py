@@ -35,14 +35,14 @@ from quant.network.placement import Kept, keeping
 from quant.network.quantizer import QBits, Quantizer
 from quant.report import BitReport, LayerBits, mean_set_bits
 from quant.rounding.balancing import balanced
-from quant.rounding.harm import Exemption, describe_kept, find_harm, kept_by
+from quant.rounding.harm import Exemption, Tolerance, describe_kept, find_harm, kept_by
 from quant.rounding.reconstruction import is_fine, reconstruct
 from quant.rounding.schemes import Grids, Scheme, choose_scheme
 from quant.rounding.sequences import checked_codes, decoder_in_blocks
 from quant.rounding.skip_list import spared, warn_of_float_weights
 from quant.rounding.training import Training, train_quantized
 
-_DEFAULT_GRIDS = Grids()
+_DEFAULT_GRIDS, _DEFAULT_TOLERANCE = Grids(), Tolerance()
 # Ranges and weights of 8 bits need few samples, and their harm shows on fewer still. A small
 # network takes as many as these MACs allow, since some harm shows only on rare ones. A large one
 # gets many rows from each, and takes fewer.
@@ -56,7 +56,6 @@ class BitPlanner:
     Layers whose weight bits no override fixes choose among `precisions`, the base one first. With
     no precisions, every layer takes the quantizer's bits. With `energy`, that is the budget's unit.
     Layers that 8 bits harm keep more, as far as that budget or the `compression` leaves room.
-    A cut may have `lost` some distance already, and a search may have `room` for some more.
     """
 
     sensitivity_samples = 256
@@ -76,8 +75,7 @@ class BitPlanner:
         task: str | Task | None = None,
         grids: Grids = _DEFAULT_GRIDS,
         compression: float | None = None,
-        lost: float = 0.0,
-        room: float = 0.0,
+        tolerance: Tolerance = _DEFAULT_TOLERANCE,
     ) -> None:
         self.model, self.quantizer, self.objective, self.seed = model, quantizer, objective, seed
         self.task = find_task(model, sample, task)
@@ -117,7 +115,7 @@ class BitPlanner:
         if not reconstruction:
             self.layers = _only_rounded(self.layers)
         self._precisions, self.energy = tuple(precisions), energy
-        self._lost, self._room = lost, room
+        self._tolerance = tolerance
         self._budget = energy.fraction if energy else compression
         self._latest: tuple[Mapping[str, int], nn.Module, BitReport] | None = None
 
@@ -142,8 +140,7 @@ class BitPlanner:
                 self._evaluator,
                 self.quantizer.stated,
                 per_row=per_row,
-                lost=self._lost,
-                room=self._room,
+                tolerance=self._tolerance,
             )
         if not steps or self._has_room_for(kept_by(steps)):
             return kept_by(steps)

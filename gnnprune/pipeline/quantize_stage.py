@@ -28,6 +28,7 @@ from quant.network.overrides import read_overrides
 from quant.network.quantizer import Quantizer
 from quant.part_planning import PartsPlanner
 from quant.planning import BitPlanner
+from quant.rounding.harm import Tolerance
 from quant.rounding.schemes import Grids
 from quant.rounding.training import Training
 
@@ -67,10 +68,10 @@ class QuantizeStage(Generic[Planner]):
         origin: Origin | None = None,
         energy: EnergyLimit | None = None,
         or_parts: bool = False,
-        room: float = 0.0,
+        tolerance: Tolerance | None = None,
     ) -> "QuantizeStage[Any]":
         """With `or_parts`, a network that cannot be captured whole is quantized in
-        parts. Energy and training need the whole. `room` is the distance that 8 bits may add."""
+        parts. Energy and training need the whole."""
         model, quantizer = float_module(source), quantizer or quantizer_of(settings)
         if isinstance(source, Pruned) and stubs_in(model):
             # A pattern may be for a layer that the cut removed, but not for one that never was.
@@ -90,8 +91,7 @@ class QuantizeStage(Generic[Planner]):
             options: dict[str, Any] = {
                 "energy": energy,
                 "task": sample.task,
-                "lost": distance_lost(source),
-                "room": room,
+                "tolerance": tolerance or Tolerance(distance_lost(source)),
             }
             planner = plan(model, sample.batches, quantizer, **options)
         except NotCapturable as why:

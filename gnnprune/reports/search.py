@@ -7,15 +7,21 @@ from typing import Any
 from gnnprune.reports.text import align
 from mlbase.quality.comparison import Comparison
 
-FLOAT = 32
+FLOAT, PLAIN_BITS = 32, 8
 COST_UNITS = {"latency": ("ms", 1), "size": ("MB", 1e6), "energy": ("µJ", 1e6)}
 """By `minimize`, the unit that a candidate's cost is shown in."""
+
+
+def share_of_harm(bits: float) -> float:
+    """Beside plain 8 bits. Each further bit would leave a quarter of the squared error."""
+    return min(1.0, 4.0 ** (PLAIN_BITS - bits))
 
 
 @dataclass(frozen=True)
 class Candidate:
     """A cut that aims at the fraction `kept` of the cost, `retrained` for so many seconds, with a
-    mean of `bits` for a weight.
+    mean of `bits` for a weight. Above 8, it has 8 bits, and floats where those do most harm, so
+    that it errs as so many bits would.
 
     `cost` is in milliseconds, bytes or picojoules. If it was `exported`, that and `quality` are its
     file's. If not, `quality` is the float cut's and `cost` is an estimate: it was a `trial` with a
@@ -42,13 +48,16 @@ class Candidate:
     def name(self) -> str:
         if self.trial:
             return f"trial at {self.kept:.0%}"
+        bits = f"{self.bits:g} bits" * (self.bits < FLOAT)
+        if has_floats := PLAIN_BITS < self.bits < FLOAT:
+            bits = f"{PLAIN_BITS} bits, floats for {1 - share_of_harm(self.bits):.0%} of their harm"
         steps = [
             f"cut to {self.kept:.0%}" * (self.kept < 1),
             f"retrained {self.retrained:.0f} s" * bool(self.retrained),
-            f"{self.bits:g} bits" * (self.bits < FLOAT),
+            bits,
         ]
-        if self.kept == 1:
-            return f"plain {steps[2]}" if steps[2] else "original"
+        if self.kept == 1 and not has_floats:
+            return f"plain {bits}" if bits else "original"
         return ", ".join(filter(None, steps))
 
     def is_within(self, max_drop: float) -> bool:

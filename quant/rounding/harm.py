@@ -12,7 +12,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -48,6 +48,17 @@ Exemption = tuple[str, str]
 """A value or a weight, and the form that it keeps."""
 
 
+@dataclass(frozen=True)
+class Tolerance:
+    """Harm that is small beside the distance that a cut has `lost` already is not worth the time of
+    floats, and nor is any that a search has `room` for. Where that left too much, only a `share` of
+    it may stay."""
+
+    lost: float = 0.0
+    room: float = 0.0
+    share: float = 1.0
+
+
 @torch.no_grad()
 def find_harm(
     scheme: Scheme,
@@ -56,15 +67,13 @@ def find_harm(
     stated: Collection[str],
     *,
     per_row: bool,
-    lost: float = 0.0,
-    room: float = 0.0,
+    tolerance: Tolerance,
 ) -> list[Exemption]:
     """What must keep more than `bits`, the worst first. With `per_row`, a matrix's input may get a
     scale for each row before it gets floats.
 
     Widths that the user set, by an override or among the `stated` keys, stay. So do those under 8.
-    Their share of the distance is left out. Harm that is small beside the distance that a cut has
-    `lost` already is not worth the time of floats, and nor is any that a search has `room` for.
+    Their share of the distance is left out.
     """
 
     def is_open(layer: Layer, key: str, width: int | None) -> bool:
@@ -85,13 +94,19 @@ def find_harm(
     ]
     judged = evaluator.calibration.sample
     weights = {layer.weight: {layer.weight: _nearest(layer, program)} for layer in layers}
-    roundings = _Roundings(scheme, bits, settled, by_row, weights, evaluator, lost)
+    roundings = _Roundings(scheme, bits, settled, by_row, weights, evaluator, tolerance.lost)
 
     static = [op.args[0].name for op in roundings.staged({}).ops if op.target is quantize]
     growing = growing_values(program, {name: scheme.ranges[name] for name in static}, judged[0])
     first = [(name, PER_ROW if name in by_row else FLOAT) for name in growing]
-    allowed = room / roundings.unit if roundings.unit > 0 else 0
-    if _is_harmless(gains := roundings.gains(first, allowed)):
+    allowed = tolerance.room / roundings.unit if roundings.unit > 0 else 0
+    is_strict = tolerance.share < 1
+    ignored = 0 if is_strict else max(_MOST_FOR_ONE, allowed)
+
+    def is_settled(gains: Mapping[Exemption, float]) -> bool:
+        return not gains or (_is_harmless(gains, allowed) and not is_strict)
+
+    if is_settled(gains := roundings.gains(first, ignored)):
         return first
     # Reconstruction may mend a weight, which costs the file nothing.
     blamed = [x for x in layers if gains.get((x.weight, FLOAT), 0) > _NEGLIGIBLE]
@@ -100,7 +115,7 @@ def find_harm(
         for layer, regression in regressions_alone(fitted.first(sum(map(len, judged))), blamed):
             tensors = fitted_tensors(layer, program, regression, 8, thorough=False)
             weights[layer.weight] = {n: x for n, x in tensors.items() if n in program.tensors}
-        if _is_harmless(gains := roundings.gains(first, allowed)):
+        if is_settled(gains := roundings.gains(first, ignored)):
             return first
     # Every step costs some time. Floats also slow their products, and make the file larger.
     total, macs = (sum(getattr(x, size) for x in scheme.layers) for size in ("elements", "macs"))
@@ -110,19 +125,28 @@ def find_harm(
     price |= {(layer.weight, FLOAT): 3 * layer.elements / total for layer in layers}
     worth = {step: x / (1 / len(gains) + price.get(step, 0)) for step, x in gains.items()}
     steps = sorted(gains, key=lambda x: (gains[x] > _MOST_FOR_ONE, worth[x]), reverse=True)
-    count = sum(gain > _MOST_FOR_ONE for gain in gains.values())
 
+    @cache
     def harm_after(count: int) -> float:
         return roundings.harm(first + steps[:count])
 
-    if not count or harm_after(count) > max(_MOST_FOR_ALL, allowed):
-        goal = max(_GOAL, allowed, _SHARE_OF_LOST * lost / roundings.unit)
-        count = bisect_left(range(len(steps)), True, count, key=lambda n: harm_after(n) <= goal)
+    def fewest(goal: float, start: int) -> int:
+        return bisect_left(range(len(steps)), True, start, key=lambda n: harm_after(n) <= goal)
+
+    count = 0
+    if not _is_harmless(gains, allowed):
+        count = sum(gain > _MOST_FOR_ONE for gain in gains.values())
+        if not count or harm_after(count) > max(_MOST_FOR_ALL, allowed):
+            small = _SHARE_OF_LOST * tolerance.lost / roundings.unit
+            count = fewest(max(_GOAL, allowed, small), count)
+    if is_strict:
+        count = fewest(tolerance.share * harm_after(count), count)
     return first + steps[:count]
 
 
-def _is_harmless(gains: Mapping[Exemption, float]) -> bool:
-    return sum(gains.values()) <= _MOST_FOR_ALL and max(gains.values(), default=0) <= _MOST_FOR_ONE
+def _is_harmless(gains: Mapping[Exemption, float], allowed: float) -> bool:
+    total = sum(gains.values())
+    return total <= allowed or (total <= _MOST_FOR_ALL and max(gains.values()) <= _MOST_FOR_ONE)
 
 
 def kept_by(steps: Sequence[Exemption]) -> dict[str, str]:
@@ -189,10 +213,9 @@ class _Roundings:
         distance = self.evaluator.distance(program.with_tensors(tensors))
         return distance / self.unit if math.isfinite(distance) else 1
 
-    def gains(self, taken: Sequence[Exemption], allowed: float) -> dict[Exemption, float]:
-        """Each further step's share of the `harm`. There is none if the whole is `allowed`, or does
-        not matter."""
-        if (harm := self.harm(taken)) <= max(_MOST_FOR_ONE, allowed):
+    def gains(self, taken: Sequence[Exemption], ignored: float) -> dict[Exemption, float]:
+        """Each further step's share of the `harm`. There is none if so much may be `ignored`."""
+        if (harm := self.harm(taken)) <= ignored:
             return {}
         staged, gains = self.staged(kept_by(taken)), defaultdict[Exemption, float](lambda: _TINY)
         for batch in track(self.evaluator.calibration.sample, "finding what 8 bits harm"):

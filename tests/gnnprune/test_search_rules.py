@@ -11,7 +11,7 @@ from gnnprune.pipeline.search.bounds import bound_of, held_back, too_few_samples
 from gnnprune.pipeline.search.curves import kept_at
 from gnnprune.pipeline.search.searching import Searcher
 from gnnprune.pipeline.search.steps import SearchStep, Stop, next_step
-from gnnprune.reports.search import Candidate, Search
+from gnnprune.reports.search import Candidate, Search, share_of_harm
 from gnnprune.settings.evaluation import AIM_NAMES
 from mlbase.quality.comparison import Comparison
 
@@ -76,7 +76,7 @@ def searched(
         start = steep * (1 / step.kept - 1) ** 2 * (1.2 if step.trial else 1)
         end = start * (min(1, share * (retrained / 200) ** -gain) if retrained else 1)
         exported = not step.trial and end <= 1
-        distance = end + bits * (exported and step.bits == 8)
+        distance = end + bits * share_of_harm(step.bits) * exported
         seconds = (10 if step.trial else 20 * (not step.continues)) + 30 * exported
         one = Candidate(step.kept, step.bits, retrained, seconds=seconds, trial=step.trial)
         if step.kept < deepest:
@@ -84,7 +84,7 @@ def searched(
         else:
             found = quality(distance + luck * (step.kept == 1), 0.01, distance)
             one = replace(one, quality=found, bound=bound_of(found), exported=exported)
-            cost = step.kept * (0.5 if step.bits == 8 else 1)
+            cost = step.kept * {8: 0.5, 8.5: 0.55, 9.5: 0.7}.get(step.bits, 1)
             one = replace(one, cost=cost, distances=(start, end) * (step.kept < 1))
         search, left = replace(search, tried=(*search.tried, one)), left - seconds - step.seconds
         assert left >= 0
@@ -149,8 +149,30 @@ def test_a_full_cut_that_misses_late_gives_way_to_a_milder_trial():
 
 
 def test_cuts_stay_in_float_if_8_bits_lose_too_much():
-    best = searched(bits=3)[0].best
+    best = searched(bits=30)[0].best
     assert best.bits == 32 and best.kept < 0.7
+
+
+@pytest.mark.parametrize(
+    ("harm", "finer"), [(0.9, []), (1.1, [8.5]), (3, [9.5]), (30, [9.5])], ids=str
+)
+def test_floats_mend_8_bits_that_lose_too_much(harm, finer):
+    search = searched(bits=harm, steep=300, longest=0)[0]
+    assert [x.bits for x in search.tried[2:] if x.kept == 1] == finer
+    assert search.best.bits == (32 if harm == 30 else [8, *finer][-1])
+
+
+def test_cuts_take_the_floats_that_8_bits_needed():
+    assert searched(bits=1.1, steep=1, longest=0)[0].best.name.endswith(
+        "%, 8 bits, floats for 50% of their harm"
+    )
+
+
+@pytest.mark.parametrize(("cost", "bits"), [(0.6, 9.5), (0.97, 8)])
+def test_more_floats_are_tried_only_while_the_file_gains(cost, bits):
+    files = measured(1.3, cost=0.5, exported=True), measured(1.1, 8.5, cost=cost, exported=True)
+    search = Search(1, "latency", (ORIGINAL, *files))
+    assert next_step(search, (), can_cut=True, left=600, longest=0).bits == bits
 
 
 def test_retraining_leaves_time_to_round_to_fewer_bits():

@@ -165,8 +165,26 @@ def test_an_odd_row_leaves_the_others_alone(tmp_path):
 def test_harm_that_a_search_has_room_for_is_left():
     model, settings = point_net(), QuantizationSettings((8,))
     sample = Sample.draw(model, points(), 96)
-    kept = [QuantizeStage.start(model, sample, settings, room=x).planner.kept for x in (1e-6, 1e3)]
-    assert kept[0] and not kept[1]
+    stages = (
+        QuantizeStage.start(model, sample, settings, tolerance=harm.Tolerance(room=x))
+        for x in (1e-6, 1e3)
+    )
+    assert [bool(x.planner.kept) for x in stages] == [True, False]
+
+
+def test_floats_take_the_share_of_a_small_harm_that_a_search_asks_for():
+    model, data = convnet(), images(2, 32)
+    sample, x = Sample.draw(model, data, 64), torch.cat([x for x, _ in data])
+
+    def error_and_floats(share):
+        tolerance = harm.Tolerance(share=share)
+        stage = QuantizeStage.start(model, sample, QuantizationSettings((8,)), tolerance=tolerance)
+        rounded = stage.build(stage.best_policy()).model
+        return relative_error(rounded(x), model(x)), len(stage.planner.kept)
+
+    errors, floats = zip(*map(error_and_floats, (1, 1 / 2, 1 / 8)), strict=True)
+    assert 0 == floats[0] < floats[1] < floats[2]
+    assert errors[0] > errors[1] > errors[2] > 0
 
 
 def test_after_a_cut_only_the_harm_beyond_a_share_of_its_own_is_undone(monkeypatch):

@@ -17,8 +17,8 @@ from gnnprune.pipeline.search.aims import AIMS, PER_TOKEN
 from gnnprune.pipeline.search.bounds import bound_of
 from gnnprune.pipeline.search.curves import allowed_distance
 from gnnprune.pipeline.search.files import FileJudge
-from gnnprune.pipeline.search.steps import FOR_BITS, PLAIN_BITS, SearchStep
-from gnnprune.reports.search import FLOAT, Candidate, Search
+from gnnprune.pipeline.search.steps import FOR_BITS, SearchStep
+from gnnprune.reports.search import FLOAT, PLAIN_BITS, Candidate, Search, share_of_harm
 from gnnprune.results.networks import Pruned, Result
 from gnnprune.results.saved import ONNX_FILE
 from graphs.ir.generation.stepwise import Stepwise
@@ -32,6 +32,7 @@ from mlbase.ranks import adopt_leaders_tensors, is_leader
 from pruning.core.budget import KINDS, Budget
 from pruning.recovery.training.retraining import retraining_schedule
 from pruning.search.choice import Choice
+from quant.rounding.harm import Tolerance
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,7 @@ class CandidateMaker:
 
     def _rounded(self, source: Result, bits: float, allowed: float) -> Result:
         """Floats are slow, so none are kept for harm that the `allowed` distance has room for."""
+        bits, share = min(bits, PLAIN_BITS), share_of_harm(bits)
         is_mixed = bits != int(bits)
         settings = replace(
             self.driver.deployment.quantization,
@@ -197,7 +199,8 @@ class CandidateMaker:
         pruned = source if isinstance(source, Pruned) else None
         lost = distance_lost(pruned) if pruned else 0
         room = min(FOR_BITS * allowed, allowed - lost) if bits == PLAIN_BITS else 0
-        stage = self.driver.rounding(pruned, settings=settings, room=max(0, room))
+        tolerance = Tolerance(lost, max(0, room), share)
+        stage = self.driver.rounding(pruned, settings=settings, tolerance=tolerance)
         return stage.build(stage.best_policy())
 
     def _checkpoint(self, name: str) -> Path | None:

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from gnnprune.pipeline.search.bounds import held_back, too_few_samples
 from gnnprune.pipeline.search.candidates import CandidateMaker, Made, file_of
-from gnnprune.pipeline.search.steps import PLAIN_BITS, SearchStep, Stop, cut_bits, next_step
-from gnnprune.reports.search import FLOAT, Candidate, Search
+from gnnprune.pipeline.search.steps import SearchStep, Stop, cut_bits, next_step
+from gnnprune.reports.search import FLOAT, PLAIN_BITS, Candidate, Search
 from gnnprune.results.networks import RESULT_FILES
 from graphs.runtime.generating import GENERATING_FILES
 from mlbase.errors import InputError, explain

@@ -1,8 +1,8 @@
 """Which candidate to try next. It follows from those that were tried, and from the time left.
 
-After plain 8 bits, quick trials find how the distance grows as the cost falls. One full cut then
-gives an answer that needs no retraining. A short round shows what retraining mends, and most of the
-time goes to the one cut that this allows.
+After 8 bits, with floats if they need them, quick trials find how the distance grows as the cost
+falls. One full cut then gives an answer that needs no retraining. A short round shows what
+retraining mends, and most of the time goes to the one cut that this allows.
 """
 
 import math
@@ -12,9 +12,10 @@ from enum import Enum
 
 from gnnprune.pipeline.search.bounds import estimate
 from gnnprune.pipeline.search.curves import allowed_distance, distance_of, kept_at, share_left
-from gnnprune.reports.search import FLOAT, Search
+from gnnprune.reports.search import FLOAT, PLAIN_BITS, Search, share_of_harm
 
-PLAIN_BITS = 8
+# Floats take a half of the harm of 8 bits, and then seven eighths.
+_FINER_BITS = (8.5, 9.5)
 _FIRST_CUT, _DEEPEST_CUT = 0.5, 0.02
 _MOST_TRIALS, _MOST_CUTS = 4, 10
 # Two costs differ if one is below this share of the other.
@@ -63,6 +64,8 @@ def next_step(
     plain = uncut[PLAIN_BITS].quality
     if not search.max_drop or (plain and estimate(plain).floor > search.max_drop):
         return Stop.NO_GAIN
+    if finer := _finer(search):
+        return finer
     # Trials come before the narrower bits, since they show the distance that the budget allows.
     trial = _Cuts(search).trial(left) if can_cut else None
     if trial and not bits_first:
@@ -76,6 +79,18 @@ def next_step(
         if distance_of(uncut[bits]) <= room or costs[0] > _WORTHWHILE * costs[1]:
             break
     return trial or _Cuts(search).next(left, longest, has_new_data) if can_cut else Stop.NO_GAIN
+
+
+def _finer(search: Search) -> SearchStep | None:
+    """Where plain 8 bits gain, but lose too much, the layers that they harm most keep floats."""
+    plain, latest = search.tried[1], search.tried[-1]
+    gains = latest.exported and (latest.cost or 0) < _WORTHWHILE * (search.best.cost or 0)
+    if not gains or latest.kept < 1 or latest.bits < PLAIN_BITS or latest.bound is None:
+        return None
+    most = allowed_distance(search) / (distance_of(plain) or 1)
+    fitting = (x for x in _FINER_BITS if x > latest.bits and share_of_harm(x) <= most)
+    bits = next(fitting, _FINER_BITS[-1])
+    return SearchStep(1.0, bits) if bits > latest.bits else None
 
 
 def cut_bits(search: Search) -> float:
