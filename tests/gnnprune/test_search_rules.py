@@ -153,6 +153,12 @@ def test_cuts_stay_in_float_if_8_bits_lose_too_much():
     assert best.bits == 32 and best.kept < 0.7
 
 
+@pytest.mark.parametrize(("steep", "bits", "kept"), [(4, 8, 0.79), (0.002, 32, 0.043)])
+def test_8_bits_that_leave_little_room_serve_if_their_cut_costs_less(steep, bits, kept):
+    best = searched(bits=0.7, steep=steep, longest=0)[0].best
+    assert best.bits == bits and kept <= best.kept < 1.1 * kept
+
+
 @pytest.mark.parametrize(
     ("harm", "finer"), [(0.9, []), (1.1, [8.5]), (3, [9.5]), (30, [9.5])], ids=str
 )

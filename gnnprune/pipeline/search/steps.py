@@ -12,7 +12,7 @@ from enum import Enum
 
 from gnnprune.pipeline.search.bounds import estimate
 from gnnprune.pipeline.search.curves import allowed_distance, distance_of, kept_at, share_left
-from gnnprune.reports.search import FLOAT, PLAIN_BITS, Search, share_of_harm
+from gnnprune.reports.search import FLOAT, PLAIN_BITS, Candidate, Search, share_of_harm
 
 # Floats take a half of the harm of 8 bits, and then seven eighths.
 _FINER_BITS = (8.5, 9.5)
@@ -99,19 +99,36 @@ def cut_bits(search: Search) -> float:
 
 
 class _Cuts:
-    """Cuts take the bits of the `base`: the cheapest uncut file that leaves them room."""
+    """Cuts take the bits of the `base`."""
 
     def __init__(self, search: Search) -> None:
         self.search, self.cuts = search, [x for x in search.tried if x.kept < 1]
         self.full = [x for x in self.cuts if not x.trial]
         self._allowed = allowed_distance(search)
-        most, files = FOR_BITS * self._allowed, [x for x in search.tried if x.exported]
-        roomy = (x for x in files if x.kept == 1 and (x.bits == FLOAT or distance_of(x) <= most))
-        self.base = min(roomy, key=lambda x: x.cost or 0)
-        # The mildest cut that would beat the best so far, going by the file that is most like it.
-        best, alike = search.best.cost or 0, (x for x in files if x.bits == self.base.bits)
+        self.base = self._base()
+        self.mildest = self._mildest(self.base)
+
+    def _base(self) -> Candidate:
+        """The cheapest uncut file that leaves cuts room. If only the float one does, a mild cut
+        with bits may still cost less than a deep one without."""
+        uncut = [x for x in self.search.tried if x.exported and x.kept == 1]
+        roomy = (x for x in uncut if x.bits == FLOAT or distance_of(x) <= FOR_BITS * self._allowed)
+        base = min(roomy, key=lambda x: x.cost or 0)
+        if base.bits < FLOAT or not any(x.distances for x in self.cuts):
+            return base
+
+        def kept(file: Candidate) -> float:
+            return kept_at(self.cuts, _AIM * self._allowed - distance_of(file))
+
+        winning = (x for x in uncut if kept(x) <= self._mildest(x))
+        return min([base, *winning], key=lambda x: kept(x) * (x.cost or 0))
+
+    def _mildest(self, base: Candidate) -> float:
+        """The mildest cut that would beat the best so far, going by the file most like it."""
+        best = self.search.best.cost or 0
+        alike = (x for x in self.search.tried if x.exported and x.bits == base.bits)
         near = min(alike, key=lambda x: abs((x.cost or 0) - best))
-        self.mildest = _WORTHWHILE * min(1, near.kept * best / (near.cost or 1))
+        return _WORTHWHILE * min(1, near.kept * best / (near.cost or 1))
 
     def trial(self, left: float) -> SearchStep | None:
         """Until one lies near the budget. None takes the time of a full cut that still fits. If
