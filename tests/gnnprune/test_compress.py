@@ -181,7 +181,7 @@ def test_a_stop_gives_the_best_so_far(stop):
 
 def test_a_cuts_bits_may_use_the_room_that_it_leaves(monkeypatch):
     def rounding(driver, source, **options):
-        rooms.append((bool(source), options["room"] > 0))
+        rooms.append((bool(source), options["tolerance"].room > 0))
         return real(driver, source, **options)
 
     (model, data), rooms, real = trained_convnet(), [], Driver.rounding
