@@ -91,8 +91,11 @@ def peers(inputs: NetworkAndData, folder: Path) -> dict[str, Path]:
         export_original(inputs.model, named(Signature.of(sample).example), files["Original"])
         return files | dynamic_peers(files["Original"])
     Runtime.write(inputs.model, Signature.of(sample), files["Original"])
-    quantize_statically(files["Original"], folder / "static.onnx", sample)
-    return files | {"`quantize_static`": folder / "static.onnx"}
+    full, reduced = folder / "static.onnx", folder / "static-reduced.onnx"
+    quantize_statically(files["Original"], full, sample)
+    # Without VNNI, sums of products with full 8-bit weights can saturate.
+    quantize_statically(files["Original"], reduced, sample, reduce_range=True)
+    return files | {"`quantize_static`": full, "... `reduce_range`": reduced}
 
 
 def operator_shares(file: Path, samples: Sequence[dict[str, torch.Tensor]]) -> Counter[str]:

@@ -35,12 +35,14 @@ class _Calibration(quantization.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def quantize_statically(source: Path, target: Path, sample: list[Batch]) -> None:
+def quantize_statically(source: Path, target: Path, sample: list[Batch], **options: bool) -> None:
     """The set-up that ONNX Runtime advises for x86: unsigned activations, weights per channel."""
     quantization.quant_pre_process(source, target, skip_symbolic_shape=True)
     unsigned = quantization.QuantType.QUInt8
     reader = _Calibration(sample[:2])
-    quantization.quantize_static(target, target, reader, per_channel=True, activation_type=unsigned)
+    quantization.quantize_static(
+        target, target, reader, per_channel=True, activation_type=unsigned, **options
+    )
 
 
 def median_ms(files: list[Path], batch: Batch) -> list[float]:
